@@ -1,0 +1,31 @@
+"""Checks of static arguments that every layer shares."""
+
+import difflib
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+
+def choose(what: str, name: Any, choices: Iterable[str]) -> str:
+    """Returns the choice that `name` spells in any letter case, or lists them in an error."""
+    choices = list(choices)
+    listed = f"Choose from: {', '.join(choices)}."
+    if not isinstance(name, str):
+        raise TypeError(f"{what} must be a name, not {name!r}. {listed}")
+    folded = name.strip().lower()
+    if folded in choices:
+        return folded
+    nearest = difflib.get_close_matches(folded, choices, n=1, cutoff=0.5)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    raise ValueError(f"Unknown {what} {name!r}.{hint} {listed}")
+
+
+def whole_number(what: str, value: Any, low: int | None = None, high: int | None = None) -> int:
+    """Returns `value` as an int, given that it is one and lies within the inclusive limits."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{what} must be an integer, not {value!r}.")
+    number = int(value)
+    if (low is not None and number < low) or (high is not None and number > high):
+        limits = f"at least {low}" if high is None else f"from {low} to {high}"
+        raise ValueError(f"{what} must be {limits}, not {number}.")
+    return number

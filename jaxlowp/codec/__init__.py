@@ -1,0 +1,1 @@
+"""Conversions between arrays and the codes of small formats, in 32-bit integer arithmetic."""

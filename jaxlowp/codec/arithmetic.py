@@ -1,0 +1,112 @@
+"""Arithmetic on numbers with float32's precision and no tail, exact up to a sticky bit.
+
+The results can be rounded once to any format. Backends differ in their float division and in
+flushing subnormals; these functions give the same bits on all of them.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxlowp.codec.number import (
+    IMPLICIT,
+    INF,
+    TINY,
+    Number,
+    as_int,
+    as_uint,
+    compose,
+    normalize,
+    override,
+    pick,
+    significand,
+)
+from jaxlowp.codec.rounding import round_shift
+
+
+def _reciprocal(x: jax.Array) -> jax.Array:
+    """An estimate. `divide` is exact if it is within a few ulp, as a GPU's is."""
+    return 1 / x.astype(jnp.float32)
+
+
+def divide(a: Number, b: Number) -> Number:
+    a, b = normalize(a), normalize(b)
+    top, bottom = significand(a.magnitude), significand(b.magnitude)
+    smaller = as_int(top < bottom)
+    top <<= smaller
+    # Estimate 25 bits of the quotient. The remainder is small, so int32's wrapping is harmless.
+    inverse = _reciprocal(bottom)
+    quotient = as_int(top.astype(jnp.float32) * inverse * 2.0**24)
+    remainder = (top << 24) - quotient * bottom
+    # This correction is right or one short, whatever its own rounding error.
+    correction = as_int(remainder.astype(jnp.float32) * inverse + 63.5) - 64
+    remainder -= correction * bottom
+    short = remainder >= bottom
+    quotient += correction + as_int(short)
+    inexact = remainder != pick(short, bottom, 0)
+
+    exponent = (a.magnitude >> 23) - (b.magnitude >> 23) + 127 - smaller
+    tail = as_uint(quotient << 31 | as_int(inexact))
+    return override(
+        compose(a.negative ^ b.negative, exponent, quotient >> 1, tail),
+        zero=a.is_zero | b.is_inf,
+        inf=a.is_inf | b.is_zero,
+        nan=a.is_nan | b.is_nan | (a.is_zero & b.is_zero) | (a.is_inf & b.is_inf),
+    )
+
+
+def multiply(a: Number, b: Number) -> Number:
+    a, b = normalize(a), normalize(b)
+    x, y = significand(a.magnitude), significand(b.magnitude)
+    # The 48-bit product from 12-bit halves, as a high and a low 24 bits.
+    x1, x0, y1, y0 = x >> 12, x & 0xFFF, y >> 12, y & 0xFFF
+    high = x1 * y1 + (x1 * y0 + x0 * y1 + (x0 * y0 >> 12) >> 12)
+    low = x * y << 8
+    full = high >= IMPLICIT
+    mantissa = pick(full, high, high << 1 | low >> 31 & 1)
+    tail = as_uint(pick(full, low, low << 1))
+
+    exponent = (a.magnitude >> 23) + (b.magnitude >> 23) - 127 + as_int(full)
+    zero, inf = a.is_zero | b.is_zero, a.is_inf | b.is_inf
+    product = compose(a.negative ^ b.negative, exponent, mantissa, tail)
+    return override(product, zero=zero, inf=inf, nan=a.is_nan | b.is_nan | (zero & inf))
+
+
+def add(a: Number, b: Number, mode: str) -> Number:
+    """The sum. The mode only decides the sign of an exact zero, as IEEE 754 has it."""
+    a, b = normalize(a), normalize(b)
+    large, small = jnp.maximum(a.magnitude, b.magnitude), jnp.minimum(a.magnitude, b.magnitude)
+    opposed = a.negative ^ b.negative
+    # Six guard bits, the last of them sticky, survive the one bit that a distant addend cancels.
+    gap = jnp.minimum((large >> 23) - (small >> 23), 30)
+    addend = round_shift(significand(small) << 7, gap + 1, opposed, "odd")
+    addend = pick(a.is_zero | b.is_zero, 0, addend)
+    total = (significand(large) << 6) + pick(opposed, -addend, addend)
+    zeros = lax.clz(total)
+    top = as_uint(total << jnp.minimum(zeros, 31))
+
+    zero = (total == 0) | (a.is_zero & b.is_zero)
+    zero_sign = a.negative | b.negative if mode == "down" else a.negative & b.negative
+    negative = jnp.where(a.magnitude >= b.magnitude, a.negative, b.negative)
+    negative = jnp.where(zero & (large < INF), zero_sign, negative)
+    result = compose(negative, (large >> 23) + 2 - zeros, as_int(top >> 8), top << 24)
+    return override(
+        result, zero=zero, inf=large == INF, nan=(large > INF) | (opposed & (small == INF))
+    )
+
+
+def to_nearest(n: Number) -> Number:
+    """Rounds to float32's precision, but not its range: small results keep all 24 bits."""
+    if n.tail is None:
+        return n
+    bits = (n.magnitude & 1) << 2 | as_int(n.tail >> 30) | as_int(n.tail << 2 != 0)
+    magnitude = (n.magnitude & -2) + round_shift(bits, 2, n.negative, "nearest_even")
+    return Number(n.negative, magnitude, None, True)
+
+
+def ldexp(n: Number, exponent: jax.Array) -> Number:
+    """Multiplies by `2**exponent`, for exponents from -150 to 150. Overflow gives infinity."""
+    n = normalize(n)
+    step = exponent << 23
+    inside = jnp.clip(n.magnitude, TINY - jnp.minimum(step, 0), INF - jnp.maximum(step, 0))
+    return n._replace(magnitude=pick(n.is_zero | (n.magnitude >= INF), n.magnitude, inside + step))

@@ -1,0 +1,54 @@
+"""Numbers to and from the codes of any format, and to any float dtype."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxlowp.codec import floats, integers, tables
+from jaxlowp.codec.number import Number, as_int
+from jaxlowp.codec.rounding import NEAREST, Rounding, to_float32, to_float64
+from jaxlowp.formats import FloatFormat, Format, IntFormat, get_format
+
+
+def code_dtype(bits: int) -> np.dtype:
+    return np.dtype(np.uint8 if bits <= 8 else np.uint16)
+
+
+def to_codes(n: Number, fmt: Format, how: Rounding = NEAREST, saturate: bool = False) -> jax.Array:
+    if isinstance(fmt, FloatFormat):
+        code = floats.encode(n, fmt, how, saturate)
+    elif isinstance(fmt, IntFormat):
+        code = integers.encode(n, fmt, how)
+    else:
+        code = tables.encode(n, fmt, how)
+    return code.astype(code_dtype(fmt.bits))
+
+
+def from_codes(codes: jax.Array, fmt: Format) -> Number:
+    if isinstance(fmt, FloatFormat):
+        return floats.decode(as_int(codes), fmt)
+    if isinstance(fmt, IntFormat):
+        return integers.decode(as_int(codes), fmt)
+    return tables.decode(as_int(codes), fmt)
+
+
+def as_native(codes: jax.Array, dtype: np.dtype) -> jax.Array:
+    """Views codes as an array of the dtype that has the same bits."""
+    unsigned = jnp.dtype(f"uint{get_format(dtype).bits}")
+    return lax.bitcast_convert_type(codes.astype(unsigned), dtype)
+
+
+def from_native(x: jax.Array) -> jax.Array:
+    """The codes of an array whose dtype is a format."""
+    bits = get_format(x.dtype).bits
+    return lax.bitcast_convert_type(x, jnp.dtype(f"uint{bits}")).astype(code_dtype(bits))
+
+
+def to_dtype(n: Number, dtype: np.dtype) -> jax.Array:
+    """Rounds to nearest in a float dtype."""
+    if dtype == np.float32:
+        return to_float32(n)
+    if dtype == np.float64:
+        return to_float64(n)
+    return as_native(to_codes(n, get_format(dtype)), dtype)

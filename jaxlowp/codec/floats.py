@@ -1,0 +1,111 @@
+"""Codes of float formats."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxlowp.codec.number import (
+    INF,
+    MANTISSA,
+    NAN,
+    ZERO,
+    Number,
+    constant,
+    normalize,
+    pick,
+    times_power,
+)
+from jaxlowp.codec.rounding import Rounding, clamp, outward, round_to_grid
+from jaxlowp.formats import FloatFormat
+
+
+def encode(n: Number, fmt: FloatFormat, how: Rounding, saturate: bool) -> jax.Array:
+    if fmt.min_exponent < -126:
+        n = normalize(n)
+    if fmt.nan is None:
+        n = n._replace(negative=n.negative & ~n.is_nan)  # the clamp then makes NaN +max
+    code = encode_in_range(clamp(n, _limit(n, fmt, how.mode, saturate)), fmt, how)
+    invalid = [] if fmt.signed else [n.negative & ~n.is_zero]
+    invalid += [] if fmt.zero else [n.is_zero]
+    for mask in invalid:
+        code = pick(mask, 0 if saturate or fmt.nan is None else _nan_code(n, fmt), code)
+    if not fmt.infinity and not (saturate and fmt.nan):
+        return code  # NaN was clamped to the right code
+    return pick(n.is_nan, _nan_code(n, fmt), code)
+
+
+def encode_in_range(n: Number, fmt: FloatFormat, how: Rounding) -> jax.Array:
+    """Rounds magnitudes that are already clamped to the format, and attaches the sign."""
+    if fmt.zero:
+        code = round_to_grid(n, fmt.mantissa_bits, fmt.min_exponent, fmt.bits - fmt.signed, how)
+    else:
+        code = _encode_without_zero(n, fmt, how)
+    if not fmt.signed:
+        return code
+    negative = n.negative & (code != 0) if fmt.nan == "negative_zero" else n.negative
+    return code | _sign_bit(negative, fmt)
+
+
+def _encode_without_zero(n: Number, fmt: FloatFormat, how: Rounding) -> jax.Array:
+    if how.mode == "nearest_even" and not fmt.mantissa_bits:
+        how = Rounding("nearest_away")  # E8M0's ties go up, as in ml_dtypes
+    # With the least value moved to zero, the codes count steps as bfloat16's do.
+    n = normalize(n)
+    offset = n.magnitude - constant(fmt.smallest_normal, True)
+    inside = n.magnitude >= constant(fmt.smallest_normal, True)
+    tail = None if n.tail is None else jnp.where(inside, n.tail, 0)
+    moved = Number(n.negative, pick(inside, offset, 0), tail)
+    return round_to_grid(moved, fmt.mantissa_bits, -126, fmt.bits, how)
+
+
+def _limit(n: Number, fmt: FloatFormat, mode: str, saturate: bool) -> jax.Array | int:
+    """Where to clamp. One step past the largest value is the code of infinity, or else of NaN."""
+    largest = constant(fmt.max, n.normalized)
+    if saturate or not (fmt.infinity or fmt.nan):
+        return largest
+    beyond = constant(fmt.magnitude(fmt.max_code + 1), n.normalized)
+    if mode in ("toward_zero", "odd"):
+        return pick(n.magnitude >= INF, beyond, largest)
+    if mode in ("up", "down"):
+        return pick((n.magnitude >= INF) | outward(n.negative, mode), beyond, largest)
+    return beyond
+
+
+def _sign_bit(negative: jax.Array, fmt: FloatFormat) -> jax.Array | int:
+    return pick(negative, fmt.magnitude_mask + 1, 0) if fmt.signed else 0
+
+
+def _nan_code(n: Number, fmt: FloatFormat) -> jax.Array | int:
+    if fmt.nan is None:
+        return fmt.max_code
+    if fmt.nan == "negative_zero":
+        return fmt.magnitude_mask + 1
+    sign = _sign_bit(n.negative, fmt)
+    if fmt.nan == "all_ones":
+        return sign | fmt.magnitude_mask
+    quiet = sign | fmt.max_code + 1 | 1 << fmt.mantissa_bits - 1
+    return quiet | (n.magnitude & MANTISSA) >> 23 - fmt.mantissa_bits if fmt.bits > 8 else quiet
+
+
+def decode(code: jax.Array, fmt: FloatFormat) -> Number:
+    steps = code & fmt.magnitude_mask
+    negative = code & (fmt.magnitude_mask + 1 if fmt.signed else 0) != 0
+    widened = steps << 23 - fmt.mantissa_bits
+    if fmt.exponent_bits == 8 and fmt.bias == 127 and fmt.nan == "ieee" and fmt.zero:
+        return Number(negative, widened)  # the top of a float32
+
+    normalized = fmt.smallest_subnormal < 2.0**-126
+    magnitude = widened + (127 - fmt.bias << 23)
+    if fmt.zero:
+        subnormal = times_power(steps, fmt.min_exponent - fmt.mantissa_bits)
+        magnitude = pick(steps >> fmt.mantissa_bits == 0, subnormal, magnitude)
+        magnitude = pick(steps == 0, ZERO if normalized else 0, magnitude)
+
+    if fmt.nan == "ieee":
+        magnitude = pick(steps > fmt.max_code, widened | INF, magnitude)
+    elif fmt.infinity:
+        magnitude = pick(steps == fmt.max_code + 1, INF, magnitude)
+    if fmt.nan == "all_ones":
+        magnitude = pick(steps == fmt.magnitude_mask, NAN, magnitude)
+    elif fmt.nan == "negative_zero":
+        magnitude = pick(negative & (steps == 0), NAN, magnitude)
+    return Number(negative, magnitude, None, normalized)

@@ -1,0 +1,147 @@
+"""Reads any real array as a `Number`, without rounding it."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxlowp.codec.codes import from_codes, from_native
+from jaxlowp.codec.number import (
+    INF,
+    MANTISSA,
+    NAN,
+    ZERO,
+    Number,
+    as_int,
+    as_uint,
+    compose,
+    from_float32,
+    pick,
+)
+from jaxlowp.codec.rounding import shift_left
+from jaxlowp.formats import FORMATS, get_format
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Words:
+    """A 64-bit array as two uint32 halves, which JAX will not narrow when x64 is off."""
+
+    high: Any
+    low: Any
+    dtype: np.dtype = dataclasses.field(metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.high.shape
+
+
+Input = jax.Array | Words
+
+
+def is_float(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating)
+
+
+def can_compute_in(dtype: np.dtype) -> bool:
+    """Whether JAX has arrays of this dtype that work. It names FP6, but XLA cannot run it."""
+    return hasattr(jnp, dtype.name) and not dtype.name.startswith("float6")
+
+
+def real_array(x: Any, what: str = "x") -> Any:
+    """Returns `x` as a JAX or NumPy array of real numbers, in the dtype that it came in."""
+    if isinstance(x, list | tuple) and any(isinstance(v, jax.Array) for v in jax.tree.leaves(x)):
+        x = jnp.asarray(x)
+    array = x if isinstance(x, jax.Array) else np.asarray(x)
+    dtype = array.dtype
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        raise TypeError(f"{what} is complex ({dtype}); convert its real and imaginary parts apart.")
+    if isinstance(array, np.ndarray):
+        if dtype.kind in "fiu" and not dtype.isnative:
+            array = array.astype(dtype.newbyteorder("="))
+        elif dtype.name in FORMATS and not can_compute_in(dtype):
+            array = array.astype(np.float32)
+    numeric = is_float(array.dtype) or jnp.issubdtype(array.dtype, jnp.integer) or dtype == bool
+    if not numeric or dtype.itemsize > 8:
+        raise TypeError(
+            f"{what} must hold real numbers of up to 64 bits, "
+            f"but is a {type(x).__name__} of dtype {dtype}."
+        )
+    return array
+
+
+def integer_array(x: Any, what: str) -> Any:
+    """Returns `x` as a JAX or NumPy array of integers."""
+    array = real_array(x, what)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"{what} must be integers, not {array.dtype}.")
+    return array
+
+
+def accept(x: Any, what: str = "x") -> Input:
+    """Checks an argument, and makes it safe to pass to a jitted function."""
+    array = real_array(x, what)
+    if isinstance(array, np.ndarray) and array.dtype.itemsize == 8:
+        bits = array.view(np.uint64)
+        return Words((bits >> np.uint64(32)).astype(np.uint32), bits.astype(np.uint32), array.dtype)
+    return array
+
+
+def float_dtype(dtype: Any, what: str = "dtype") -> np.dtype:
+    """Checks that results can be returned in `dtype`."""
+    dtype = jnp.dtype(dtype)
+    if not (is_float(dtype) and can_compute_in(dtype)):
+        raise TypeError(f"{what} must be a float dtype that JAX computes in, not {dtype}.")
+    require_x64(dtype, what)
+    return dtype
+
+
+def require_x64(dtype: np.dtype, what: str) -> None:
+    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        raise ValueError(
+            f"{what} is {dtype}, but 64-bit types are off. "
+            'Call jax.config.update("jax_enable_x64", True), or ask for 32 bits.'
+        )
+
+
+def read(x: Input) -> Number:
+    dtype = x.dtype
+    if dtype.itemsize == 8:
+        if not isinstance(x, Words):
+            bits = lax.bitcast_convert_type(x, jnp.uint64)
+            x = Words(as_uint(bits >> 32), as_uint(bits), dtype)
+        return _read_double(x) if is_float(dtype) else _read_long(x)
+    assert not isinstance(x, Words)
+    if dtype == np.float32:
+        return from_float32(x)
+    if is_float(dtype):
+        return from_codes(from_native(x), get_format(dtype))
+    if dtype.itemsize < 4:
+        return from_float32(as_int(x).astype(jnp.float32))
+    high = as_uint(x >> 31) if dtype == np.int32 else jnp.zeros_like(x)
+    return _read_long(Words(high, as_uint(x), dtype))
+
+
+def _read_double(x: Words) -> Number:
+    exponent = as_int(x.high >> 20) & 0x7FF
+    mantissa = as_int(x.high << 3 | x.low >> 29) & MANTISSA
+    tail = x.low << 3
+    n = compose(as_int(x.high) < 0, exponent - (1023 - 127), mantissa, tail)
+    empty = (mantissa == 0) & (tail == 0)
+    magnitude = pick(empty & (exponent == 0), ZERO, n.magnitude)
+    magnitude = pick(exponent == 0x7FF, pick(empty, INF, NAN | mantissa), magnitude)
+    return n._replace(magnitude=magnitude, tail=jnp.where(exponent == 0x7FF, 0, n.tail))  # type: ignore[arg-type]
+
+
+def _read_long(x: Words) -> Number:
+    negative = (as_int(x.high) < 0) & (x.dtype.kind == "i")
+    high = jnp.where(negative, ~x.high + as_uint(x.low == 0), x.high)
+    low = jnp.where(negative, -x.low, x.low)
+    zeros = as_int(jnp.where(high == 0, lax.clz(low) + 32, lax.clz(high)))
+    high, low = shift_left(high, zeros) | shift_left(low, zeros - 32), shift_left(low, zeros)
+    tail = high << 24 | low >> 8 | as_uint(low << 24 != 0)
+    n = compose(negative, 127 + 63 - zeros, as_int(high >> 8), tail)
+    return n._replace(magnitude=pick(zeros == 64, ZERO, n.magnitude))

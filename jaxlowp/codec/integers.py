@@ -1,0 +1,51 @@
+"""Codes of integer formats, and rounding to JAX's own integer dtypes."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlowp.codec.number import Number, constant, from_float32, pick
+from jaxlowp.codec.rounding import Rounding, clamp, round_to_grid, round_to_whole
+from jaxlowp.formats import IntFormat
+
+
+def round_within(n: Number, low: int, high: int, how: Rounding) -> jax.Array:
+    """Rounds to int32 values from `low` to `high`, where `low` is 0, `-high` or `~high`. NaN gives 0."""
+    reach = max(high, -low)
+    vanishes = n.is_nan if low < 0 else n.is_nan | n.negative
+    n = clamp(n, pick(vanishes, constant(0, n.normalized), constant(reach, n.normalized)))
+    # Integers are the subnormals of a float with enough mantissa bits.
+    width = reach.bit_length()
+    steps = round_to_grid(n, width, width, width, how)
+    if low == 0:
+        return steps
+    value = pick(n.negative, -steps, steps)
+    return value if high == reach else jnp.minimum(value, high)
+
+
+def encode(n: Number, fmt: IntFormat, how: Rounding) -> jax.Array:
+    return round_within(n, fmt.min, fmt.max, how) & (1 << fmt.bits) - 1
+
+
+def values(code: jax.Array, fmt: IntFormat) -> jax.Array:
+    """The int32 that each code stands for."""
+    spare = 32 - fmt.bits
+    return code << spare >> spare if fmt.min < 0 else code & (1 << fmt.bits) - 1
+
+
+def decode(code: jax.Array, fmt: IntFormat) -> Number:
+    return from_float32(values(code, fmt).astype(jnp.float32))
+
+
+def to_dtype(n: Number, dtype: np.dtype, mode: str) -> jax.Array:
+    """Rounds to an integer dtype of 8 to 64 bits, saturating."""
+    info = np.iinfo(dtype)
+    unsigned: type = np.uint64 if info.bits == 64 else np.uint32
+    top = constant(2.0**info.bits, n.normalized)
+    whole = round_to_whole(n, mode, unsigned)
+    # Just under 2**32, rounding up wraps around to zero.
+    overflows = (n.magnitude >= top) | ((n.magnitude == top - 1) & (whole == 0))
+    limit = jnp.where(n.negative, unsigned(-info.min), unsigned(info.max))
+    whole = jnp.where(overflows, limit, jnp.minimum(whole, limit))
+    nan = unsigned(1 << 63 if info.bits == 64 else 0)
+    return jnp.where(n.is_nan, nan, jnp.where(n.negative, -whole, whole)).astype(dtype)

@@ -1,0 +1,138 @@
+"""The form in which every value travels between formats: float32's bits, with room to spare.
+
+XLA flushes subnormals and rewrites float arithmetic, so values stay in integers throughout.
+"""
+
+import struct
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+IMPLICIT = 1 << 23
+MANTISSA = IMPLICIT - 1
+INF = 0x7F800000
+QUIET = 1 << 22
+NAN = INF | QUIET
+SIGN = -(1 << 31)
+
+# In a normalized number: zero, and a stand-in for any value too small to tell apart from it.
+ZERO = -149 << 23
+TINY = -100 << 23
+
+
+class Number(NamedTuple):
+    """An array of real numbers, infinities and NaNs.
+
+    Attributes:
+        negative: The sign, as booleans.
+        magnitude: float32's exponent and mantissa fields in an int32, ordered like the values.
+        tail: The next 32 bits of the mantissa as uint32, or None if they are all zero. The last
+            one is set if any beyond it is.
+        normalized: If true, the exponent field runs on below 1 instead of turning subnormal,
+            and zero is `ZERO`. Known at trace time, so most conversions never pay for it.
+    """
+
+    negative: jax.Array
+    magnitude: jax.Array
+    tail: jax.Array | None = None
+    normalized: bool = False
+
+    @property
+    def is_nan(self) -> jax.Array:
+        return self.magnitude > INF
+
+    @property
+    def is_inf(self) -> jax.Array:
+        return self.magnitude == INF
+
+    @property
+    def is_zero(self) -> jax.Array:
+        return self.magnitude == (ZERO if self.normalized else 0)
+
+    @property
+    def sticky(self) -> jax.Array:
+        """The magnitude rounded to odd, which any coarser rounding treats as the exact value."""
+        return self.magnitude if self.tail is None else self.magnitude | as_int(self.tail != 0)
+
+
+def as_int(x: jax.Array) -> jax.Array:
+    return x.astype(jnp.int32)
+
+
+def as_uint(x: jax.Array) -> jax.Array:
+    return x.astype(jnp.uint32)
+
+
+def bits_of(x: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(x, jnp.int32)
+
+
+def float_of(bits: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(bits, jnp.float32)
+
+
+def pick(condition: jax.Array, yes: jax.Array | int, no: jax.Array | int) -> jax.Array:
+    """`where` for int32, whatever the x64 setting."""
+    yes_, no_ = (np.int32(v) if isinstance(v, int) else v for v in (yes, no))
+    return jnp.where(condition, yes_, no_)
+
+
+def constant(value: float, normalized: bool = False) -> int:
+    """The magnitude of a finite constant, cut to float32's precision."""
+    if value == 0:
+        return ZERO if normalized else 0
+    if value < 2.0**-126 and not normalized:
+        return int(value * 2.0**149)
+    (double,) = struct.unpack("q", struct.pack("d", value))
+    return (double >> 29) - (1023 - 127 << 23)
+
+
+def positive(magnitude: jax.Array, normalized: bool = True) -> Number:
+    return Number(jnp.asarray(False), magnitude, None, normalized)
+
+
+def from_float32(x: jax.Array) -> Number:
+    bits = bits_of(x)
+    return Number(bits < 0, bits & ~SIGN)
+
+
+def times_power(count: jax.Array, exponent: int) -> jax.Array:
+    """The normalized magnitude of `count * 2**exponent`, for a count from 1 to 2**24."""
+    return bits_of(count.astype(jnp.float32)) + (exponent << 23)
+
+
+def normalize(n: Number) -> Number:
+    if n.normalized:
+        return n
+    # A zero count comes out as ZERO.
+    magnitude = pick(n.magnitude < IMPLICIT, times_power(n.magnitude, -149), n.magnitude)
+    return Number(n.negative, magnitude, n.tail, True)
+
+
+def significand(magnitude: jax.Array) -> jax.Array:
+    """The 24 significant bits of a normalized magnitude."""
+    return magnitude & MANTISSA | IMPLICIT
+
+
+def compose(
+    negative: jax.Array, exponent: jax.Array, mantissa: jax.Array, tail: jax.Array
+) -> Number:
+    """A finite nonzero number from a biased exponent of any size, and 23 + 32 mantissa bits.
+
+    Beyond float32's range it is held just under 2**128, which overflows every format and, unlike
+    infinity, rounds toward zero to the format's largest value.
+    """
+    huge = exponent > 254
+    magnitude = jnp.maximum(exponent, TINY >> 23) << 23 | mantissa & MANTISSA
+    tail = jnp.where(huge, np.uint32(0xFFFFFFFF), tail)
+    return Number(negative, pick(huge, INF - 1, magnitude), tail, True)
+
+
+def override(n: Number, *, zero: jax.Array, inf: jax.Array, nan: jax.Array) -> Number:
+    """Puts special values into a normalized number. Where masks overlap, the later one wins."""
+    magnitude = pick(nan, NAN, pick(inf, INF, pick(zero, ZERO, n.magnitude)))
+    tail = None if n.tail is None else jnp.where(zero | inf | nan, np.uint32(0), n.tail)
+    return Number(n.negative, magnitude, tail, True)

@@ -1,0 +1,155 @@
+"""The rounding core. Every conversion in the package ends in `round_shift`."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxlowp.codec.number import (
+    IMPLICIT,
+    INF,
+    SIGN,
+    Number,
+    as_int,
+    as_uint,
+    float_of,
+    normalize,
+    pick,
+    significand,
+)
+
+DETERMINISTIC = ("nearest_even", "nearest_away", "toward_zero", "up", "down", "odd")
+MODES = (*DETERMINISTIC, "stochastic")
+
+
+class Rounding(NamedTuple):
+    """A mode, with a uniform uint32 for each element if it is stochastic."""
+
+    mode: str
+    random: jax.Array | None = None
+
+
+NEAREST = Rounding("nearest_even")
+TRUNCATE = Rounding("toward_zero")
+
+
+def round_shift(value: jax.Array, shift: Any, negative: jax.Array, mode: str) -> jax.Array:
+    """Rounds the magnitude `value / 2**shift` to an integer, for a shift from 1 to 31.
+
+    The modes differ only in what they add before the low bits are dropped.
+    """
+    shift = jnp.asarray(shift, jnp.int32)
+    below = (1 << shift) - 1
+    if mode == "nearest_even":
+        value = value + (below >> 1) + (value >> shift & 1)
+    elif mode == "nearest_away":
+        value = value + (below >> 1) + 1
+    elif mode in ("up", "down"):
+        value = value + pick(outward(negative, mode), below, 0)
+    elif mode == "odd":
+        value = value | (value & below) + below
+    return as_int(as_uint(value) >> as_uint(shift))
+
+
+def outward(negative: jax.Array, mode: str) -> jax.Array:
+    """Where `up` or `down` moves away from zero."""
+    return negative if mode == "down" else ~negative
+
+
+def shift_left(x: jax.Array, count: jax.Array) -> jax.Array:
+    """Shifts unsigned `x` by any count, to the right if it is negative."""
+    width = 8 * x.dtype.itemsize
+    size = jnp.minimum(jnp.abs(count), width - 1).astype(x.dtype)
+    return jnp.where(jnp.abs(count) < width, jnp.where(count < 0, x >> size, x << size), 0)
+
+
+def _carries(
+    value: jax.Array, shift: jax.Array, tail: jax.Array | None, random: jax.Array
+) -> jax.Array:
+    """Whether the bits that a shift drops, plus a random fraction, add up to one."""
+    fraction = shift_left(as_uint(value), 32 - shift)
+    if tail is not None:
+        fraction |= shift_left(tail, -shift)
+    return as_int(fraction) ^ SIGN > as_int(~random) ^ SIGN  # unsigned, as every backend can
+
+
+def round_to_grid(
+    n: Number, mantissa_bits: int, min_exponent: int, width: int, how: Rounding
+) -> jax.Array:
+    """Counts the steps from zero to the rounded magnitude, along a float format's values.
+
+    The steps are equal below `2**(min_exponent + 1)` and double in each binade above, so the count
+    is the format's code. The caller clamps `n` to a count of `width` bits, and normalizes it if
+    `min_exponent` is below float32's.
+    """
+    magnitude = n.magnitude if how.random is not None else n.sticky
+    floor = min_exponent + 127
+    value = magnitude
+    shift = jnp.int32(23 - mantissa_bits)
+    if n.normalized or floor > 1:
+        # Below the normal range, the implicit bit stays and each lost binade is one more shift.
+        # An integer format lies wholly in that range, and needs no minimum.
+        exponent = magnitude >> 23
+        exponent = jnp.minimum(exponent, floor) if width > mantissa_bits else exponent
+        half_step = floor - mantissa_bits - 1
+        if width <= 8 and how.random is None and (n.normalized or half_step > 0):
+            # A byte leaves room to align leftward instead. Rounding at a fixed place is cheaper.
+            left = exponent - half_step
+            tiny = as_int(~n.is_zero) if how.mode in ("up", "down", "odd") else 0
+            value = pick(as_uint(left) < 32, magnitude - (exponent - 1 << 23) << left, tiny)
+            return round_shift(value, 24, n.negative, how.mode)
+        exponent = exponent if n.normalized else jnp.maximum(exponent, 1)
+        value = magnitude - (exponent - 1 << 23)
+        value = pick(n.is_zero, 0, value) if n.normalized else value
+        shift += floor - exponent
+    steps = round_shift(value, jnp.minimum(shift, 31), n.negative, how.mode)
+    if how.random is not None:
+        steps += as_int(_carries(value, shift, n.tail, how.random))
+    return steps
+
+
+def clamp(n: Number, limit: jax.Array | int) -> Number:
+    """Lowers magnitudes above `limit`, infinity and NaN included, to it."""
+    tail = None if n.tail is None else jnp.where(n.magnitude < limit, n.tail, np.uint32(0))
+    return n._replace(magnitude=jnp.minimum(n.magnitude, limit), tail=tail)
+
+
+def round_to_whole(n: Number, mode: str, dtype: type = np.uint32, point: int = 0) -> jax.Array:
+    """Rounds the magnitude times `2**point` to an unsigned integer, which the caller makes fit."""
+    n = normalize(n)
+    left = (n.magnitude >> 23) - (150 - point)
+    head = as_uint(pick(n.is_zero, 0, significand(n.magnitude)))
+    whole = shift_left(head.astype(dtype), left)
+    fraction = shift_left(head, left + 32)
+    lost = (left < -32) & ~n.is_zero
+    if n.tail is not None:
+        whole |= shift_left(n.tail.astype(dtype), left - 32)
+        fraction |= shift_left(n.tail, left)
+        lost |= (left < 0) & (n.tail != 0)
+    # Three bits decide: the last one kept, the first one dropped, and whether any follow.
+    last = as_int(whole & 1)
+    bits = last << 2 | as_int(fraction >> 31) << 1 | as_int((fraction << 1 != 0) | lost)
+    return whole + (round_shift(bits, 2, n.negative, mode) - last).astype(dtype)
+
+
+def to_float32(n: Number) -> jax.Array:
+    """The nearest float32, subnormals included. NaN keeps its payload."""
+    magnitude = n.magnitude
+    if n.normalized:
+        value = significand(magnitude) << 2
+        if n.tail is not None:
+            value |= as_int(n.tail >> 30) | as_int(n.tail << 2 != 0)
+        shift = jnp.clip(3 - (magnitude >> 23), 2, 31)
+        binades = jnp.maximum(magnitude & -IMPLICIT, IMPLICIT) - IMPLICIT
+        magnitude = binades + round_shift(value, shift, n.negative, "nearest_even")
+    return float_of(magnitude | pick(n.negative, SIGN, 0))
+
+
+def to_float64(n: Number) -> jax.Array:
+    """The equal float64 of a number without a tail. XLA's own widening flushes subnormals."""
+    n = normalize(n)
+    rebias = pick(n.magnitude >= INF, 2047 - 255, 1023 - 127).astype(jnp.int64)
+    bits = jnp.where(n.is_zero, 0, (n.magnitude.astype(jnp.int64) << 29) + (rebias << 52))
+    return lax.bitcast_convert_type(bits | n.negative.astype(jnp.int64) << 63, jnp.float64)

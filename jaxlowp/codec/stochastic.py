@@ -1,0 +1,88 @@
+"""Random bits for stochastic rounding: a keyed hash of each element's index."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxlowp._checks import choose
+from jaxlowp.codec.number import as_uint
+from jaxlowp.codec.rounding import MODES, Rounding
+
+
+def check_mode(rounding: str, key: Any = None, random_bits: Any = None) -> str:
+    """Returns the mode's name, given that randomness comes with it exactly when it is needed."""
+    mode = choose("rounding mode", rounding, MODES)
+    given = [name for name, v in (("key", key), ("random_bits", random_bits)) if v is not None]
+    if mode != "stochastic" and given:
+        raise ValueError(f"{given[0]} is only used by rounding='stochastic', not by {mode!r}.")
+    if mode == "stochastic" and len(given) != 1:
+        raise ValueError("rounding='stochastic' needs either a key or random_bits.")
+    if key is not None:
+        check_key(key)
+    if random_bits is not None:
+        dtype = getattr(random_bits, "dtype", type(random_bits).__name__)
+        if str(dtype) not in ("uint8", "uint16", "uint32"):
+            raise TypeError(f"random_bits must be uint8, uint16 or uint32, not {dtype}.")
+    return mode
+
+
+def check_key(key: Any) -> None:
+    dtype = getattr(key, "dtype", None)
+    typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
+    if not (key.ndim == 0 if typed else dtype == np.uint32 and key.ndim == 1):
+        raise TypeError(f"key must be one JAX random key, such as jax.random.key(0), not {key!r}.")
+
+
+def rounding_for(
+    like: jax.Array, mode: str, key: jax.Array | None, random_bits: jax.Array | None = None
+) -> Rounding:
+    """The rounding for an array, from arguments that passed `check_mode`."""
+    if key is not None:
+        return Rounding(mode, hash_indices(key, like))
+    if random_bits is None:
+        return Rounding(mode)
+    if random_bits.shape not in (like.shape, ()):
+        raise ValueError(f"random_bits has shape {random_bits.shape}, but x has {like.shape}.")
+    return Rounding(mode, as_uint(random_bits) << 32 - 8 * random_bits.dtype.itemsize)
+
+
+def _hash(x: jax.Array, first: Any, second: Any) -> jax.Array:
+    """A keyed permutation of uint32: Chris Wellons' public-domain triple32, with two keys added."""
+    x = x + first
+    x = (x ^ x >> 17) * np.uint32(0xED5AD4BB) ^ second
+    x = (x ^ x >> 11) * np.uint32(0xAC4C1B51)
+    x = (x ^ x >> 15) * np.uint32(0x31848BAB)
+    return x ^ x >> 14
+
+
+def _manual_axes(x: jax.Array) -> set[str]:
+    """The `shard_map` axes along which `x` differs."""
+    kind = jax.typeof(x)
+    return set(kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else kind.vma)
+
+
+def hash_indices(key: jax.Array, like: jax.Array) -> jax.Array:
+    """A uniform uint32 for each element of `like`, which depends on its row-major index alone."""
+    words = list(jax.random.key_data(key))
+    # In shard_map the indices restart on each shard, and a shared key would repeat its bits.
+    words += [as_uint(lax.axis_index(a)) for a in sorted(_manual_axes(like) - _manual_axes(key))]
+    index = jnp.zeros((1,) * like.ndim, jnp.uint32)
+    for axis, size in enumerate(like.shape):
+        shape = [size if a == axis else 1 for a in range(like.ndim)]
+        position = lax.broadcasted_iota(jnp.uint32, shape, axis)
+        stride = math.prod(like.shape[axis + 1 :])
+        if stride * size > 1 << 32:
+            words.append(position)  # the index would wrap, so this axis varies the key instead
+        else:
+            index += position * np.uint32(stride % (1 << 32))
+    # Keys such as (0, 0) and (0, 1) differ in one bit, so they are mixed first.
+    first: Any = np.uint32(0x9E3779B9)
+    second: Any = np.uint32(0x7F4A7C15)
+    for word in words:
+        first = _hash(word, first, second)
+        second = _hash(first, second, word)
+    return _hash(index, first, second)

@@ -1,0 +1,53 @@
+"""Codes of table formats (NF4), by comparisons and selects: TPU kernels have no gather."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlowp.codec.number import Number, as_int, constant, from_float32, pick
+from jaxlowp.codec.rounding import Rounding, clamp, round_to_whole
+from jaxlowp.formats import TableFormat
+
+# In units of 2**-29 the entries and their midpoints are even, so a value rounded to odd
+# compares with them as the exact value does.
+_POINT = 29
+
+
+def encode(n: Number, fmt: TableFormat, how: Rounding) -> jax.Array:
+    size = as_int(round_to_whole(clamp(n, constant(1.0)), "odd", point=_POINT))
+    value = pick(n.negative & ~n.is_nan, -size, size)
+    entries = [int(v * 2**_POINT) for v in fmt.values]
+    code = jnp.zeros_like(value)
+    for index, (low, high) in enumerate(itertools.pairwise(entries)):
+        code += as_int(value >= _threshold(index, low, high, how))
+    return code
+
+
+def _threshold(index: int, low: int, high: int, how: Rounding) -> jax.Array | int:
+    """The least value that rounds to `high`, the entry after number `index`."""
+    if how.random is not None:
+        # As in the other formats, larger random bits round away from zero.
+        fraction = as_int(how.random >> 8).astype(jnp.float32)
+        head_start = as_int(fraction * np.float32((high - low) / 2**24))
+        return high - head_start if low >= 0 else low + 1 + head_start
+    middle, positive, from_odd = (low + high) // 2, low >= 0, index % 2 == 1
+    return {
+        "nearest_even": middle + (not from_odd),
+        "nearest_away": middle + (not positive),
+        "toward_zero": high if positive else low + 1,
+        "up": low + 1,
+        "down": high,
+        "odd": high if from_odd else low + 1,
+    }[how.mode]
+
+
+def decode(code: jax.Array, fmt: TableFormat) -> Number:
+    choices: list = [np.float32(value) for value in fmt.values]
+    for bit in range(fmt.bits):
+        is_set = code & 1 << bit != 0
+        choices = [
+            jnp.where(is_set, b, a) for a, b in zip(choices[::2], choices[1::2], strict=True)
+        ]
+    return from_float32(choices[0])

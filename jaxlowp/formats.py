@@ -1,0 +1,282 @@
+"""Number formats as data: frozen records, their limits and their names. No JAX here."""
+
+import dataclasses
+import math
+from typing import Any, Literal
+
+import numpy as np
+
+from jaxlowp._checks import choose, whole_number
+
+NanKind = Literal["ieee", "all_ones", "negative_zero"]
+
+
+@dataclasses.dataclass(frozen=True, init=False, repr=False)
+class FloatFormat:
+    """A binary float of up to 16 bits whose values all fit in float32.
+
+    Args:
+        exponent_bits: Width of the exponent field.
+        mantissa_bits: Width of the stored mantissa, without the implicit bit.
+        bias: Exponent bias. The default is IEEE 754's, `2**(exponent_bits - 1) - 1`.
+        signed: Whether there is a sign bit.
+        infinity: Whether the code after the largest finite one is infinity.
+        nan: Which codes are NaN. `"ieee"`: the top exponent with a nonzero mantissa.
+            `"all_ones"`: the highest magnitude alone. `"negative_zero"`: the code of -0, which
+            the format then lacks. `None`: no NaN.
+        zero: Whether the lowest exponent holds zero and the subnormals. In E8M0 it does not.
+        name: A label for messages. It plays no part in equality.
+
+    Example:
+        >>> fmt = lp.FloatFormat(3, 2, infinity=False, nan=None)
+        >>> fmt.bits, fmt.max, fmt == lp.get_format("e3m2")
+        (6, 28.0, True)
+    """
+
+    exponent_bits: int
+    mantissa_bits: int
+    bias: int
+    signed: bool
+    infinity: bool
+    nan: NanKind | None
+    zero: bool
+    name: str = dataclasses.field(compare=False)
+
+    def __init__(
+        self,
+        exponent_bits: int,
+        mantissa_bits: int,
+        *,
+        bias: int | None = None,
+        signed: bool = True,
+        infinity: bool = True,
+        nan: NanKind | None = "ieee",
+        zero: bool = True,
+        name: str | None = None,
+    ) -> None:
+        e = whole_number("exponent_bits", exponent_bits, 1, 8)
+        m = whole_number("mantissa_bits", mantissa_bits, 0, 15)
+        bias = 2 ** (e - 1) - 1 if bias is None else whole_number("bias", bias, -256, 256)
+        kind = None if nan is None else choose("nan", nan, ["ieee", "all_ones", "negative_zero"])
+        name = name or f"float{e + m + bool(signed)}_e{e}m{m}b{bias}"
+        values = e, m, bias, bool(signed), bool(infinity), kind, bool(zero), name
+        for field, value in zip(dataclasses.fields(self), values, strict=True):
+            object.__setattr__(self, field.name, value)
+        if reason := self._flaw():
+            raise ValueError(f"Impossible format {name}: {reason}.")
+
+    def _flaw(self) -> str | None:
+        if self.bits > 16:
+            return f"it has {self.bits} bits, and the limit is 16"
+        if self.nan == "ieee" and not (self.infinity and self.mantissa_bits):
+            return "nan='ieee' needs infinity=True and a mantissa bit; try nan='all_ones' or None"
+        if self.nan == "negative_zero" and not (self.signed and self.zero):
+            return "nan='negative_zero' needs a sign and a zero"
+        if self.max_code < 1:
+            return "its special values leave no room for numbers"
+        if self.max >= 2.0**128:
+            return f"its largest value, {self.max:.3g}, is beyond float32; raise the bias"
+        if self.min_exponent - self.mantissa_bits < -149:
+            return "its finest step is below float32's 2**-149; lower the bias"
+        return None
+
+    @property
+    def bits(self) -> int:
+        """Width of a code."""
+        return self.signed + self.exponent_bits + self.mantissa_bits
+
+    @property
+    def magnitude_mask(self) -> int:
+        """The bits of a code other than its sign."""
+        return (1 << self.exponent_bits + self.mantissa_bits) - 1
+
+    @property
+    def max_code(self) -> int:
+        """Code of the largest finite value."""
+        nans = {"ieee": 2**self.mantissa_bits - 1, "all_ones": 1}.get(self.nan or "", 0)
+        return self.magnitude_mask - nans - self.infinity
+
+    @property
+    def min_exponent(self) -> int:
+        """Exponent of the smallest normal value."""
+        return self.zero - self.bias
+
+    def magnitude(self, code: int) -> float:
+        """The value of a code without its sign bit, read as if no code were special."""
+        exponent, mantissa = divmod(code, 1 << self.mantissa_bits)
+        if exponent or not self.zero:
+            mantissa += 1 << self.mantissa_bits
+        return math.ldexp(mantissa, max(exponent, self.zero) - self.bias - self.mantissa_bits)
+
+    @property
+    def max(self) -> float:
+        """Largest finite value."""
+        return self.magnitude(self.max_code)
+
+    @property
+    def min(self) -> float:
+        """Lowest finite value."""
+        return -self.max if self.signed else self.magnitude(0)
+
+    @property
+    def eps(self) -> float:
+        """Step between values, relative to the power of two below them."""
+        return 2.0**-self.mantissa_bits
+
+    @property
+    def smallest_normal(self) -> float:
+        """Least positive value with full precision."""
+        return 2.0**self.min_exponent
+
+    @property
+    def smallest_subnormal(self) -> float:
+        """Least positive value."""
+        return self.magnitude(int(self.zero))
+
+    def __repr__(self) -> str:
+        return f"<FloatFormat {self.name}>"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class IntFormat:
+    """The integers from `min` to `max`, in two's complement."""
+
+    name: str
+    bits: int
+    min: int
+    max: int
+
+    def __repr__(self) -> str:
+        return f"<IntFormat {self.name}>"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class TableFormat:
+    """Ascending multiples of 2**-27 in [-1, 1], with each value's position as its code."""
+
+    name: str
+    values: tuple[float, ...]
+
+    @property
+    def bits(self) -> int:
+        """Width of a code."""
+        return (len(self.values) - 1).bit_length()
+
+    @property
+    def max(self) -> float:
+        """Largest value."""
+        return self.values[-1]
+
+    @property
+    def min(self) -> float:
+        """Lowest value."""
+        return self.values[0]
+
+    def __repr__(self) -> str:
+        return f"<TableFormat {self.name}>"
+
+
+Format = FloatFormat | IntFormat | TableFormat
+FormatLike = Format | str | np.dtype | type
+
+
+def _finite(name: str, e: int, m: int, nan: NanKind | None, **options: Any) -> FloatFormat:
+    return FloatFormat(e, m, name=name, infinity=False, nan=nan, **options)
+
+
+def _integers(bits: int) -> list[IntFormat]:
+    half = 1 << bits - 1
+    return [
+        IntFormat(f"int{bits}", bits, -half, half - 1),
+        IntFormat(f"int{bits}_sym", bits, 1 - half, half - 1),
+        IntFormat(f"uint{bits}", bits, 0, 2 * half - 1),
+    ]
+
+
+FLOAT16 = FloatFormat(5, 10, name="float16")
+BFLOAT16 = FloatFormat(8, 7, name="bfloat16")
+E8M0 = _finite("float8_e8m0fnu", 8, 0, "all_ones", signed=False, zero=False)
+
+# NormalFloat4, from QLoRA (Dettmers et al., 2023), as bitsandbytes stores it in float32.
+_NF4 = (
+    -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,
+    -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0,
+    0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
+    0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
+)  # fmt: skip
+
+_BUILT_IN: list[Format] = [
+    FLOAT16,
+    BFLOAT16,
+    FloatFormat(3, 4, name="float8_e3m4"),
+    FloatFormat(4, 3, name="float8_e4m3"),
+    _finite("float8_e4m3fn", 4, 3, "all_ones"),
+    _finite("float8_e4m3fnuz", 4, 3, "negative_zero", bias=8),
+    _finite("float8_e4m3b11fnuz", 4, 3, "negative_zero", bias=11),
+    FloatFormat(5, 2, name="float8_e5m2"),
+    _finite("float8_e5m2fnuz", 5, 2, "negative_zero", bias=16),
+    _finite("float8_e5m3fnu", 5, 3, "all_ones", signed=False),
+    E8M0,
+    _finite("float6_e2m3fn", 2, 3, None),
+    _finite("float6_e3m2fn", 3, 2, None),
+    _finite("float4_e2m1fn", 2, 1, None),
+    *_integers(8),
+    *_integers(4),
+    *_integers(2),
+    TableFormat("nf4", _NF4),
+]
+FORMATS = {fmt.name: fmt for fmt in _BUILT_IN}
+ALIASES = {
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "e4m3": "float8_e4m3fn",
+    "e5m2": "float8_e5m2",
+    "e2m3": "float6_e2m3fn",
+    "e3m2": "float6_e3m2fn",
+    "e2m1": "float4_e2m1fn",
+    "e8m0": "float8_e8m0fnu",
+}
+
+
+def get_format(spec: FormatLike) -> Format:
+    """Looks up a format by name or alias, in any letter case, or by dtype.
+
+    Every format has `name`, `bits`, `max` and `min`. Floats also have `eps`, `smallest_normal`
+    and `smallest_subnormal`. A format passes through unchanged.
+
+    Example:
+        >>> lp.get_format("E4M3").max, lp.get_format(jnp.bfloat16).eps
+        (448.0, 0.0078125)
+    """
+    if isinstance(spec, Format):
+        return spec
+    if isinstance(spec, np.dtype | type):
+        spec = np.dtype(spec).name
+    name = choose("format", spec, [*ALIASES, *FORMATS])
+    return FORMATS[ALIASES.get(name, name)]
+
+
+def least_positive(fmt: Format) -> float:
+    """The smallest value above zero."""
+    if isinstance(fmt, TableFormat):
+        return min(value for value in fmt.values if value > 0)
+    return fmt.smallest_subnormal if isinstance(fmt, FloatFormat) else 1.0
+
+
+def holds(outer: FloatFormat, inner: Format) -> bool:
+    """Whether every value of `inner`, special ones included, is a value of `outer`."""
+    if isinstance(inner, TableFormat) or inner.max > outer.max or inner.min < outer.min:
+        return False
+    if isinstance(inner, IntFormat):
+        precise = max(inner.max, -inner.min) <= 2 << outer.mantissa_bits
+        return precise and outer.zero and outer.smallest_subnormal <= 1
+
+    def specials(fmt: FloatFormat) -> tuple[bool, ...]:
+        minus_zero = fmt.zero and fmt.signed and fmt.nan != "negative_zero"
+        return fmt.infinity, fmt.nan is not None, fmt.zero, minus_zero
+
+    return (
+        inner.mantissa_bits <= outer.mantissa_bits
+        and inner.smallest_normal * inner.eps >= outer.smallest_normal * outer.eps
+        and all(a <= b for a, b in zip(specials(inner), specials(outer), strict=True))
+    )

@@ -1,0 +1,1 @@
+"""Block-scaled quantization of arrays and trees."""

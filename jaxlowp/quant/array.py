@@ -1,0 +1,279 @@
+"""The quantized array: packed codes and their scales, as one pytree."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlowp.codec.codes import code_dtype, from_native
+from jaxlowp.codec.inputs import float_dtype, integer_array, is_float, real_array
+from jaxlowp.codec.packing import pack_axis, packed_size, unpack_axis
+from jaxlowp.formats import FORMATS, FloatFormat, Format
+from jaxlowp.quant.blocks import Blocks, check_axis, spans_matrix
+from jaxlowp.quant.elements import decode_elements
+from jaxlowp.quant.indexing import take_rows
+from jaxlowp.quant.products import matmul
+from jaxlowp.quant.scales import Scaling
+from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme
+
+
+def _static() -> Any:
+    return dataclasses.field(metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class QuantizedArray:
+    """An array stored in a block scheme. Make one with `quantize` or `from_codes`.
+
+    It is a pytree whose leaves keep the array's axes in order, so jit, vmap, scan and sharding
+    treat it as they would the array. `x @ q`, `q @ x`, `q.T`, `q[ids]` and `np.asarray(q)` work.
+
+    Attributes:
+        data: The codes as uint8, packed along `axis`.
+        scales: One for each block: float32, or the codes of the scale format.
+        tensor_scale: A float32 for each trailing matrix, or None.
+        zero_points: An element code for each block, or None.
+        scheme: The `Scheme`.
+        axis: The axis along which blocks run, counted from the end.
+        dtype: The dtype that was quantized, which `dequantize` returns.
+        padding: How many unused codes fit in the last byte along `axis`.
+
+    Example:
+        >>> q = lp.quantize(jnp.ones((4, 64)), "mxfp4")
+        >>> q
+        QuantizedArray(float32[4, 64], mxfp4, axis=-1, 4.25 bits a value)
+        >>> q.data.shape, q.scales.shape, q[2].shape
+        ((4, 32), (4, 2), (64,))
+    """
+
+    data: jax.Array
+    scales: jax.Array
+    tensor_scale: jax.Array | None
+    zero_points: jax.Array | None
+    scheme: Scheme = _static()
+    axis: int = _static()
+    dtype: np.dtype = _static()
+    padding: int = _static()
+
+    __array_priority__ = 1000  # so that NumPy's `x @ q` defers to ours
+
+    @classmethod
+    def from_codes(
+        cls,
+        codes: Any,
+        scales: Any,
+        scheme: SchemeLike,
+        *,
+        axis: int = -1,
+        tensor_scale: Any = None,
+        zero_points: Any = None,
+        dtype: Any = jnp.float32,
+    ) -> "QuantizedArray":
+        """Wraps existing codes, one for each element, and scales, without changing any value.
+
+        Codes, scales and zero points are integer codes, or arrays of their format's own dtype.
+        Float32 scales are floats. A NaN scale makes its block decode as NaN.
+
+        Example:
+            >>> q = lp.QuantizedArray.from_codes(jnp.array([1, 7]), jnp.array([128]), "mxfp4")
+            >>> lp.dequantize(q).tolist()
+            [1.0, 12.0]
+        """
+        scheme = get_scheme(scheme)
+        codes = _as_codes(codes, scheme.element, "codes")
+        axis = check_axis(axis, codes.shape, scheme)
+        if isinstance(scheme.scale_format, FloatFormat):
+            scales = _as_codes(scales, scheme.scale_format, "scales")
+        else:
+            scales = real_array(scales, "scales")
+            if not is_float(scales.dtype):
+                raise TypeError(f"scales must be floats in this scheme, not {scales.dtype}.")
+            scales = jnp.asarray(scales, jnp.float32)
+        if zero_points is not None:
+            zero_points = _as_codes(zero_points, scheme.element, "zero_points")
+        if tensor_scale is not None:
+            tensor_scale = as_tensor_scale(tensor_scale, codes.shape, scheme)
+        data = _pack(codes, scheme.element.bits, axis)
+        leaves = data, scales, tensor_scale, zero_points
+        return validate(assemble(leaves, codes.shape, scheme, axis, float_dtype(dtype)))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the array that this stands for."""
+        shape = list(self.data.shape)
+        shape[self.axis] = shape[self.axis] * 8 // self.scheme.element.bits - self.padding
+        return tuple(shape)
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.data.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of values."""
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """Bytes in all leaves together."""
+        return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+
+    @property
+    def bits_per_value(self) -> float:
+        """Bits stored for each value, scales included."""
+        return 8 * self.nbytes / max(self.size, 1)
+
+    @property
+    def codes(self) -> jax.Array:
+        """The element codes, unpacked to the array's shape."""
+        return _unpack(self.data, self.scheme.element.bits, self.shape[self.axis], self.axis)
+
+    @property
+    def T(self) -> "QuantizedArray":
+        """The array with its axes reversed, still quantized."""
+        return _transpose(self, tuple(reversed(range(self.ndim))))
+
+    @property
+    def mT(self) -> "QuantizedArray":
+        """The array with its last two axes swapped, still quantized."""
+        if self.ndim < 2:
+            raise ValueError(f"mT needs two axes, but the shape is {self.shape}.")
+        return _transpose(self, (*range(self.ndim - 2), self.ndim - 1, self.ndim - 2))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("A QuantizedArray cannot be viewed as floats without a copy.")
+        return np.array(dequantize(self), dtype)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Any:
+        return iter(dequantize(self))
+
+    def __getitem__(self, index: Any) -> jax.Array:
+        """Decodes `array[index]`. Integers or a slice on the first axis decode only those rows."""
+        first, *rest = index if isinstance(index, tuple) and index else (index,)
+        if isinstance(first, slice):
+            return take_rows(self, np.arange(len(self))[first])[:, *rest]
+        is_array = isinstance(first, int | list | np.integer | np.ndarray | jax.Array)
+        basic = all(i is None or i is ... or isinstance(i, slice) for i in rest)
+        if is_array and basic and jnp.issubdtype((ids := jnp.asarray(first)).dtype, jnp.integer):
+            return take_rows(self, ids)[(slice(None),) * ids.ndim + tuple(rest)]
+        return dequantize(self)[index]
+
+    def __matmul__(self, other: Any) -> jax.Array:
+        return matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> jax.Array:
+        return matmul(other, self)
+
+    def __repr__(self) -> str:
+        if not all(hasattr(leaf, "dtype") for leaf in (self.data, self.scales)):
+            return f"QuantizedArray({self.scheme.name}, data={self.data}, scales={self.scales})"
+        return (
+            f"QuantizedArray({self.dtype}{list(self.shape)}, {self.scheme.name}, "
+            f"axis={self.axis}, {self.bits_per_value:.3g} bits a value)"
+        )
+
+
+def dequantize(q: QuantizedArray, dtype: Any = None) -> jax.Array:
+    """Decodes a quantized array, by default to the dtype that was quantized.
+
+    A block that held NaN or infinity is all NaN, and zeros stay zeros. Nothing saturates, so a
+    `dtype` narrower than the original can overflow to infinity.
+
+    Example:
+        >>> lp.dequantize(lp.quantize(jnp.array([0.3, -1.4, 6.2]), "mxfp4")).tolist()
+        [0.5, -1.5, 6.0]
+    """
+    if not isinstance(q, QuantizedArray):
+        raise TypeError(f"q must be a QuantizedArray, not {type(q).__name__}; see dequantize_tree.")
+    return _dequantize(q, float_dtype(q.dtype if dtype is None else dtype))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _dequantize(q: QuantizedArray, dtype: np.dtype) -> jax.Array:
+    blocks, codes, scaling = split(q)
+    return blocks.merge(decode_elements(codes, scaling, q.scheme, dtype))
+
+
+def split(q: QuantizedArray) -> tuple[Blocks, jax.Array, Scaling]:
+    """The codes in blocks, and the scaling that broadcasts against them."""
+    blocks = Blocks(q.shape, q.scheme, q.axis)
+    tensor_scale = None if q.tensor_scale is None else blocks.per_block(q.tensor_scale)
+    scaling = jax.tree.map(blocks.expand, Scaling(q.scales, tensor_scale, q.zero_points))
+    return blocks, blocks.split(q.codes), scaling
+
+
+def is_quantized(x: Any) -> bool:
+    return isinstance(x, QuantizedArray)
+
+
+def assemble(
+    leaves: tuple, shape: tuple[int, ...], scheme: Scheme, axis: int, dtype: np.dtype
+) -> QuantizedArray:
+    """Wraps data, scales, tensor scale and zero points as an array of `shape`."""
+    bits = scheme.element.bits
+    padding = packed_size(shape[axis], bits) * 8 // bits - shape[axis]
+    data, scales, tensor_scale, zero_points = leaves
+    return QuantizedArray(data, scales, tensor_scale, zero_points, scheme, axis, dtype, padding)
+
+
+def validate(q: QuantizedArray) -> QuantizedArray:
+    """Checks that the leaves fit the scheme and each other."""
+    scheme, shape = q.scheme, Blocks(q.shape, q.scheme, q.axis).scales_shape
+    needed = {"tensor_scale": bool(scheme.tensor_scale), "zero_points": scheme.zero_point}
+    for name, wanted in needed.items():
+        if (getattr(q, name) is not None) != wanted:
+            raise ValueError(f"{scheme.name} {'needs' if wanted else 'takes no'} {name}.")
+    for name, leaf in (("scales", q.scales), ("zero_points", q.zero_points)):
+        if leaf is not None and leaf.shape != shape:
+            raise ValueError(
+                f"{name} has shape {leaf.shape}, but {scheme.name} along axis {q.axis} "
+                f"of shape {q.shape} needs {shape}."
+            )
+    return q
+
+
+def as_tensor_scale(value: Any, shape: tuple[int, ...], scheme: Scheme) -> jax.Array:
+    if not scheme.tensor_scale:
+        raise ValueError(f"{scheme.name} takes no tensor_scale.")
+    scale = jnp.asarray(real_array(value, "tensor_scale"), jnp.float32)
+    if scale.size != 1 and scale.shape != shape[:-2]:
+        raise ValueError(
+            f"tensor_scale must be one number or have shape {shape[:-2]}, not {scale.shape}."
+        )
+    return jnp.broadcast_to(scale.reshape(()), shape[:-2]) if scale.size == 1 else scale
+
+
+def _as_codes(x: Any, fmt: Format, what: str) -> jax.Array:
+    x = real_array(x, what)
+    x = from_native(x) if FORMATS.get(x.dtype.name) == fmt else integer_array(x, what)
+    return jnp.asarray(x).astype(code_dtype(fmt.bits)) & (1 << fmt.bits) - 1
+
+
+def _transpose(q: QuantizedArray, order: tuple[int, ...]) -> QuantizedArray:
+    scheme, leading = q.scheme, 0 if q.tensor_scale is None else q.tensor_scale.ndim
+    leading = max(leading, q.ndim - 2) if spans_matrix(scheme) else leading
+    if order[:leading] != tuple(range(leading)):
+        raise ValueError(f"{scheme.name} has scales for each trailing matrix; use .mT, not .T.")
+    if isinstance(scheme.block, tuple) and q.ndim > 1:
+        scheme = dataclasses.replace(scheme, block=scheme.block[::-1])
+    data, scales, zero_points = jax.tree.map(
+        lambda leaf: jnp.transpose(leaf, order), (q.data, q.scales, q.zero_points)
+    )
+    axis = order.index(q.axis % q.ndim) - q.ndim
+    return dataclasses.replace(
+        q, data=data, scales=scales, zero_points=zero_points, scheme=scheme, axis=axis
+    )
+
+
+_pack = jax.jit(pack_axis, static_argnums=(1, 2))
+_unpack = jax.jit(unpack_axis, static_argnums=(1, 2, 3))

@@ -1,0 +1,96 @@
+"""Which elements share a scale, and the reshapes that bring them together."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxlowp._checks import whole_number
+from jaxlowp.codec.number import ZERO
+from jaxlowp.codec.packing import group_size, merge_axis, split_axis
+from jaxlowp.quant.scheme import Scheme
+
+
+def check_axis(axis: int, shape: tuple[int, ...], scheme: Scheme) -> int:
+    """Returns the axis counted from the end, where vmap and scan leave it alone."""
+    if not shape:
+        raise ValueError("A scalar has no axis to quantize along; give it shape (1,).")
+    axis = whole_number(f"axis, for shape {shape},", axis, -len(shape), len(shape) - 1)
+    axis = axis % len(shape) - len(shape)
+    if axis < -2 and spans_matrix(scheme):
+        raise ValueError(f"block={scheme.block!r} covers the last two axes, so axis must be one.")
+    return axis
+
+
+def spans_matrix(scheme: Scheme) -> bool:
+    return isinstance(scheme.block, tuple) or scheme.block == "tensor"
+
+
+class Blocks:
+    """The blocks of one array. In the split form, each blocked axis is two: (blocks, size)."""
+
+    def __init__(self, shape: tuple[int, ...], scheme: Scheme, axis: int) -> None:
+        self.shape, self.axis, self.bits = shape, axis % len(shape), scheme.element.bits
+        block: Any = scheme.block
+        if spans_matrix(scheme):
+            sizes = dict(zip((-2, -1), (None, None) if block == "tensor" else block, strict=True))
+        else:
+            sizes = {axis: None if block == "axis" else block}
+        # The scheme's block size along each blocked axis, or None for all of it.
+        self.nominal = {a % len(shape): size for a, size in sizes.items() if -a <= len(shape)}
+        self.sizes = {a: max(min(s or shape[a], shape[a]), 1) for a, s in self.nominal.items()}
+        # The axes of the split form that run inside a block.
+        self.inner = tuple(a + i + 1 for i, a in enumerate(self.sizes))
+        self.scales_shape = tuple(-(-n // self.sizes.get(a, 1)) for a, n in enumerate(shape))
+
+    def split(self, x: jax.Array) -> jax.Array:
+        for inner, size in zip(self.inner, self.sizes.values(), strict=True):
+            x = split_axis(x, inner - 1, size)
+        return x
+
+    def merge(self, x: jax.Array) -> jax.Array:
+        for axis in self.sizes:
+            x = merge_axis(x, axis, self.shape[axis])
+        return x
+
+    def expand(self, per_block: jax.Array) -> jax.Array:
+        """Makes an array of the scales' shape broadcast against the split form."""
+        return lax.expand_dims(per_block, self.inner)
+
+    def squeeze(self, per_block: jax.Array) -> jax.Array:
+        return lax.squeeze(per_block, self.inner)
+
+    def per_block(self, per_matrix: jax.Array) -> jax.Array:
+        """Makes a tensor scale broadcast against the scales."""
+        x = lax.expand_dims(per_matrix, range(per_matrix.ndim, len(self.shape)))
+        if self.axis < per_matrix.ndim:
+            x = lax.slice_in_dim(x, 0, None, self.sizes[self.axis], self.axis)
+        return x
+
+    def matrix_max(self, per_block: jax.Array) -> jax.Array:
+        """The largest magnitude of each trailing matrix, shared between matrices that share blocks."""
+        leading = self.shape[:-2]
+        top = per_block.max(tuple(range(len(leading), per_block.ndim)), initial=ZERO)
+        if self.axis < len(leading):
+            top = top.max(self.axis, keepdims=True, initial=ZERO)
+        return jnp.broadcast_to(top, leading)
+
+    def unit(self, axis: int) -> int:
+        """The shortest stretch of an axis that cuts neither a byte nor a block of fixed size."""
+        packing = group_size(self.bits) if axis == self.axis else 1
+        return math.lcm(self.nominal.get(axis) or 1, packing)
+
+    def check_shards(self, spec: Any, mesh: Any = None) -> None:
+        """Refuses a partition spec that cuts blocks. Without a mesh, it checks what it can."""
+        for axis, names in enumerate(spec):
+            names = (names,) if isinstance(names, str) else names or ()
+            count = 1 if mesh is None else math.prod(mesh.shape[name] for name in names)
+            divided = bool(names) and (mesh is None or count > 1)
+            if divided and self.shape[axis] % (count * self.unit(axis)):
+                raise ValueError(
+                    f"Sharding axis {axis} of shape {self.shape} over {', '.join(names)} would cut "
+                    f"a block: each shard needs a multiple of {self.unit(axis)} elements. "
+                    "Shard another axis, or use fewer shards."
+                )

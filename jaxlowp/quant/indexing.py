@@ -1,0 +1,1 @@
+take_rows=None

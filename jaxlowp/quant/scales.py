@@ -1,0 +1,177 @@
+"""The rules that turn a block's range into its stored scale."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxlowp.codec import integers
+from jaxlowp.codec.arithmetic import add, divide, ldexp, multiply, to_nearest
+from jaxlowp.codec.codes import from_codes, to_codes
+from jaxlowp.codec.number import (
+    INF,
+    MANTISSA,
+    NAN,
+    Number,
+    as_int,
+    constant,
+    from_float32,
+    normalize,
+    pick,
+    positive,
+)
+from jaxlowp.codec.rounding import NEAREST, to_float32
+from jaxlowp.formats import E8M0, FloatFormat, IntFormat, least_positive
+from jaxlowp.quant.scheme import Scheme, default_rule
+
+
+class Scaling(NamedTuple):
+    """A `QuantizedArray`'s other leaves, shaped to broadcast against its codes."""
+
+    scales: jax.Array
+    tensor_scale: Any = None
+    zero_points: Any = None
+
+
+class Extent(NamedTuple):
+    """Each block's largest magnitude or, with zero points, half its range and its reach below 0."""
+
+    size: Number
+    below: Number | None = None
+
+
+def largest(magnitude: jax.Array, axes: tuple[int, ...], normalized: bool) -> Number:
+    # On the bits, NaN is the largest value. A float maximum can lose it.
+    top = magnitude.max(axes, keepdims=True, initial=constant(0, normalized))
+    # Without the barrier, XLA merges this reduction with later ones and runs several times slower.
+    return normalize(positive(jax.lax.optimization_barrier(top), normalized))
+
+
+def measure(n: Number, axes: tuple[int, ...], scheme: Scheme) -> Extent:
+    if not scheme.zero_point:
+        return Extent(largest(n.sticky, axes, n.normalized))
+    zero = constant(0, n.normalized)
+    above = largest(pick(n.negative, zero, n.sticky), axes, n.normalized)
+    below = largest(pick(n.negative, n.sticky, zero), axes, n.normalized)
+    halves = (ldexp(side, jnp.int32(-1)) for side in (above, below))
+    return Extent(to_nearest(add(*halves, "nearest_even")), below)  # type: ignore[call-arg]
+
+
+def _number(value: float) -> Number:
+    return positive(jnp.int32(constant(min(value, 3e38), True)))
+
+
+def _quotient(a: Number, b: Number) -> Number:
+    return to_nearest(divide(a, b))
+
+
+def _product(a: Number, b: Number) -> Number:
+    return to_nearest(multiply(a, b))
+
+
+def _reach(scheme: Scheme) -> float:
+    """The element value onto which a block's extent is mapped."""
+    fmt = scheme.element
+    centred = scheme.zero_point or (fmt.min < 0 and scheme.scale_format != E8M0)
+    return (fmt.max - fmt.min) / 2 if centred else fmt.max
+
+
+def _least_scale(scheme: Scheme) -> float:
+    """Keeps every nonzero decoded value a normal float32, which no backend flushes."""
+    return 2.0 ** (-126 - min(math.floor(math.log2(least_positive(scheme.element))), 0))
+
+
+def _fraction_bits(scheme: Scheme) -> int:
+    """The implicit binary point of integer elements under E8M0 scales."""
+    return scheme.element.max.bit_length() - 1 if isinstance(scheme.element, IntFormat) else 0
+
+
+def scale_exponent(scales: jax.Array, scheme: Scheme) -> jax.Array:
+    return as_int(scales) - (127 + _fraction_bits(scheme))
+
+
+def choose_tensor_scale(top: Number, scheme: Scheme) -> jax.Array:
+    """From the largest finite extent, as torchao multiplies or as compressed-tensors divides."""
+    assert isinstance(scheme.scale_format, FloatFormat)
+    span = _number(_reach(scheme) * scheme.scale_format.max)
+    least = _least_scale(scheme) / scheme.scale_format.smallest_subnormal
+    if scheme.tensor_scale == "multiply":
+        magnitude = jnp.clip(_quotient(top, span).magnitude, constant(least), INF - 1)
+    else:
+        inverse = _product(_quotient(_number(1), top), span)
+        magnitude = jnp.clip(inverse.magnitude, constant(2.0**-126), constant(1 / least))
+    return to_float32(positive(magnitude, False))
+
+
+def choose_scales(extent: Extent, tensor_scale: Any, scheme: Scheme) -> jax.Array:
+    """The stored scales under the scheme's rule, or under its default rule if that is `mse`."""
+    fmt, spoiled = scheme.scale_format, extent.size.magnitude >= INF
+    if fmt == E8M0:
+        return pick(spoiled, 255, _exponent_code(extent.size, scheme)).astype(jnp.uint8)
+    scale = _quotient(extent.size, _number(_reach(scheme)))
+    if scheme.tensor_scale:
+        undo = _quotient if scheme.tensor_scale == "multiply" else _product
+        scale = undo(scale, from_float32(tensor_scale))
+    magnitude = jnp.clip(scale.magnitude, constant(least_stored(scheme), True), INF - 1)
+    scale = positive(pick(spoiled, NAN, magnitude))
+    return to_codes(scale, fmt, saturate=True) if isinstance(fmt, FloatFormat) else to_float32(scale)
+
+
+def least_stored(scheme: Scheme) -> float:
+    """The smallest block scale that `quantize` writes."""
+    fmt = scheme.scale_format
+    if not isinstance(fmt, FloatFormat):
+        return _least_scale(scheme)
+    if scheme.tensor_scale or fmt == E8M0:
+        return fmt.smallest_subnormal
+    return max(fmt.smallest_subnormal, _least_scale(scheme))
+
+
+def _exponent_code(size: Number, scheme: Scheme) -> jax.Array:
+    """Each MX rule takes the maximum's exponent, and adds one if its mantissa is large enough."""
+    rule, fmt, reach = scheme.scale_rule, scheme.element, constant(_reach(scheme))
+    rule = default_rule(fmt, E8M0) if rule == "mse" else rule
+    top_exponent = (reach >> 23) - 127
+    precision = fmt.mantissa_bits if isinstance(fmt, FloatFormat) else top_exponent
+    carry = {
+        "floor": 0,
+        "ceil": MANTISSA,
+        "even": 1 << 22 - precision,
+        "rceil": MANTISSA - (reach & MANTISSA),
+    }[rule]
+    exponent = jnp.minimum(size.magnitude, INF - 1) + carry >> 23
+    return pick(size.is_zero, 0, jnp.clip(exponent - top_exponent + _fraction_bits(scheme), 0, 254))
+
+
+def with_zero_points(scaling: Scaling, extent: Extent, scheme: Scheme) -> Scaling:
+    """Adds the offsets that put each block's lowest value at the element's minimum."""
+    if extent.below is None:
+        return scaling
+    fmt = scheme.element
+    assert isinstance(fmt, IntFormat)
+    steps = _quotient(extent.below, block_scale(scaling, scheme))
+    points = fmt.min + integers.round_within(steps, 0, fmt.max - fmt.min, NEAREST)
+    return scaling._replace(zero_points=(points & (1 << fmt.bits) - 1).astype(jnp.uint8))
+
+
+def _stored(scales: jax.Array, scheme: Scheme) -> Number:
+    fmt = scheme.scale_format
+    return from_codes(scales, fmt) if isinstance(fmt, FloatFormat) else from_float32(scales)
+
+
+def block_scale(scaling: Scaling, scheme: Scheme) -> Number:
+    """What an element of each block is multiplied by."""
+    scale = _stored(scaling.scales, scheme)
+    if scheme.tensor_scale:
+        apply = _product if scheme.tensor_scale == "multiply" else _quotient
+        return apply(scale, from_float32(scaling.tensor_scale))
+    if scheme.scale_format == E8M0 and _fraction_bits(scheme):
+        return ldexp(scale, jnp.int32(-_fraction_bits(scheme)))
+    return scale
+
+
+def inverse_scale(scaling: Scaling, scheme: Scheme) -> Number:
+    """`(1 / tensor_scale) / scale`, by which torchao multiplies NVFP4's inputs."""
+    inverse = _quotient(_number(1), from_float32(scaling.tensor_scale))
+    return _quotient(inverse, _stored(scaling.scales, scheme))

@@ -1,0 +1,169 @@
+"""What a quantization scheme is, and the presets."""
+
+import dataclasses
+from typing import Any
+
+from jaxlowp._checks import choose, whole_number
+from jaxlowp.formats import E8M0, FloatFormat, Format, FormatLike, IntFormat, get_format
+
+MX_RULES = ("floor", "ceil", "even", "rceil")
+Block = int | tuple[int, int] | str
+
+
+@dataclasses.dataclass(frozen=True, init=False, repr=False)
+class Scheme:
+    """How an array is stored: codes of one format, and a scale for each block of them.
+
+    A value is `(element - zero_point) * scale`. Under E8M0 scales, integer elements are fixed
+    point with their largest value just under 2, as in MXINT8.
+
+    Args:
+        element: The format of the codes. It needs a zero. An unsigned one without zero points
+            stores negative values as 0.
+        block: What shares a scale. A count of neighbours along the axis; a tile `(rows, columns)`
+            over the last two axes; `"axis"` for the whole axis; or `"tensor"` for each trailing
+            matrix.
+        scale_format: `"float32"`, or a float format with a NaN.
+        scale_rule: For E8M0 scales `floor`, `ceil`, `even` or `rceil`, and otherwise `absmax`.
+            `mse` starts from the default rule and searches the scales near it.
+        tensor_scale: `"multiply"` or `"divide"` adds a float32 for each trailing matrix, by which
+            the block scales are multiplied or divided. It extends a narrow scale format's range.
+        zero_point: Whether each block of integer elements has an offset.
+
+    Example:
+        >>> scheme = lp.Scheme("uint4", 64, scale_format="bfloat16", zero_point=True)
+        >>> lp.quantize(jnp.ones((8, 64)), scheme).bits_per_value
+        4.375
+    """
+
+    element: Format
+    block: Block
+    scale_format: FloatFormat | str
+    scale_rule: str
+    tensor_scale: str | None
+    zero_point: bool
+
+    def __init__(
+        self,
+        element: FormatLike,
+        block: Block,
+        *,
+        scale_format: FormatLike = "float32",
+        scale_rule: str | None = None,
+        tensor_scale: str | None = None,
+        zero_point: bool = False,
+    ) -> None:
+        element, scale = get_format(element), _scale_format(scale_format)
+        if scale_rule is None:
+            scale_rule = default_rule(element, scale)
+        rule = choose("scale_rule", scale_rule, [*MX_RULES, "absmax", "mse"])
+        if tensor_scale is not None:
+            tensor_scale = choose("tensor_scale", tensor_scale, ["multiply", "divide"])
+        values = element, _block(block), scale, rule, tensor_scale, bool(zero_point)
+        for field, value in zip(dataclasses.fields(self), values, strict=True):
+            object.__setattr__(self, field.name, value)
+        if reason := self._flaw():
+            raise ValueError(f"Impossible scheme: {reason}.")
+
+    def _flaw(self) -> str | None:
+        element, scale, rule = self.element, self.scale_format, self.scale_rule
+        if isinstance(element, FloatFormat) and not element.zero:
+            return f"the element format {element.name} has no zero"
+        if self.zero_point and not isinstance(element, IntFormat):
+            return f"zero_point needs integer elements, not {element.name}"
+        if scale == E8M0 and rule == "absmax":
+            return f"with E8M0 scales, scale_rule is one of {', '.join(MX_RULES)} or mse"
+        if scale != E8M0 and rule in MX_RULES:
+            return f"scale_rule {rule!r} needs E8M0 scales; use absmax or mse"
+        if rule == "even" and not isinstance(element, FloatFormat | IntFormat):
+            return f"scale_rule 'even' needs evenly spaced elements, which {element.name} lacks"
+        if self.tensor_scale and (isinstance(scale, str) or scale.exponent_bits > 6):
+            return "a tensor_scale only serves a scale_format of narrow range, such as e4m3"
+        return None
+
+    @property
+    def name(self) -> str:
+        """The preset's name, with the rule if that differs, or else the call that builds this."""
+        for name, preset in PRESETS.items():
+            if dataclasses.replace(self, scale_rule=None) == preset:  # type: ignore[arg-type]
+                return name if self == preset else f"{name}:{self.scale_rule}"
+        return repr(self)
+
+    def __repr__(self) -> str:
+        scale = getattr(self.scale_format, "name", self.scale_format)
+        text = f"{self.element.name!r}, {self.block!r}, scale_format={scale!r}"
+        text += f", scale_rule={self.scale_rule!r}"
+        text += f", tensor_scale={self.tensor_scale!r}" if self.tensor_scale else ""
+        return f"Scheme({text}{', zero_point=True' if self.zero_point else ''})"
+
+
+SchemeLike = Scheme | str
+
+
+def default_rule(element: Format, scale_format: FloatFormat | str) -> str:
+    if scale_format != E8M0:
+        return "absmax"
+    # With two values a binade, E2M1 loses less by clipping a little than by a doubled scale.
+    return "even" if element == get_format("e2m1") else "rceil"
+
+
+def _scale_format(spec: Any) -> FloatFormat | str:
+    name = spec if isinstance(spec, str) else getattr(spec, "__name__", str(spec))
+    if name.lower() in ("float32", "fp32"):
+        return "float32"
+    fmt = get_format(spec)
+    if not isinstance(fmt, FloatFormat) or fmt.nan is None:
+        raise ValueError(f"scale_format must be float32 or a float with a NaN, not {fmt.name}.")
+    return fmt
+
+
+def _block(block: Any) -> Block:
+    if isinstance(block, str):
+        return choose("block", block, ["axis", "tensor"])
+    if not isinstance(block, tuple | list):
+        return whole_number("block", block, 1)
+    if len(block) != 2:
+        raise ValueError(f"A tile is (rows, columns), but block is {block!r}.")
+    return whole_number("block", block[0], 1), whole_number("block", block[1], 1)
+
+
+PRESETS = {
+    "mxfp8_e4m3": Scheme("e4m3", 32, scale_format="e8m0"),
+    "mxfp8_e5m2": Scheme("e5m2", 32, scale_format="e8m0"),
+    "mxfp6_e2m3": Scheme("e2m3", 32, scale_format="e8m0"),
+    "mxfp6_e3m2": Scheme("e3m2", 32, scale_format="e8m0"),
+    "mxfp4": Scheme("e2m1", 32, scale_format="e8m0"),
+    "mxint8": Scheme("int8_sym", 32, scale_format="e8m0"),
+    "nvfp4": Scheme("e2m1", 16, scale_format="e4m3", tensor_scale="multiply"),
+    "int8": Scheme("int8_sym", "axis"),
+    "fp8": Scheme("e4m3", "axis"),
+    "int4": Scheme("int4", 128),
+    "nf4": Scheme("nf4", 64),
+    "fp8_block": Scheme("e4m3", (128, 128)),
+}
+
+
+def get_scheme(name: SchemeLike, **overrides: Any) -> Scheme:
+    """Looks up a preset, and replaces any of `Scheme`'s arguments in it.
+
+    The presets are `mxfp8_e4m3` (or `mxfp8`), `mxfp8_e5m2`, `mxfp6_e2m3`, `mxfp6_e3m2`, `mxfp4`,
+    `mxint8`, `nvfp4`, `int8`, `fp8`, `int4`, `nf4` and `fp8_block`. Wherever a scheme is named,
+    a scale rule may follow a colon.
+
+    Example:
+        >>> lp.get_scheme("mxfp4", scale_rule="floor") == lp.get_scheme("MXFP4:floor")
+        True
+    """
+    scheme = name
+    if not isinstance(scheme, Scheme):
+        preset, colon, rule = name.partition(":") if isinstance(name, str) else (name, "", "")
+        preset = choose("scheme", preset, [*PRESETS, "mxfp8"])
+        scheme = PRESETS.get(preset, PRESETS["mxfp8_e4m3"])
+        overrides = ({"scale_rule": rule} if colon else {}) | overrides
+    if not overrides:
+        return scheme
+    for option in overrides:
+        choose("scheme option", option, [field.name for field in dataclasses.fields(Scheme)])
+    if scheme.scale_rule == default_rule(scheme.element, scheme.scale_format):
+        overrides.setdefault("scale_rule", None)  # the default follows a changed format
+    return dataclasses.replace(scheme, **overrides)

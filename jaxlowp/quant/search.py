@@ -1,0 +1,88 @@
+"""The `mse` rule: try the scales near the default one, and keep each block's best."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxlowp.codec.arithmetic import ldexp
+from jaxlowp.codec.inputs import read
+from jaxlowp.codec.number import INF, Number, as_int, bits_of, constant, float_of, pick
+from jaxlowp.codec.rounding import NEAREST, Rounding, to_float32
+from jaxlowp.formats import E8M0, FloatFormat
+from jaxlowp.quant.elements import decode_elements, encode_elements
+from jaxlowp.quant.scales import Extent, Scaling, choose_scales, least_stored, with_zero_points
+from jaxlowp.quant.scheme import Scheme
+
+
+def fit(
+    n: Number,
+    extent: Extent,
+    axes: tuple[int, ...],
+    tensor_scale: jax.Array | None,
+    scheme: Scheme,
+    dtype: np.dtype,
+    how: Rounding = NEAREST,
+) -> Scaling:
+    """The scales and zero points of the blocks that run along `axes`."""
+    default = lax.optimization_barrier(choose_scales(extent, tensor_scale, scheme))
+
+    def complete(scales: jax.Array) -> Scaling:
+        return with_zero_points(Scaling(scales, tensor_scale), extent, scheme)
+
+    if scheme.scale_rule != "mse":
+        return complete(default)
+
+    how = how if how.random is None else NEAREST  # choosing by the draw would bias it
+    spoiled = extent.size.magnitude >= INF
+    # Errors are measured relative to the block, so that their squares stay in range.
+    exponent = jnp.clip(127 - (extent.size.magnitude >> 23), -128, 150)
+    target = to_float32(ldexp(n, exponent))
+
+    def error(scales: jax.Array, upper: bool) -> jax.Array:
+        scaling = complete(scales)
+        codes = encode_elements(n, scaling, scheme, dtype, how)
+        decoded = to_float32(ldexp(read(decode_elements(codes, scaling, scheme, dtype)), exponent))
+        return _bound_sum(jnp.square(decoded - target), axes, upper)
+
+    def step(best: tuple, offset: jax.Array) -> tuple:
+        scales = _neighbour(default, offset, scheme)
+        candidate = error(scales, upper=True)
+        better = (candidate < best[1]) & ~spoiled
+        return (jnp.where(better, scales, best[0]), jnp.where(better, candidate, best[1])), None
+
+    # A candidate's upper bound must beat the default's lower bound, so no block gets worse.
+    (scales, _), _ = lax.scan(step, (default, error(default, upper=False)), _offsets(scheme))
+    return complete(scales)
+
+
+def _offsets(scheme: Scheme) -> np.ndarray:
+    """The candidates, as distances from the default scale's code."""
+    if scheme.scale_format == E8M0:
+        return np.int32([-1, 1])  # type: ignore[return-value,arg-type]
+    # A float element can map the maximum onto a lower binade. Even steps only gain by clipping.
+    floating = isinstance(scheme.element, FloatFormat)
+    octaves = np.arange(-3, 8) / 8 if floating else np.r_[-24:-8:4, -8:-3:2, -3:3] / 32
+    per_octave = 2 ** getattr(scheme.scale_format, "mantissa_bits", 23)
+    return np.setdiff1d(np.round(octaves * per_octave), [0]).astype(np.int32)
+
+
+def _neighbour(scales: jax.Array, offset: jax.Array, scheme: Scheme) -> jax.Array:
+    fmt, least = scheme.scale_format, least_stored(scheme)
+    if not isinstance(fmt, FloatFormat):
+        return float_of(jnp.clip(bits_of(scales) + offset, constant(least), INF - 1))
+    lowest = next((code for code in range(fmt.max_code) if fmt.magnitude(code) >= least), 0)
+    return jnp.clip(as_int(scales) + offset, lowest, fmt.max_code).astype(scales.dtype)
+
+
+def _bound_sum(terms: jax.Array, axes: tuple[int, ...], upper: bool) -> jax.Array:
+    """A close bound on a sum of squares. Unlike a float sum, no order of adding changes it."""
+    for axis in axes:
+        top = bits_of(terms).max(axis, keepdims=True, initial=0) >> 23
+        # Each term becomes an integer small enough for the sum to fit in 31 bits.
+        power = jnp.clip(127 + 29 - (terms.shape[axis] - 1).bit_length() - top, -100, 100)
+        counts = as_int(terms * float_of(127 + power << 23)) + int(upper)
+        total = counts.sum(axis, keepdims=True, dtype=jnp.int32).astype(jnp.float32)
+        outward = pick(total > 0, 1 if upper else -1, 0)  # past the conversion's own rounding
+        terms = float_of(bits_of(total) + outward) * float_of(127 - power << 23)
+    return terms
