@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxlowp._checks import choose
 from jaxlowp.codec import integers
-from jaxlowp.codec.arithmetic import divide, multiply
+from jaxlowp.codec.arithmetic import multiply
 from jaxlowp.codec.codes import as_native, from_codes, to_codes, to_dtype
 from jaxlowp.codec.inputs import (
     Input,
@@ -21,9 +21,9 @@ from jaxlowp.codec.inputs import (
     read,
     require_x64,
 )
-from jaxlowp.codec.number import Number, from_float32
-from jaxlowp.codec.stochastic import check_mode, rounding_for
 from jaxlowp.codec.rounding import DETERMINISTIC, to_float32
+from jaxlowp.codec.scaling import quotient, single
+from jaxlowp.codec.stochastic import check_mode, rounding_for
 from jaxlowp.formats import FORMATS, FloatFormat, Format, FormatLike, get_format, holds
 
 
@@ -63,7 +63,9 @@ def encode(
     return _encode(x, scale, key, random_bits, get_format(fmt), mode, bool(saturate))
 
 
-def decode(codes: Any, fmt: FormatLike, *, scale: Any = None, dtype: Any = jnp.float32) -> jax.Array:
+def decode(
+    codes: Any, fmt: FormatLike, *, scale: Any = None, dtype: Any = jnp.float32
+) -> jax.Array:
     """Returns the values of `codes`, ignoring any bits above the format's width.
 
     In float32 every value is exact, with subnormals, infinities, NaN payloads and -0. With
@@ -186,10 +188,6 @@ def _accept_scale(scale: Any, shape: tuple[int, ...]) -> Input | None:
     return scale
 
 
-def _single(n: Number) -> Number:
-    return from_float32(to_float32(n))
-
-
 def _differentiable(x: Input | None) -> bool:
     return isinstance(x, jax.Array) and is_float(x.dtype)
 
@@ -200,7 +198,7 @@ def _encode(
 ) -> jax.Array:
     n = read(x)
     if scale is not None:
-        n = _single(divide(_single(n), _single(read(scale))))
+        n = quotient(n, read(scale), fmt)
     return to_codes(n, fmt, rounding_for(n.magnitude, mode, key, bits), saturate)
 
 
@@ -209,7 +207,7 @@ def _decode(codes: jax.Array, scale: Input | None, fmt: Format, dtype: np.dtype)
     if scale is None and isinstance(fmt, FloatFormat) and FORMATS.get(dtype.name) == fmt:
         return as_native(codes, dtype)  # re-encoding would quiet the signalling NaNs
     n = from_codes(codes, fmt)
-    return to_dtype(n if scale is None else _single(multiply(n, _single(read(scale)))), dtype)
+    return to_dtype(n if scale is None else single(multiply(n, single(read(scale)))), dtype)
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5, 6))

@@ -9,6 +9,7 @@ from jaxlowp.codec.number import (
     NAN,
     ZERO,
     Number,
+    bits_of,
     constant,
     normalize,
     pick,
@@ -96,9 +97,12 @@ def decode(code: jax.Array, fmt: FloatFormat) -> Number:
     normalized = fmt.smallest_subnormal < 2.0**-126
     magnitude = widened + (127 - fmt.bias << 23)
     if fmt.zero:
-        subnormal = times_power(steps, fmt.min_exponent - fmt.mantissa_bits)
-        magnitude = pick(steps >> fmt.mantissa_bits == 0, subnormal, magnitude)
-        magnitude = pick(steps == 0, ZERO if normalized else 0, magnitude)
+        if normalized:
+            subnormal = times_power(steps, fmt.min_exponent - fmt.mantissa_bits)
+            subnormal = pick(steps == 0, ZERO, subnormal)
+        else:
+            subnormal = bits_of(steps.astype(jnp.float32) * fmt.smallest_subnormal)  # exact
+        magnitude = pick(steps < 1 << fmt.mantissa_bits, subnormal, magnitude)
 
     if fmt.nan == "ieee":
         magnitude = pick(steps > fmt.max_code, widened | INF, magnitude)

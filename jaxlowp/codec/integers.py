@@ -10,10 +10,15 @@ from jaxlowp.formats import IntFormat
 
 
 def round_within(n: Number, low: int, high: int, how: Rounding) -> jax.Array:
-    """Rounds to int32 values from `low` to `high`, where `low` is 0, `-high` or `~high`. NaN gives 0."""
-    reach = max(high, -low)
+    """Rounds to int32 from `low` to `high`, where `low` is 0, `-high` or `~high`. NaN gives 0."""
     vanishes = n.is_nan if low < 0 else n.is_nan | n.negative
-    n = clamp(n, pick(vanishes, constant(0, n.normalized), constant(reach, n.normalized)))
+    limit = pick(vanishes, constant(0, n.normalized), constant(max(high, -low), n.normalized))
+    return round_in_range(clamp(n, limit), low, high, how)
+
+
+def round_in_range(n: Number, low: int, high: int, how: Rounding) -> jax.Array:
+    """`round_within` for magnitudes that are already clamped."""
+    reach = max(high, -low)
     # Integers are the subnormals of a float with enough mantissa bits.
     width = reach.bit_length()
     steps = round_to_grid(n, width, width, width, how)

@@ -1,5 +1,6 @@
 """Dense storage of codes as a little-endian bit stream."""
 
+import functools
 import math
 from typing import Any
 
@@ -10,6 +11,7 @@ from jax import lax
 
 from jaxlowp._checks import whole_number
 from jaxlowp.codec.codes import code_dtype
+from jaxlowp.codec.fusion import once
 from jaxlowp.codec.inputs import integer_array
 
 
@@ -22,7 +24,7 @@ def pack(codes: Any, bits: int) -> jax.Array:
         >>> lp.pack(jnp.uint8([1, 7, 2]), 4).tolist() == [0x71, 0x02]
         True
     """
-    return _pack(_rows(codes, "codes"), whole_number("bits", bits, 1, 16), -1)
+    return pack_axis(_rows(codes, "codes"), whole_number("bits", bits, 1, 16), -1)
 
 
 def unpack(packed: Any, bits: int, size: int) -> jax.Array:
@@ -41,7 +43,7 @@ def unpack(packed: Any, bits: int, size: int) -> jax.Array:
             f"size={size} codes of {bits} bits take {packed_size(size, bits)} bytes, "
             f"but the rows of packed have {packed.shape[-1]}."
         )
-    return _unpack(packed, bits, size, -1)
+    return unpack_axis(packed, bits, size, -1)
 
 
 def _rows(x: Any, what: str) -> jax.Array:
@@ -90,35 +92,46 @@ def _regroup(x: jax.Array, old: int, new: int, size: int, axis: int) -> jax.Arra
     if old == new:
         return resize(x, axis, size)
     span = math.lcm(old, new)
-    groups = split_axis(x, axis, span // old)
-    fields = _fields(groups, axis + 1, old)
-    parts = []
-    for start in range(0, span, new):
-        part: Any = 0
-        for i in range(start // old, (start + new - 1) // old + 1):
+    if 8 % new == 0 and old == 8 and axis == x.ndim - 1 and x.shape[axis] % 128 == 0:
+        span = 32  # a whole word at a time fills the vector lanes
+    fields = _fields(split_axis(x, axis, span // old), axis + 1, old)
+
+    def part(start: int, width: int) -> jax.Array:
+        total: Any = 0
+        for i in range(start // old, (start + width - 1) // old + 1):
             offset = i * old - start
-            part |= fields[i] << offset if offset >= 0 else fields[i] >> -offset
-        parts.append((part & (1 << new) - 1).astype(code_dtype(new)))
-    return merge_axis(jnp.stack(parts, axis + 1), axis, size)
+            total |= fields[i] << offset if offset >= 0 else fields[i] >> -offset
+        return total
+
+    if new < old and span <= 32:
+        # XLA fuses a broadcast into whatever reads it, but writes a stack to memory.
+        word = lax.expand_dims(part(0, span), [axis + 1])
+        if span == 24 and axis == x.ndim - 1:
+            word = once(word)  # loads three bytes apart stop vectorization
+        shape = [span // new if a == axis + 1 else 1 for a in range(word.ndim)]
+        parts = word >> new * lax.broadcasted_iota(word.dtype, shape, axis + 1)
+    else:
+        parts = jnp.stack([part(start, new) for start in range(0, span, new)], axis + 1)
+    return merge_axis((parts & (1 << new) - 1).astype(code_dtype(new)), axis, size)
 
 
 def _fields(groups: jax.Array, axis: int, bits: int) -> list[jax.Array]:
     count, mask = groups.shape[axis], (1 << bits) - 1
     if axis == groups.ndim - 1 and groups.dtype == np.uint8 and count in (2, 4):
         # One wide load is much faster than strided ones.
-        word = lax.bitcast_convert_type(groups, np.dtype(f"uint{8 * count}"))
+        word = lax.bitcast_convert_type(groups, np.dtype(f"uint{8 * count}")).astype(jnp.uint32)
         return [word >> 8 * i & mask for i in range(count)]
     wide = groups.astype(jnp.uint32)
     return [lax.index_in_dim(wide, i, axis, keepdims=False) & mask for i in range(count)]
 
 
+@functools.partial(jax.jit, static_argnums=(1, 2))
 def pack_axis(codes: jax.Array, bits: int, axis: int) -> jax.Array:
+    if 8 % bits and axis % codes.ndim == codes.ndim - 1:
+        codes = once(codes)  # or each is computed for every byte it touches
     return _regroup(codes, bits, 8, packed_size(codes.shape[axis], bits), axis)
 
 
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def unpack_axis(packed: jax.Array, bits: int, size: int, axis: int) -> jax.Array:
     return _regroup(packed, 8, bits, size, axis)
-
-
-_pack = jax.jit(pack_axis, static_argnums=(1, 2))
-_unpack = jax.jit(unpack_axis, static_argnums=(1, 2, 3))

@@ -116,10 +116,10 @@ def clamp(n: Number, limit: jax.Array | int) -> Number:
     return n._replace(magnitude=jnp.minimum(n.magnitude, limit), tail=tail)
 
 
-def round_to_whole(n: Number, mode: str, dtype: type = np.uint32, point: int = 0) -> jax.Array:
-    """Rounds the magnitude times `2**point` to an unsigned integer, which the caller makes fit."""
+def round_to_whole(n: Number, mode: str, dtype: type = np.uint32) -> jax.Array:
+    """Rounds the magnitude to an unsigned integer, which the caller makes fit."""
     n = normalize(n)
-    left = (n.magnitude >> 23) - (150 - point)
+    left = (n.magnitude >> 23) - 150
     head = as_uint(pick(n.is_zero, 0, significand(n.magnitude)))
     whole = shift_left(head.astype(dtype), left)
     fraction = shift_left(head, left + 32)

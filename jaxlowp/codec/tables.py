@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlowp.codec.number import Number, as_int, constant, from_float32, pick
-from jaxlowp.codec.rounding import Rounding, clamp, round_to_whole
+from jaxlowp.codec.number import Number, as_int, constant, from_float32, pick, significand
+from jaxlowp.codec.rounding import Rounding, clamp, round_shift
 from jaxlowp.formats import TableFormat
 
 # In units of 2**-29 the entries and their midpoints are even, so a value rounded to odd
@@ -16,7 +16,12 @@ _POINT = 29
 
 
 def encode(n: Number, fmt: TableFormat, how: Rounding) -> jax.Array:
-    size = as_int(round_to_whole(clamp(n, constant(1.0)), "odd", point=_POINT))
+    small = clamp(n, constant(1.0))
+    bits = pick(n.is_zero, 0, significand(small.magnitude) << 7)
+    if small.tail is not None:
+        bits |= as_int(small.tail >> 25) | as_int(small.tail << 7 != 0)
+    shift = jnp.minimum(157 - _POINT - (small.magnitude >> 23), 31)
+    size = round_shift(bits, shift, n.negative, "odd")
     value = pick(n.negative & ~n.is_nan, -size, size)
     entries = [int(v * 2**_POINT) for v in fmt.values]
     code = jnp.zeros_like(value)

@@ -15,8 +15,6 @@ from jaxlowp.codec.packing import pack_axis, packed_size, unpack_axis
 from jaxlowp.formats import FORMATS, FloatFormat, Format
 from jaxlowp.quant.blocks import Blocks, check_axis, spans_matrix
 from jaxlowp.quant.elements import decode_elements
-from jaxlowp.quant.indexing import take_rows
-from jaxlowp.quant.products import matmul
 from jaxlowp.quant.scales import Scaling
 from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme
 
@@ -98,7 +96,7 @@ class QuantizedArray:
             zero_points = _as_codes(zero_points, scheme.element, "zero_points")
         if tensor_scale is not None:
             tensor_scale = as_tensor_scale(tensor_scale, codes.shape, scheme)
-        data = _pack(codes, scheme.element.bits, axis)
+        data = pack_axis(codes, scheme.element.bits, axis)
         leaves = data, scales, tensor_scale, zero_points
         return validate(assemble(leaves, codes.shape, scheme, axis, float_dtype(dtype)))
 
@@ -132,7 +130,7 @@ class QuantizedArray:
     @property
     def codes(self) -> jax.Array:
         """The element codes, unpacked to the array's shape."""
-        return _unpack(self.data, self.scheme.element.bits, self.shape[self.axis], self.axis)
+        return unpack_axis(self.data, self.scheme.element.bits, self.shape[self.axis], self.axis)
 
     @property
     def T(self) -> "QuantizedArray":
@@ -159,19 +157,18 @@ class QuantizedArray:
 
     def __getitem__(self, index: Any) -> jax.Array:
         """Decodes `array[index]`. Integers or a slice on the first axis decode only those rows."""
-        first, *rest = index if isinstance(index, tuple) and index else (index,)
-        if isinstance(first, slice):
-            return take_rows(self, np.arange(len(self))[first])[:, *rest]
-        is_array = isinstance(first, int | list | np.integer | np.ndarray | jax.Array)
-        basic = all(i is None or i is ... or isinstance(i, slice) for i in rest)
-        if is_array and basic and jnp.issubdtype((ids := jnp.asarray(first)).dtype, jnp.integer):
-            return take_rows(self, ids)[(slice(None),) * ids.ndim + tuple(rest)]
-        return dequantize(self)[index]
+        from jaxlowp.quant.indexing import get_item
+
+        return get_item(self, index)
 
     def __matmul__(self, other: Any) -> jax.Array:
+        from jaxlowp.quant.products import matmul
+
         return matmul(self, other)
 
     def __rmatmul__(self, other: Any) -> jax.Array:
+        from jaxlowp.quant.products import matmul
+
         return matmul(other, self)
 
     def __repr__(self) -> str:
@@ -200,16 +197,15 @@ def dequantize(q: QuantizedArray, dtype: Any = None) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _dequantize(q: QuantizedArray, dtype: np.dtype) -> jax.Array:
-    blocks, codes, scaling = split(q)
-    return blocks.merge(decode_elements(codes, scaling, q.scheme, dtype))
+    blocks = Blocks(q.shape, q.scheme, q.axis)
+    return blocks.merge(decode_elements(blocks.split(q.codes), scaling_of(q), q.scheme, dtype))
 
 
-def split(q: QuantizedArray) -> tuple[Blocks, jax.Array, Scaling]:
-    """The codes in blocks, and the scaling that broadcasts against them."""
+def scaling_of(q: QuantizedArray) -> Scaling:
+    """The scales and zero points, shaped to broadcast against the codes in split form."""
     blocks = Blocks(q.shape, q.scheme, q.axis)
     tensor_scale = None if q.tensor_scale is None else blocks.per_block(q.tensor_scale)
-    scaling = jax.tree.map(blocks.expand, Scaling(q.scales, tensor_scale, q.zero_points))
-    return blocks, blocks.split(q.codes), scaling
+    return jax.tree.map(blocks.expand, Scaling(q.scales, tensor_scale, q.zero_points))
 
 
 def is_quantized(x: Any) -> bool:
@@ -273,7 +269,3 @@ def _transpose(q: QuantizedArray, order: tuple[int, ...]) -> QuantizedArray:
     return dataclasses.replace(
         q, data=data, scales=scales, zero_points=zero_points, scheme=scheme, axis=axis
     )
-
-
-_pack = jax.jit(pack_axis, static_argnums=(1, 2))
-_unpack = jax.jit(unpack_axis, static_argnums=(1, 2, 3))

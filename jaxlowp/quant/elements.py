@@ -3,26 +3,31 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxlowp.codec import floats, integers
-from jaxlowp.codec.arithmetic import divide, ldexp, multiply, to_nearest
+from jaxlowp.codec.arithmetic import divide, ldexp
 from jaxlowp.codec.codes import code_dtype, from_codes, to_codes, to_dtype
+from jaxlowp.codec.fusion import once
 from jaxlowp.codec.number import (
+    IMPLICIT,
     INF,
     NAN,
+    SIGN,
     TINY,
     ZERO,
     Number,
     as_int,
+    bits_of,
     constant,
+    float_of,
     from_float32,
     normalize,
     pick,
     positive,
 )
 from jaxlowp.codec.rounding import TRUNCATE, Rounding, clamp, to_float32
-from jaxlowp.formats import E8M0, FloatFormat, IntFormat, TableFormat, get_format
+from jaxlowp.codec.scaling import divide_magnitudes, is_narrow, quotient
+from jaxlowp.formats import E8M0, FloatFormat, IntFormat, TableFormat, get_format, least_positive
 from jaxlowp.quant.scales import Scaling, block_scale, inverse_scale, scale_exponent
 from jaxlowp.quant.scheme import Scheme
 
@@ -33,26 +38,40 @@ def encode_elements(
     """Divides by the scales and rounds, saturating where the value would overflow `dtype`."""
     fmt, scale = scheme.element, block_scale(scaling, scheme)
     # The barriers keep work that is done once a block out of the loop over its elements.
-    limit = lax.optimization_barrier(_limit(scaling, scheme, dtype, negative=False))
+    limit = once(_limit(scaling, scheme, dtype, negative=False))
     if isinstance(fmt, TableFormat):
-        lowest = lax.optimization_barrier(_limit(scaling, scheme, dtype, negative=True))
+        lowest = once(_limit(scaling, scheme, dtype, negative=True))
         limit = pick(n.negative, lowest, limit)
     if scheme.scale_format == E8M0:
         n = _shift_down(n, scale_exponent(scaling.scales, scheme), limit, how.mode)
+    elif not is_narrow(fmt):
+        n = clamp(quotient(n, scale, fmt), limit)
     else:
-        operation = multiply if scheme.tensor_scale == "multiply" else divide
-        factor = inverse_scale(scaling, scheme) if operation is multiply else normalize(scale)
-        factor = Number(*lax.optimization_barrier(factor[:2]), None, True)
-        n = clamp(to_nearest(operation(to_nearest(n), factor)), limit)
+        n = clamp(_scale_down(n, scaling, scheme, how.mode), jnp.maximum(limit, 0))
 
-    if scheme.zero_point:
-        assert isinstance(fmt, IntFormat)
-        span = fmt.max - fmt.min
-        value = integers.round_within(n, -span, span, how) + _integers(scaling.zero_points, fmt)
-        return (jnp.clip(value, fmt.min, fmt.max) & (1 << fmt.bits) - 1).astype(jnp.uint8)
+    if isinstance(fmt, IntFormat) and (scheme.zero_point or fmt.min < 0):
+        value = integers.round_in_range(n, *_steps(fmt, scheme), how)
+        if scheme.zero_point:
+            value = jnp.clip(value + _integers(scaling.zero_points, fmt), fmt.min, fmt.max)
+        return (value & (1 << fmt.bits) - 1).astype(jnp.uint8)
     if isinstance(fmt, FloatFormat) and fmt.signed:
         return floats.encode_in_range(n, fmt, how).astype(code_dtype(fmt.bits))
     return to_codes(n, fmt, how, saturate=True)
+
+
+def _scale_down(n: Number, scaling: Scaling, scheme: Scheme, mode: str) -> Number:
+    """Divides by float scales, which are large enough for subnormals to count as zero."""
+    x = bits_of(to_float32(n)) & ~SIGN if n.normalized else n.magnitude
+    # NVFP4 multiplies, in torchao's order. For elements below 4 its factor could be subnormal.
+    if scheme.tensor_scale == "multiply" and scheme.element.max >= 4:
+        factor = once(to_float32(inverse_scale(scaling, scheme)))
+        magnitude = bits_of(float_of(pick(x < IMPLICIT, 0, x)) * factor) & ~SIGN
+    else:
+        scale = once(to_float32(block_scale(scaling, scheme)))
+        magnitude = divide_magnitudes(x, bits_of(scale))
+    if not mode.startswith("nearest"):
+        magnitude = pick(n.is_zero, 0, jnp.maximum(magnitude, IMPLICIT))
+    return Number(n.negative, magnitude)
 
 
 def _shift_down(n: Number, exponent: jax.Array, limit: jax.Array, mode: str) -> Number:
@@ -80,9 +99,14 @@ def _limit(scaling: Scaling, scheme: Scheme, dtype: np.dtype, negative: bool) ->
         room = divide(positive(jnp.int32(bound)), scale)
     room = Number(jnp.asarray(negative), pick(scale.is_nan, ZERO, room.magnitude), None, True)
     if isinstance(fmt, IntFormat):
-        steps = integers.round_within(room, 0, fmt.max - fmt.min, TRUNCATE)
+        steps = integers.round_within(room, 0, max(map(abs, _steps(fmt, scheme))), TRUNCATE)
         return normalize(from_float32(steps.astype(jnp.float32))).magnitude
     return normalize(from_codes(to_codes(room, fmt, TRUNCATE, saturate=True), fmt)).magnitude
+
+
+def _steps(fmt: IntFormat, scheme: Scheme) -> tuple[int, int]:
+    """The lowest and highest multiple of the scale that an element can stand for."""
+    return (fmt.min - fmt.max, fmt.max - fmt.min) if scheme.zero_point else (fmt.min, fmt.max)
 
 
 def _integers(codes: jax.Array, fmt: IntFormat) -> jax.Array:
@@ -104,8 +128,22 @@ def decode_elements(
 ) -> jax.Array:
     n = element_values(codes, scaling, scheme)
     if scheme.scale_format == E8M0:
-        n = ldexp(n, scale_exponent(scaling.scales, scheme))
-        n = n._replace(magnitude=pick(scaling.scales == 255, NAN, n.magnitude))
-        return to_dtype(n, dtype)
-    scale = lax.optimization_barrier(to_float32(block_scale(scaling, scheme)))
+        return to_dtype(_shift_up(n, scaling.scales, scheme), dtype)
+    scale = once(to_float32(block_scale(scaling, scheme)))
     return to_dtype(from_float32(to_float32(n) * scale), dtype)
+
+
+def _shift_up(n: Number, scales: jax.Array, scheme: Scheme) -> Number:
+    """Multiplies elements by E8M0 scales. Subnormal results are exact."""
+    exponent, fmt = scale_exponent(scales, scheme), scheme.element
+    if isinstance(fmt, TableFormat) or least_positive(fmt) < 2.0**-22:
+        n = ldexp(n, exponent)
+        return n._replace(magnitude=pick(scales == 255, NAN, n.magnitude))
+    # For these elements every product is a whole number of float32's least steps. Products with
+    # powers of two are exact while they are normal, and a subnormal's bits are that number.
+    value, lifted = float_of(n.magnitude), jnp.maximum(exponent, -126)
+    product = value * float_of(pick(scales == 255, NAN, lifted + 127 << 23))
+    steps = value * float_of(pick(scales == 255, NAN, jnp.minimum(exponent + 149, 60) + 127 << 23))
+    normal = jnp.minimum(bits_of(product) & ~SIGN, NAN)
+    normal -= pick(value < np.inf, lifted - exponent << 23, 0)
+    return Number(n.negative, pick(steps < IMPLICIT, as_int(steps), normal))

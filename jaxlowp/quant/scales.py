@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxlowp.codec import integers
 from jaxlowp.codec.arithmetic import add, divide, ldexp, multiply, to_nearest
 from jaxlowp.codec.codes import from_codes, to_codes
+from jaxlowp.codec.maximum import largest
 from jaxlowp.codec.number import (
     INF,
     MANTISSA,
@@ -21,7 +22,7 @@ from jaxlowp.codec.number import (
     pick,
     positive,
 )
-from jaxlowp.codec.rounding import NEAREST, to_float32
+from jaxlowp.codec.rounding import NEAREST, Rounding, to_float32
 from jaxlowp.formats import E8M0, FloatFormat, IntFormat, least_positive
 from jaxlowp.quant.scheme import Scheme, default_rule
 
@@ -41,21 +42,18 @@ class Extent(NamedTuple):
     below: Number | None = None
 
 
-def largest(magnitude: jax.Array, axes: tuple[int, ...], normalized: bool) -> Number:
-    # On the bits, NaN is the largest value. A float maximum can lose it.
-    top = magnitude.max(axes, keepdims=True, initial=constant(0, normalized))
-    # Without the barrier, XLA merges this reduction with later ones and runs several times slower.
-    return normalize(positive(jax.lax.optimization_barrier(top), normalized))
-
-
 def measure(n: Number, axes: tuple[int, ...], scheme: Scheme) -> Extent:
-    if not scheme.zero_point:
-        return Extent(largest(n.sticky, axes, n.normalized))
     zero = constant(0, n.normalized)
-    above = largest(pick(n.negative, zero, n.sticky), axes, n.normalized)
-    below = largest(pick(n.negative, n.sticky, zero), axes, n.normalized)
-    halves = (ldexp(side, jnp.int32(-1)) for side in (above, below))
-    return Extent(to_nearest(add(*halves, "nearest_even")), below)  # type: ignore[call-arg]
+
+    def top(magnitude: jax.Array) -> Number:
+        result = largest(magnitude, axes, zero, sharded=isinstance(scheme.block, str))
+        return normalize(positive(result, n.normalized))
+
+    if not scheme.zero_point:
+        return Extent(top(n.sticky))
+    above, below = top(pick(n.negative, zero, n.sticky)), top(pick(n.negative, n.sticky, zero))
+    half = jnp.int32(-1)
+    return Extent(to_nearest(add(ldexp(above, half), ldexp(below, half), "nearest_even")), below)
 
 
 def _number(value: float) -> Number:
@@ -73,13 +71,17 @@ def _product(a: Number, b: Number) -> Number:
 def _reach(scheme: Scheme) -> float:
     """The element value onto which a block's extent is mapped."""
     fmt = scheme.element
-    centred = scheme.zero_point or (fmt.min < 0 and scheme.scale_format != E8M0)
+    may_clip = scheme.scale_format != E8M0 and scheme.scale_rule != "rceil"
+    centred = scheme.zero_point or (fmt.min < 0 and may_clip)
     return (fmt.max - fmt.min) / 2 if centred else fmt.max
 
 
 def _least_scale(scheme: Scheme) -> float:
-    """Keeps every nonzero decoded value a normal float32, which no backend flushes."""
-    return 2.0 ** (-126 - min(math.floor(math.log2(least_positive(scheme.element))), 0))
+    """Under this scale, subnormal inputs round to zero and no element decodes to one.
+
+    So it does not matter whether the backend flushes them.
+    """
+    return 2.0 ** (-125 - min(math.floor(math.log2(least_positive(scheme.element))), 0))
 
 
 def _fraction_bits(scheme: Scheme) -> int:
@@ -115,7 +117,9 @@ def choose_scales(extent: Extent, tensor_scale: Any, scheme: Scheme) -> jax.Arra
         scale = undo(scale, from_float32(tensor_scale))
     magnitude = jnp.clip(scale.magnitude, constant(least_stored(scheme), True), INF - 1)
     scale = positive(pick(spoiled, NAN, magnitude))
-    return to_codes(scale, fmt, saturate=True) if isinstance(fmt, FloatFormat) else to_float32(scale)
+    if not isinstance(fmt, FloatFormat):
+        return to_float32(scale)
+    return to_codes(scale, fmt, Rounding("up") if scheme.scale_rule == "rceil" else NEAREST, True)
 
 
 def least_stored(scheme: Scheme) -> float:

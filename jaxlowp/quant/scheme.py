@@ -24,8 +24,9 @@ class Scheme:
             over the last two axes; `"axis"` for the whole axis; or `"tensor"` for each trailing
             matrix.
         scale_format: `"float32"`, or a float format with a NaN.
-        scale_rule: For E8M0 scales `floor`, `ceil`, `even` or `rceil`, and otherwise `absmax`.
-            `mse` starts from the default rule and searches the scales near it.
+        scale_rule: For E8M0 scales `floor`, `ceil`, `even` or `rceil`. For others `absmax`, or
+            `rceil`, which rounds up so that nothing clips. `mse` starts from the default rule
+            and searches the scales near it.
         tensor_scale: `"multiply"` or `"divide"` adds a float32 for each trailing matrix, by which
             the block scales are multiplied or divided. It extends a narrow scale format's range.
         zero_point: Whether each block of integer elements has an offset.
@@ -73,8 +74,8 @@ class Scheme:
             return f"zero_point needs integer elements, not {element.name}"
         if scale == E8M0 and rule == "absmax":
             return f"with E8M0 scales, scale_rule is one of {', '.join(MX_RULES)} or mse"
-        if scale != E8M0 and rule in MX_RULES:
-            return f"scale_rule {rule!r} needs E8M0 scales; use absmax or mse"
+        if scale != E8M0 and rule in ("floor", "ceil", "even"):
+            return f"scale_rule {rule!r} needs E8M0 scales; use absmax, rceil or mse"
         if rule == "even" and not isinstance(element, FloatFormat | IntFormat):
             return f"scale_rule 'even' needs evenly spaced elements, which {element.name} lacks"
         if self.tensor_scale and (isinstance(scale, str) or scale.exponent_bits > 6):

@@ -6,6 +6,7 @@ import numpy as np
 from jax import lax
 
 from jaxlowp.codec.arithmetic import ldexp
+from jaxlowp.codec.fusion import once
 from jaxlowp.codec.inputs import read
 from jaxlowp.codec.number import INF, Number, as_int, bits_of, constant, float_of, pick
 from jaxlowp.codec.rounding import NEAREST, Rounding, to_float32
@@ -25,7 +26,7 @@ def fit(
     how: Rounding = NEAREST,
 ) -> Scaling:
     """The scales and zero points of the blocks that run along `axes`."""
-    default = lax.optimization_barrier(choose_scales(extent, tensor_scale, scheme))
+    default = once(choose_scales(extent, tensor_scale, scheme))
 
     def complete(scales: jax.Array) -> Scaling:
         return with_zero_points(Scaling(scales, tensor_scale), extent, scheme)

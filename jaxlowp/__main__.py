@@ -1,0 +1,7 @@
+"""`python -m jaxlowp`."""
+
+import sys
+
+from jaxlowp.cli import main
+
+sys.exit(main())

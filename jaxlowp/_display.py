@@ -1,0 +1,90 @@
+"""Tables and progress bars. Rich is imported on use, and reads no text here as markup."""
+
+import contextlib
+import dataclasses
+import html
+import io
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+
+def printable(text: Any) -> str:
+    """Spells out control characters, which a terminal would obey."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def byte_size(count: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} GB"
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """Rows of text for a terminal or a notebook. The first `labels` columns align left."""
+
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[Any]]
+    labels: int = 1
+
+    def __str__(self) -> str:
+        import rich.box
+        import rich.console
+        import rich.table
+        import rich.text
+
+        table = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        for i, name in enumerate(self.columns):
+            table.add_column(rich.text.Text(name), justify="left" if i < self.labels else "right")
+        for row in self.rows:
+            table.add_row(*(rich.text.Text(printable(cell)) for cell in row))
+        out = io.StringIO()
+        # Wide enough that no name is cut short.
+        rich.console.Console(file=out, width=10_000, color_system=None, force_jupyter=False).print(
+            table
+        )
+        lines = [printable(self.title), *out.getvalue().splitlines()]
+        return "\n".join(line.rstrip() for line in lines)
+
+    def _repr_html_(self) -> str:
+        def line(tag: str, cells: Sequence[Any]) -> str:
+            sides = ["left" if i < self.labels else "right" for i in range(len(cells))]
+            return "<tr>{}</tr>".format(
+                "".join(
+                    f'<{tag} style="text-align:{side}">{html.escape(printable(cell))}</{tag}>'
+                    for side, cell in zip(sides, cells, strict=True)
+                )
+            )
+
+        body = line("th", self.columns) + "".join(line("td", row) for row in self.rows)
+        return f"<table><caption>{html.escape(self.title)}</caption>{body}</table>"
+
+
+class Tabular:
+    """For results that show as their `table()`."""
+
+    def table(self) -> Table:
+        """The result as rows of text."""
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return str(self.table())
+
+    def _repr_html_(self) -> str:
+        return self.table()._repr_html_()
+
+
+@contextlib.contextmanager
+def progress_bar(title: str, total: float, show: bool = True) -> Iterator[Callable[..., None]]:
+    """Yields `advance(amount=1)`. The bar goes to stderr, and only on a terminal or notebook."""
+    import rich.console
+    import rich.progress
+
+    console = rich.console.Console(stderr=True)
+    hidden = not (show and (console.is_terminal or console.is_jupyter))
+    with rich.progress.Progress(console=console, transient=True, disable=hidden) as bar:
+        task = bar.add_task(title, total=total)
+        yield lambda amount=1: bar.advance(task, amount)

@@ -1,0 +1,1 @@
+"""Error reports, plots and the device check."""

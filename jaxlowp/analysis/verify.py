@@ -1,0 +1,173 @@
+"""Checks the bits that the current device computes against references on the host."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxlowp._display import Table, Tabular, progress_bar
+from jaxlowp.analysis import reference
+from jaxlowp.codec.convert import decode, encode
+from jaxlowp.codec.rounding import DETERMINISTIC
+from jaxlowp.formats import E8M0, FORMATS, Format, FormatLike, get_format
+from jaxlowp.quant.array import dequantize
+from jaxlowp.quant.quantize import quantize
+from jaxlowp.quant.scheme import MX_RULES, PRESETS, Scheme, get_scheme
+
+_CHUNK = 1 << 20
+_ALL_PATTERNS = range(0, 1 << 32, _CHUNK)
+# What was called, on which inputs, what the device gave, and what is right.
+Case = tuple[str, np.ndarray, np.ndarray, np.ndarray]
+
+
+class Check(NamedTuple):
+    """The outcome for one format or scheme."""
+
+    name: str
+    values: int
+    mismatches: int
+    first_mismatch: str | None
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Verification(Tabular):
+    """What `verify` found. It prints as a table, and is true if nothing differed."""
+
+    device: str
+    checks: tuple[Check, ...]
+
+    def __bool__(self) -> bool:
+        return not any(check.mismatches for check in self.checks)
+
+    def table(self) -> Table:
+        rows = [
+            (c.name, c.first_mismatch or "ok", f"{c.values:,}", f"{c.mismatches:,}")
+            for c in self.checks
+        ]
+        return Table(self.device, ["format", "result", "values", "mismatches"], rows, labels=2)
+
+
+def device_name() -> str:
+    device = jax.devices()[0]
+    return f"{device.device_kind} ({device.platform}), jax {jax.__version__}"
+
+
+def verify(
+    formats: Iterable[FormatLike] | FormatLike | None = None,
+    *,
+    exhaustive: bool = False,
+    progress: bool = True,
+) -> Verification:
+    """Checks the codecs, the scaled division and the MX schemes on the default device.
+
+    The inputs are every value and midpoint with their neighbours, subnormals, infinities, NaN and
+    random bits, in every deterministic mode. Signs of zero count; NaN payloads do not.
+
+    Args:
+        formats: The built-in formats to check, with their MX schemes. By default, all.
+        exhaustive: Whether to also round all 2**32 float32 patterns to nearest in each format.
+        progress: Whether to show a progress bar.
+
+    Example:
+        >>> bool(lp.verify("int2"))
+        True
+    """
+    specs = FORMATS if formats is None else formats
+    chosen = [get_format(s) for s in ([specs] if isinstance(specs, FormatLike) else specs)]  # type: ignore[arg-type,union-attr]
+    if not chosen or any(FORMATS.get(fmt.name) != fmt for fmt in chosen):
+        raise ValueError("formats must name one or more built-in formats.")
+    schemes = [s for s in PRESETS.values() if s.scale_format == E8M0 and s.element in chosen]
+    steps = len(schemes) + len(chosen) * (1 + exhaustive * len(_ALL_PATTERNS))
+    checks = []
+    with progress_bar("Verifying", steps, progress) as advance, np.errstate(all="ignore"):
+        for fmt in chosen:
+            sweep = _sweep(fmt, advance) if exhaustive else ()
+            checks.append(_tally(fmt.name, itertools.chain(_format_cases(fmt), sweep)))
+            advance()
+        for scheme in schemes:
+            checks.append(_tally(scheme.name, _scheme_cases(scheme)))
+            advance()
+    return Verification(device_name(), tuple(checks))
+
+
+def _tally(name: str, cases: Iterable[Case]) -> Check:
+    count, mismatches, first = 0, 0, None
+    for call, x, got, want in cases:
+        got, want = (np.asarray(v, np.float32).ravel() for v in (got, want))
+        wrong = (got.view(np.uint32) != want.view(np.uint32)) & ~(np.isnan(got) & np.isnan(want))
+        count, mismatches = count + wrong.size, mismatches + np.count_nonzero(wrong)
+        if first is None and wrong.any():
+            i = wrong.argmax()
+            first = f"{call} of {x.reshape(wrong.size, -1)[i].tolist()}: {got[i]}, not {want[i]}"
+    return Check(name, count, int(mismatches), first)
+
+
+def _with_neighbours(x: np.ndarray) -> np.ndarray:
+    x = x.astype(np.float32)
+    return np.concatenate([x, *(np.nextafter(x, np.float32(side)) for side in (-np.inf, np.inf))])
+
+
+def _format_cases(fmt: Format) -> Iterator[Case]:
+    rng, table = np.random.default_rng(0), reference.values(fmt)
+    grid = np.unique(table[np.isfinite(table)])
+    grid = np.r_[2 * grid[0] - grid[1], grid, 2 * grid[-1] - grid[-2]]
+    edges = np.r_[grid, (grid[1:] + grid[:-1]) / 2, 0, np.inf, np.nan]
+    random = rng.integers(1 << 32, size=1 << 14, dtype=np.uint32).view(np.float32)
+    x = np.concatenate([_with_neighbours(edges), -edges.astype(np.float32), random])
+    codes = np.resize(np.arange(len(table), dtype=np.int32), len(x))
+    # Dividends whose quotients fall on and around the edges, where a wrong last bit shows.
+    scale = np.where(
+        rng.random(len(x)) < 0.9, rng.lognormal(0, 4, len(x)), rng.choice(random, len(x))
+    )
+    scale = scale.astype(np.float32)
+    dividend = x * scale
+    settings = list(itertools.product(DETERMINISTIC, (False, True)))
+
+    @jax.jit
+    def on_device(x: jax.Array, codes: jax.Array, dividend: jax.Array, scale: jax.Array) -> tuple:
+        return (
+            [encode(x, fmt, rounding=mode, saturate=saturate) for mode, saturate in settings],
+            decode(codes, fmt),
+            encode(dividend, fmt, scale=scale),
+            decode(codes, fmt, scale=scale),
+        )
+
+    encoded, decoded, quotients, products = jax.device_get(on_device(x, codes, dividend, scale))
+    yield "decode", codes, decoded, table[codes]
+    yield "encode", x, table[encoded[0]], reference.nearest(x, fmt)
+    for (mode, saturate), got in zip(settings, encoded, strict=True):
+        want = reference.rounded(x, fmt, mode, saturate)
+        yield f"encode ({mode}, {saturate=})", x, table[got], want
+    want = reference.nearest(dividend / scale, fmt)
+    yield "encode with scale", np.c_[dividend, scale], table[quotients], want
+    yield (
+        "decode with scale",
+        np.c_[codes, scale],
+        products,
+        table[codes].astype(np.float32) * scale,
+    )
+
+
+def _sweep(fmt: Format, advance: Callable[[], None]) -> Iterator[Case]:
+    table, offsets = reference.values(fmt).astype(np.float32), np.arange(_CHUNK, dtype=np.uint32)
+    for start in _ALL_PATTERNS:
+        x = (offsets + np.uint32(start)).view(np.float32)
+        codes = encode(x, fmt)
+        yield "encode", x, table.take(np.asarray(codes)), reference.nearest(x, fmt)
+        advance()
+
+
+def _scheme_cases(scheme: Scheme) -> Iterator[Case]:
+    rng = np.random.default_rng(0)
+    # Blocks in every binade, with maxima on and around each rule's thresholds.
+    tops = _with_neighbours(np.array([1, 1.5, 1.75, 1.875, 1.9375, 127 / 64, 255 / 128]))
+    tops = np.outer(2.0 ** np.arange(-149, 127), tops).reshape(-1, 1)
+    x = (tops * np.c_[np.ones(len(tops)), rng.uniform(-1, 1, (len(tops), 31))]).astype(np.float32)
+    x[0], x[-1, 1], x[-2, 1] = 0, np.nan, -np.inf
+    variants = [get_scheme(scheme, scale_rule=rule) for rule in MX_RULES]
+    results = jax.jit(lambda x: [dequantize(quantize(x, s)) for s in variants])(x)
+    for rule, got in zip(MX_RULES, results, strict=True):
+        yield f"round trip ({rule})", x, got, reference.mx_round_trip(x, scheme.element, rule)

@@ -1,0 +1,43 @@
+"""The command line. Each command is a module with `add_arguments` and `run`."""
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+import jaxlowp
+from jaxlowp._display import printable
+from jaxlowp.cli import demo, formats, show, verify
+
+_COMMANDS = demo, formats, show, verify
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="jaxlowp", description=jaxlowp.__doc__)
+    parser.add_argument("--version", action="version", version=jaxlowp.__version__)
+    commands = parser.add_subparsers(required=True, metavar="command")
+    for module in _COMMANDS:
+        name = module.__name__.rpartition(".")[2]
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command.set_defaults(run=module.run)
+        module.add_arguments(command)
+    # argparse takes -1e-3 and -inf for options, unless they start with a space.
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words[:1] == ["show"]:
+        words = [f" {word}" if show.is_negative_number(word) else word for word in words]
+    args = parser.parse_args(words)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # for consoles without Unicode
+    try:
+        status = args.run(args) or 0
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exit would flush again
+        return 141
+    except (ValueError, TypeError, OSError, ImportError) as error:
+        print(f"jaxlowp: {printable(error)}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

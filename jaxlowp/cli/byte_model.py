@@ -1,0 +1,72 @@
+"""The demo's language model: a residual MLP that predicts a byte from the ones before it."""
+
+import pathlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+
+CONTEXT, EMBEDDING, WIDTH, BATCH = 8, 32, 256, 256
+_LEAST_BYTES = 1000
+
+
+def read_text(path: pathlib.Path | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """Windows of bytes to train on, and held-out ones. The default is Python's own help text."""
+    if path is None:
+        from pydoc_data.topics import topics
+
+        # Topics repeat each other's paragraphs, which would leak into the held-out part.
+        paragraphs = dict.fromkeys("\n\n".join(topics.values()).split("\n\n"))
+        text = "\n\n".join(paragraphs).encode()
+    elif len(text := path.read_bytes()) < _LEAST_BYTES:
+        raise ValueError(f"{path} has {len(text)} bytes; the demo needs at least {_LEAST_BYTES}.")
+    data = np.frombuffer(text, np.uint8)
+    held = min(len(data) // 10, 1 << 15)
+    train, test = (
+        np.lib.stride_tricks.sliding_window_view(part, CONTEXT + 1)
+        for part in (data[:-held], data[-held:])
+    )
+    return train, test
+
+
+def batches(windows: np.ndarray, steps: int, seed: int = 0) -> Iterator[np.ndarray]:
+    rng = np.random.default_rng(seed)
+    return (windows[rng.integers(len(windows), size=BATCH)] for _ in range(steps))
+
+
+def init(seed: int = 0) -> dict[str, Any]:
+    rng = np.random.default_rng(seed)
+
+    def dense(inputs: int, outputs: int) -> dict[str, jax.Array]:
+        kernel = rng.standard_normal((inputs, outputs), np.float32) / inputs**0.5
+        return {"kernel": jnp.asarray(kernel), "bias": jnp.zeros(outputs, jnp.float32)}
+
+    return {
+        "embedding": jnp.asarray(rng.standard_normal((256, EMBEDDING), np.float32) / 2),
+        "input": dense(CONTEXT * EMBEDDING, WIDTH),
+        "hidden": [dense(WIDTH, WIDTH), dense(WIDTH, WIDTH)],
+        "output": dense(WIDTH, 256),
+    }
+
+
+def loss(params: dict[str, Any], windows: Any, dot: Callable = lax.dot_general) -> jax.Array:
+    """Nats a byte. The layers compute in the parameters' dtype, and the softmax in float32."""
+
+    def dense(layer: dict[str, jax.Array], x: jax.Array) -> jax.Array:
+        return dot(x, layer["kernel"], (((1,), (0,)), ((), ()))) + layer["bias"]
+
+    ids = jnp.asarray(windows, jnp.int32)
+    x = dense(params["input"], params["embedding"][ids[:, :-1]].reshape(len(ids), -1))
+    for layer in params["hidden"]:
+        x += dense(layer, jax.nn.relu(x))
+    logits = dense(params["output"], jax.nn.relu(x)).astype(jnp.float32)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, ids[:, -1]).mean()
+
+
+def adamw(steps: int) -> optax.GradientTransformation:
+    rate = optax.warmup_cosine_decay_schedule(0, 2e-3, steps // 20, steps + 1, 1e-4)
+    return optax.adamw(rate, weight_decay=0.1)

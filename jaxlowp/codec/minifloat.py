@@ -1,0 +1,258 @@
+"""Arrays that compute in a small float format."""
+
+import dataclasses
+import functools
+import math
+import numbers
+import operator
+import sys
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlowp._checks import choose
+from jaxlowp.codec import arithmetic
+from jaxlowp.codec.codes import code_dtype, from_codes, to_codes
+from jaxlowp.codec.convert import decode, encode, to_int
+from jaxlowp.codec.inputs import accept, integer_array, is_float, read
+from jaxlowp.codec.number import ZERO, Number, normalize, pick
+from jaxlowp.codec.rounding import DETERMINISTIC, Rounding
+from jaxlowp.formats import FloatFormat, FormatLike, get_format
+
+Operator = Callable[[Any, Any], Any]
+
+
+class Fields(NamedTuple):
+    """The bit fields of codes. An unsigned format's sign is 0."""
+
+    sign: jax.Array
+    exponent: jax.Array
+    mantissa: jax.Array
+
+
+def _binary(op: Operator, reflected: bool = False) -> Callable[["Minifloat", Any], "Minifloat"]:
+    def method(self: "Minifloat", other: Any) -> "Minifloat":
+        other = _operand(self, other)
+        if isinstance(other, Minifloat):
+            for setting in ("rounding", "saturate"):
+                if getattr(self, setting) != getattr(other, setting):
+                    raise ValueError(
+                        f"The operands differ in {setting}: "
+                        f"{getattr(self, setting)!r} and {getattr(other, setting)!r}."
+                    )
+        elif isinstance(other, Fraction):
+            table = _results(op, reflected, other, self.format, self.rounding, self.saturate)
+            return dataclasses.replace(self, codes=jnp.asarray(table)[self.codes.astype(jnp.int32)])
+        return _compute(self, other, op, reflected)
+
+    return method
+
+
+def _comparison(op: Operator) -> Callable[["Minifloat", Any], Any]:
+    def method(self: "Minifloat", other: Any) -> Any:
+        if not (isinstance(other, numbers.Real) or hasattr(other, "shape")):
+            return NotImplemented
+        other = _operand(self, other)
+        return _compare(
+            self, accept(_odd_double(other)) if isinstance(other, Fraction) else other, op
+        )
+
+    return method
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Minifloat:
+    """An array whose `+ - * /` give the exact result, rounded once to its format in its mode.
+
+    The other operand is a `Minifloat` with the same settings, or a Python number, taken exactly.
+    NaN, infinity, signed zero and comparisons follow IEEE 754, and overflow is as in `encode`.
+
+    Attributes:
+        codes: The bit patterns, as uint8 or uint16.
+        format: The `FloatFormat`.
+        rounding: The deterministic mode of every operation.
+        saturate: Whether overflow and infinite results give ±max.
+
+    Example:
+        >>> x = lp.Minifloat.from_values([1.0, 3.0], "e4m3", rounding="up")
+        >>> x / 3 + 0.001
+        Minifloat([0.375, 1.125], float8_e4m3fn, rounding='up')
+    """
+
+    codes: jax.Array
+    format: FloatFormat = dataclasses.field(metadata={"static": True})
+    rounding: str = dataclasses.field(metadata={"static": True})
+    saturate: bool = dataclasses.field(metadata={"static": True})
+
+    __array_priority__ = 1000  # so that NumPy defers to the reflected operators
+
+    @classmethod
+    def from_codes(
+        cls, codes: Any, fmt: FormatLike, *, rounding: str = "nearest_even", saturate: bool = False
+    ) -> "Minifloat":
+        """Wraps bit patterns, ignoring any bits above the format's width."""
+        fmt = get_format(fmt)
+        if not isinstance(fmt, FloatFormat):
+            raise ValueError(f"Minifloat needs a float format, not {fmt.name}.")
+        codes = jnp.asarray(integer_array(codes, "codes").astype(code_dtype(fmt.bits)))
+        mode = choose("deterministic rounding mode", rounding, DETERMINISTIC)
+        return cls(codes & (1 << fmt.bits) - 1, fmt, mode, bool(saturate))
+
+    @classmethod
+    def from_values(
+        cls, x: Any, fmt: FormatLike, *, rounding: str = "nearest_even", saturate: bool = False
+    ) -> "Minifloat":
+        """Rounds numbers, or another `Minifloat`, as `encode` does."""
+        mode = choose("deterministic rounding mode", rounding, DETERMINISTIC)
+        x = x.astype(jnp.float32) if isinstance(x, Minifloat) else x
+        codes = encode(x, fmt, rounding=mode, saturate=saturate)
+        return cls.from_codes(codes, fmt, rounding=mode, saturate=saturate)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The array's shape."""
+        return self.codes.shape
+
+    @property
+    def fields(self) -> Fields:
+        """The sign, biased exponent and stored mantissa of each code."""
+        e, m = self.format.exponent_bits, self.format.mantissa_bits
+        rest = self.codes >> m
+        return Fields(rest >> e, rest & (1 << e) - 1, self.codes & (1 << m) - 1)
+
+    def astype(self, dtype: Any) -> jax.Array:
+        """The values as a JAX array: exact in float32, and truncated by `to_int` in an integer."""
+        if is_float(jnp.dtype(dtype)):
+            return decode(self.codes, self.format, dtype=dtype)
+        return to_int(decode(self.codes, self.format), dtype, rounding="toward_zero")
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("A Minifloat cannot be viewed as floats without a copy.")
+        return np.array(self.astype(jnp.float32), dtype)
+
+    def __float__(self) -> float:
+        return float(np.asarray(self))
+
+    def __bool__(self) -> bool:
+        return bool(self != 0)
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __iter__(self) -> Any:
+        return (self[i] for i in range(len(self)))
+
+    def __getitem__(self, index: Any) -> "Minifloat":
+        return dataclasses.replace(self, codes=self.codes[index])
+
+    def __neg__(self) -> "Minifloat":
+        return _with_sign(self, flip=True)
+
+    def __abs__(self) -> "Minifloat":
+        return _with_sign(self, flip=False)
+
+    __add__, __radd__ = _binary(operator.add), _binary(operator.add, True)
+    __sub__, __rsub__ = _binary(operator.sub), _binary(operator.sub, True)
+    __mul__, __rmul__ = _binary(operator.mul), _binary(operator.mul, True)
+    __truediv__, __rtruediv__ = _binary(operator.truediv), _binary(operator.truediv, True)
+    __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
+    __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
+    __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
+
+    def __repr__(self) -> str:
+        values = f"codes={self.codes!r}"
+        if isinstance(self.codes, jax.Array) and not isinstance(self.codes, jax.core.Tracer):
+            with jax.ensure_compile_time_eval():
+                values = np.array2string(np.asarray(self), separator=", ", prefix="Minifloat(")
+        settings = "" if self.rounding == "nearest_even" else f", rounding={self.rounding!r}"
+        return (
+            f"Minifloat({values}, {self.format.name}{settings}{', saturate=True' * self.saturate})"
+        )
+
+
+def _operand(x: Minifloat, other: Any) -> Any:
+    """Checks the other operand. A number that float32 cannot hold becomes a Fraction."""
+    if isinstance(other, Minifloat):
+        if other.format != x.format:
+            raise TypeError(
+                f"Cannot mix {x.format.name} and {other.format.name}; "
+                "convert one with Minifloat.from_values."
+            )
+        return other
+    if isinstance(other, jax.Array) and other.weak_type and not other.shape:
+        return other  # a Python number that went through jit
+    if not isinstance(other, numbers.Real):
+        raise TypeError(
+            f"Cannot mix {x.format.name} and {type(other).__name__}; "
+            "convert it with Minifloat.from_values."
+        )
+    value: Any = other.item() if isinstance(other, np.generic) else other
+    if not abs(value) < math.inf or (abs(value) < 3e38 and float(np.float32(value)) == value):
+        return np.float32(value)
+    return Fraction(value)
+
+
+def _number(x: Any) -> Number:
+    return normalize(from_codes(x.codes, x.format) if isinstance(x, Minifloat) else read(x))
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _compute(x: Minifloat, other: Any, op: Operator, reflected: bool) -> Minifloat:
+    a, b = _number(x), arithmetic.to_nearest(_number(other))
+    a, b = (b, a) if reflected else (a, b)
+    if op is operator.mul:
+        n = arithmetic.multiply(a, b)
+    elif op is operator.truediv:
+        n = arithmetic.divide(a, b)
+    else:
+        n = arithmetic.add(a, b._replace(negative=b.negative ^ (op is operator.sub)), x.rounding)
+    return dataclasses.replace(x, codes=to_codes(n, x.format, Rounding(x.rounding), x.saturate))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _compare(x: Minifloat, other: Any, op: Operator) -> jax.Array:
+    def order(n: Number) -> jax.Array:
+        magnitude = pick(n.is_zero, 0, (n.sticky >> 1 | n.sticky & 1) - (ZERO >> 1))
+        return pick(n.negative, -magnitude, magnitude)
+
+    a, b = _number(x), _number(other)
+    return jnp.where(a.is_nan | b.is_nan, op is operator.ne, op(order(a), order(b)))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _with_sign(x: Minifloat, flip: bool) -> Minifloat:
+    n = _number(x)
+    n = n._replace(negative=~n.negative & flip)
+    codes = to_codes(n, x.format, saturate=x.saturate and flip and not x.format.signed)
+    return dataclasses.replace(x, codes=codes)
+
+
+def _odd_double(exact: Fraction) -> float:
+    """Rounds to odd, after which any narrower rounding gives what the exact value would."""
+    near = float(max(min(exact, sys.float_info.max), -sys.float_info.max))
+    if near == exact or int(near / math.ulp(near)) % 2:
+        return near
+    return math.nextafter(near, math.inf if exact > near else -math.inf)
+
+
+@functools.lru_cache(maxsize=64)
+def _results(
+    op: Operator, reflected: bool, other: Fraction, fmt: FloatFormat, mode: str, saturate: bool
+) -> np.ndarray:
+    """Each code's result with a number too precise for the device, worked out on the host."""
+
+    def apply(a: Any, b: Any) -> Any:
+        return op(b, a) if reflected else op(a, b)
+
+    with jax.ensure_compile_time_eval(), np.errstate(all="ignore"):
+        values = np.asarray(decode(np.arange(1 << fmt.bits), fmt)).astype(np.float64)
+        results = apply(values, _odd_double(other))
+        for i in np.flatnonzero(np.isfinite(values) & (values != 0)):
+            results[i] = _odd_double(apply(Fraction(values[i]), other))
+        return np.asarray(encode(results, fmt, rounding=mode, saturate=saturate))

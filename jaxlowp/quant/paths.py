@@ -1,0 +1,94 @@
+"""The names of a pytree's leaves, and the rules that select leaves by name."""
+
+import collections
+import contextlib
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxlowp._checks import whole_number
+from jaxlowp.codec.inputs import is_float
+from jaxlowp.quant.array import is_quantized
+from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme
+
+Rules = SchemeLike | Mapping[Any, SchemeLike | tuple[SchemeLike, int] | None]
+
+
+class Choice(NamedTuple):
+    """How to quantize a leaf. Without an axis, the default for its name applies."""
+
+    scheme: Scheme
+    axis: int | None
+
+    def axis_for(self, name: str) -> int:
+        if self.axis is not None:
+            return self.axis
+        return -2 if name.rpartition("/")[2] == "kernel" else -1
+
+
+def named_leaves(tree: Any) -> tuple[list[str], list[Any], Any]:
+    """Each leaf's `/`-joined path, the leaves and the structure. A quantized array is one leaf."""
+    pairs, structure = jax.tree.flatten_with_path(tree, is_leaf=is_quantized)
+    siblings = collections.Counter(path[:depth] for path, _ in pairs for depth in range(len(path)))
+    names = []
+    for path, _ in pairs:
+        # Flax boxes each parameter, and the box's one attribute is no part of its name.
+        if path and getattr(path[-1], "name", "") in ("value", "raw_value"):
+            path = path[:-1] if siblings[path[:-1]] == 1 else path
+        names.append(jax.tree_util.keystr(path, simple=True, separator="/"))
+    return names, [leaf for _, leaf in pairs], structure
+
+
+@contextlib.contextmanager
+def blame(name: str) -> Iterator[None]:
+    """Puts a leaf's or a file's name in front of the errors raised about it."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"{name}: {error}" if name else str(error)) from error
+
+
+def is_float_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct) and is_float(leaf.dtype)
+
+
+def match(
+    rules: Rules, names: list[str], leaves: list[Any], axis: int | None
+) -> list[Choice | None]:
+    """The first matching rule's choice for each leaf that is a float matrix, and else None."""
+    parsed = _parse(rules if isinstance(rules, Mapping) else {"": get_scheme(rules)}, axis)
+    winners = [next((p for p in parsed if p.search(name)), None) for name in names]
+    for pattern in parsed:
+        if pattern in winners or pattern.search(""):
+            continue
+        hidden = any(pattern.search(name) for name in names)
+        problem = "matches nothing that an earlier rule left" if hidden else "matches nothing"
+        warnings.warn(
+            f"The rule {pattern.pattern!r} {problem}. The first paths are {names[:3]}.",
+            stacklevel=3,
+        )
+    return [
+        parsed[pattern] if pattern and is_float_array(leaf) and leaf.ndim >= 2 else None
+        for pattern, leaf in zip(winners, leaves, strict=True)
+    ]
+
+
+def _parse(rules: Mapping, axis: int | None) -> dict[re.Pattern, Choice | None]:
+    parsed: dict[re.Pattern, Choice | None] = {}
+    axis = axis if axis is None else whole_number("axis", axis)
+    for text, rule in rules.items():
+        with blame(f"Rule {text!r}"):
+            try:
+                pattern = re.compile(text)
+            except re.error as error:
+                raise ValueError(f"not a regular expression: {error}.") from None
+            if isinstance(rule, tuple | list) and len(rule) == 2:
+                parsed[pattern] = Choice(get_scheme(rule[0]), whole_number("axis", rule[1]))
+            else:
+                parsed[pattern] = None if rule is None else Choice(get_scheme(rule), axis)
+    return parsed

@@ -1,0 +1,142 @@
+"""Quantization of whole pytrees."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxlowp.codec.convert import straight_through
+from jaxlowp.codec.stochastic import check_mode
+from jaxlowp.quant.array import QuantizedArray, assemble, dequantize, is_quantized
+from jaxlowp.quant.blocks import Blocks
+from jaxlowp.quant.paths import Rules, blame, match, named_leaves
+from jaxlowp.quant.quantize import quantize
+
+
+def quantize_tree(
+    params: Any,
+    rules: Rules,
+    *,
+    axis: int | None = None,
+    rounding: str = "nearest_even",
+    key: jax.Array | None = None,
+) -> Any:
+    """Applies `quantize` to the float leaves of rank 2 or more that the rules select.
+
+    Other leaves stay as they are. NaN, infinity and zero behave as in `quantize`.
+
+    Args:
+        params: Any pytree.
+        rules: One scheme, or a dict from a regular expression, searched in the `/`-joined path,
+            to a scheme, `(scheme, axis)` or None. The first match wins; a rule without one warns.
+        axis: The block axis where a rule gives none. By default it is -2 for a leaf named
+            `kernel`, and -1 for any other.
+        rounding: The elements' rounding mode.
+        key: For stochastic rounding. Each leaf gets its own key from it.
+
+    Example:
+        >>> params = {"embed": jnp.ones((9, 64)), "dense": {"kernel": jnp.ones((64, 8))}}
+        >>> lp.quantize_tree(params, {"embed": None, ".*": "mxfp4"})["dense"]
+        {'kernel': QuantizedArray(float32[64, 8], mxfp4, axis=-2, 4.25 bits a value)}
+    """
+    check_mode(rounding, key)
+    names, leaves, structure = named_leaves(params)
+    for i, choice in enumerate(match(rules, names, leaves, axis)):
+        if choice is not None:
+            with blame(names[i]):
+                leaves[i] = quantize(
+                    leaves[i],
+                    choice.scheme,
+                    axis=choice.axis_for(names[i]),
+                    rounding=rounding,
+                    key=None if key is None else jax.random.fold_in(key, i),
+                )
+    return structure.unflatten(leaves)
+
+
+def dequantize_tree(tree: Any, dtype: Any = None) -> Any:
+    """Applies `dequantize` to every quantized array in a pytree, and leaves the rest alone.
+
+    Example:
+        >>> lp.dequantize_tree({"w": lp.quantize(jnp.ones(2), "int8"), "step": 3})
+        {'step': 3, 'w': Array([1., 1.], dtype=float32)}
+    """
+    return jax.tree.map(
+        lambda x: dequantize(x, dtype) if is_quantized(x) else x, tree, is_leaf=is_quantized
+    )
+
+
+def fake_quantize(x: Any, scheme: Rules, **options: Any) -> Any:
+    """Quantizes and dequantizes, and passes gradients straight through, also where it clips.
+
+    For an array, the arguments and the handling of NaN, infinity and zero are `quantize`'s.
+    For any other pytree they are `quantize_tree`'s.
+
+    Example:
+        >>> loss = lambda w: lp.fake_quantize(w, "mxfp4").sum()
+        >>> jax.value_and_grad(loss)(jnp.array([0.3, 6.2]))
+        (Array(6.5, dtype=float32), Array([1., 1.], dtype=float32))
+    """
+    convert: Any = quantize if isinstance(x, jax.Array | np.ndarray) else quantize_tree
+
+    def frozen(v: Any) -> Any:
+        return lax.stop_gradient(v) if isinstance(v, jax.core.Tracer) else v
+
+    def restore(old: Any, new: Any) -> Any:
+        if is_quantized(old) or not is_quantized(new):
+            return old
+        return straight_through(old, dequantize(new))
+
+    return jax.tree.map(
+        restore, x, convert(jax.tree.map(frozen, x), scheme, **options), is_leaf=is_quantized
+    )
+
+
+def partition_specs(tree: Any, specs: Any) -> Any:
+    """Turns the partition specs of a tree of weights into those of its quantized form.
+
+    Args:
+        tree: The quantized tree, or its `jax.eval_shape`.
+        specs: A `PartitionSpec` or `NamedSharding` for each weight, or for whole subtrees. With
+            shardings, one that would cut a block is refused.
+
+    Example:
+        >>> q = lp.quantize(jnp.ones((8, 64)), "int8")
+        >>> specs = lp.partition_specs(q, jax.P("data", "model"))
+        >>> tuple(specs.data), tuple(specs.scales)
+        (('data', 'model'), ('data', None))
+    """
+    names, leaves, structure = named_leaves(tree)
+    flat: list[Any] = []
+    jax.tree.map(
+        lambda spec, part: flat.extend([spec] * len(jax.tree.leaves(part, is_leaf=is_quantized))),
+        specs,
+        tree,
+        is_leaf=lambda spec: spec is None or isinstance(spec, PartitionSpec),
+    )
+    for i, leaf in enumerate(leaves):
+        if is_quantized(leaf) and flat[i] is not None:
+            with blame(names[i]):
+                flat[i] = _leaf_specs(leaf, flat[i])
+    return structure.unflatten(flat)
+
+
+def _leaf_specs(q: QuantizedArray, given: PartitionSpec | NamedSharding) -> QuantizedArray:
+    spec, mesh = (given.spec, given.mesh) if isinstance(given, NamedSharding) else (given, None)
+    if not isinstance(spec, PartitionSpec) or len(spec) > q.ndim:
+        raise ValueError(f"{given!r} is not a partition spec for shape {q.shape}.")
+    blocks = Blocks(q.shape, q.scheme, q.axis)
+    blocks.check_shards(spec, mesh)
+    axes = (*spec, *[None] * (q.ndim - len(spec)))
+    per_block = [None if blocks.nominal.get(a, 1) is None else name for a, name in enumerate(axes)]
+
+    def make(names: Any, leaf: Any) -> Any:
+        if leaf is None:
+            return None
+        return PartitionSpec(*names) if mesh is None else NamedSharding(mesh, PartitionSpec(*names))
+
+    own = q.data, q.scales, q.tensor_scale, q.zero_points
+    leaves = tuple(map(make, (axes, per_block, axes[:-2], per_block), own))
+    return assemble(leaves, q.shape, q.scheme, q.axis, q.dtype)

@@ -1,0 +1,1 @@
+"""Optax transformations and helpers for training in low precision."""

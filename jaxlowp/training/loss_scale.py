@@ -1,0 +1,195 @@
+"""Dynamic loss scaling as an optax transformation."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+
+from jaxlowp.training.leaves import (
+    as_transformation,
+    at_least_float32,
+    dtype_of,
+    is_inexact,
+    peak,
+    retype,
+    typed_like,
+    update_dtype,
+)
+
+WINDOW = 100
+
+
+class LossScaleState(NamedTuple):
+    """The state of `dynamic_loss_scale`. Read it with `loss_scale_stats`."""
+
+    scale: jax.Array
+    clean_steps: jax.Array  # since the scale last changed
+    history: jax.Array  # whether each step in the window overflowed, the latest first
+    window_steps: jax.Array
+    total_skipped: jax.Array
+    consecutive_skipped: jax.Array
+    inner_state: Any
+
+
+class _Schedule(NamedTuple):
+    init_scale: Any
+    growth_factor: Any
+    backoff_factor: Any
+    growth_interval: Any
+    min_scale: Any
+    max_scale: Any
+
+
+def dynamic_loss_scale(
+    inner: Any = None,
+    *,
+    init_scale: float = 65536,
+    growth_factor: float = 2,
+    backoff_factor: float = 0.5,
+    growth_interval: int = 2000,
+    min_scale: float = 1,
+    max_scale: float = 2**23,
+    axis_name: Any = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Unscales gradients, skips the steps on which any is NaN or infinite, and adapts the scale.
+
+    Gradients are unscaled in float32 and leave in their parameter's dtype, except that float16
+    widens to float32. A gradient that is not finite is never applied, however many come.
+
+    Args:
+        inner: The optimizer to wrap. A skipped step gives zero updates and leaves its state
+            untouched. Without it, this is the first element of an `optax.chain` and emits zeros,
+            on which later elements still move unless the step ends in `unless_skipped`.
+        init_scale: The first scale, clamped to the limits.
+        growth_factor: What the scale is multiplied by after `growth_interval` clean steps.
+        backoff_factor: What it is multiplied by after an overflow.
+        growth_interval: How many clean steps in a row make it grow.
+        min_scale: The lower limit.
+        max_scale: The upper limit.
+        axis_name: In `shard_map`, the axis or axes whose shards all skip if one overflows.
+
+    Example:
+        >>> tx = lp.dynamic_loss_scale(optax.sgd(0.25))
+        >>> params = jnp.array([1.0, 2.0])
+        >>> state = tx.init(params)
+        >>> loss, grads = lp.scaled_value_and_grad(lambda p: (p**2).sum(), state)(params)
+        >>> updates, state = tx.update(grads, state, params)
+        >>> optax.apply_updates(params, updates).tolist()
+        [0.5, 1.0]
+    """
+    schedule = _checked(
+        _Schedule(init_scale, growth_factor, backoff_factor, growth_interval, min_scale, max_scale)
+    )
+    wrapped = None if inner is None else as_transformation(inner)
+
+    def init(params: Any) -> LossScaleState:
+        scale = jnp.clip(schedule.init_scale, schedule.min_scale, schedule.max_scale)
+        inner_state = None if wrapped is None else wrapped.init(retype(params, update_dtype))
+        # Separate arrays, since one buffer cannot be donated twice.
+        clean, steps, total, run = (jnp.zeros((), jnp.int32) for _ in range(4))
+        return LossScaleState(scale, clean, jnp.zeros(WINDOW, bool), steps, total, run, inner_state)
+
+    def update(grads: Any, state: LossScaleState, params: Any = None, **extra: Any) -> Any:
+        params = retype(params, update_dtype)
+
+        def unscale(tree: Any) -> Any:
+            like = retype(grads, update_dtype) if params is None else params
+            divide = functools.partial(_unscale, state.scale)
+            return jax.tree.map(divide, tree, like, is_leaf=lambda x: x is None)
+
+        # A gradient stays finite exactly when its largest element does.
+        peaks = unscale(jax.tree.map(lambda g: _peak(g) if is_inexact(g) else None, grads))
+        finite = jnp.array([jnp.isfinite(p) for p in jax.tree.leaves(peaks)], bool).all()
+        if axis_name is not None:
+            finite = lax.pmin(finite.astype(jnp.int32), axis_name) == 1
+
+        def run() -> Any:
+            assert wrapped is not None
+            updates, new = wrapped.update(unscale(grads), state.inner_state, params, **extra)
+            return updates, typed_like(new, state.inner_state)
+
+        def skip() -> Any:
+            return jax.tree.map(_zeros, jax.eval_shape(run)[0]), state.inner_state
+
+        if wrapped is None:
+            updates = jax.tree.map(functools.partial(_zero_unless, finite), unscale(grads))
+            inner_state = None
+        elif isinstance(finite, jax.core.Tracer):
+            updates, inner_state = lax.cond(finite, run, skip)
+        else:
+            updates, inner_state = run() if finite else skip()  # cond would compile on each call
+        own = _advance(state._replace(inner_state=None), finite, schedule)
+        return updates, own._replace(inner_state=inner_state)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+_peak = jax.jit(peak)
+
+
+def _unscale(scale: jax.Array, grad: Any, param: Any) -> Any:
+    if not is_inexact(grad):
+        return grad
+    wide = at_least_float32(dtype_of(grad))
+    dtype = dtype_of(param) if is_inexact(param) else wide
+    return (jnp.asarray(grad).astype(wide) / scale.astype(wide)).astype(dtype)
+
+
+def _zeros(like: Any) -> Any:
+    is_float0 = like.dtype == jax.dtypes.float0  # the gradient of an integer
+    return np.zeros(like.shape, like.dtype) if is_float0 else jnp.zeros_like(like)
+
+
+def _zero_unless(keep: jax.Array, x: Any) -> Any:
+    is_float0 = getattr(x, "dtype", None) == jax.dtypes.float0
+    return x if is_float0 else jnp.where(keep, x, jnp.zeros_like(x))
+
+
+@jax.jit
+def _advance(state: LossScaleState, finite: jax.Array, schedule: _Schedule) -> LossScaleState:
+    clean = jnp.where(finite, state.clean_steps + 1, 0)
+    due = clean >= schedule.growth_interval
+    grown = jnp.minimum(state.scale * schedule.growth_factor, schedule.max_scale)
+    shrunk = jnp.maximum(state.scale * schedule.backoff_factor, schedule.min_scale)
+    total = state.total_skipped
+    return state._replace(
+        scale=jnp.where(finite, jnp.where(due, grown, state.scale), shrunk),
+        clean_steps=jnp.where(due, 0, clean),
+        history=jnp.concatenate([~finite[None], state.history[:-1]]),
+        window_steps=jnp.minimum(state.window_steps + 1, WINDOW),
+        total_skipped=jnp.where(finite, total, optax.safe_increment(total)),
+        consecutive_skipped=jnp.where(finite, 0, optax.safe_increment(state.consecutive_skipped)),
+    )
+
+
+def _checked(schedule: _Schedule) -> _Schedule:
+    """Converts the settings. Those that `optax.inject_hyperparams` traces cannot be checked."""
+    tiny, huge = 2.0**-126, float(np.finfo(np.float32).max)
+    scale = "positive and finite in float32", lambda v: tiny <= v <= huge
+    demands: dict[str, Any] = {
+        "growth_factor": ("finite and at least 1", lambda v: 1 <= v <= huge),
+        "backoff_factor": ("above 0 and at most 1", lambda v: 0 < v <= 1),
+        "growth_interval": ("a whole number from 1", lambda v: 1 <= v < 2**31 and v % 1 == 0),
+    }
+    known, settings = {}, []
+    for name, value in schedule._asdict().items():
+        dtype = np.int32 if name == "growth_interval" else np.float32
+        if isinstance(value, jax.core.Tracer):
+            settings.append(value.astype(dtype))
+            continue
+        if isinstance(value, bool | str) or not hasattr(value, "__float__") or np.ndim(value):
+            raise TypeError(f"{name} must be a number, not {value!r}.")
+        known[name] = float(value)
+        demand, holds = demands.get(name, scale)
+        if not holds(known[name]):
+            raise ValueError(f"{name} must be {demand}, not {value}.")
+        settings.append(dtype(known[name]))
+    if known.get("min_scale", 0) > known.get("max_scale", np.inf):
+        raise ValueError(
+            f"min_scale ({schedule.min_scale}) exceeds max_scale ({schedule.max_scale})."
+        )
+    return _Schedule(*settings)

@@ -1,0 +1,126 @@
+"""Optimizer state stored in a block scheme."""
+
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxlowp.codec.convert import encode
+from jaxlowp.codec.packing import pack_axis
+from jaxlowp.codec.stochastic import check_key
+from jaxlowp.formats import least_positive
+from jaxlowp.quant.array import QuantizedArray, dequantize, is_quantized
+from jaxlowp.quant.blocks import Blocks, spans_matrix
+from jaxlowp.quant.paths import is_float_array
+from jaxlowp.quant.quantize import quantize
+from jaxlowp.quant.scheme import Scheme, SchemeLike, default_rule, get_scheme
+from jaxlowp.training.leaves import (
+    as_transformation,
+    at_least_float32,
+    dtype_of,
+    is_inexact,
+    retype,
+    typed_like,
+    update_dtype,
+)
+
+
+class QuantizedState(NamedTuple):
+    """The state of `quantize_state`: a step count for the random bits, and the inner state."""
+
+    steps: jax.Array
+    inner_state: Any
+
+
+def quantize_state(
+    inner: Any, scheme: SchemeLike, *, key: jax.Array | None = None
+) -> optax.GradientTransformationExtraArgs:
+    """Stores the parameter-shaped state of an optimizer in a block scheme.
+
+    `inner` computes in float32, and its new state is rounded stochastically under scales that
+    never clip, so that slow averages keep moving. In an array without negative values, such as a
+    second moment, nothing rounds to zero. Elements with a range under 2**12, such as int8, hold
+    signed square roots. A NaN or infinity spoils its block, so put this inside a loss scaler.
+
+    Args:
+        inner: Any optax transformation.
+        scheme: Usually `"mxfp8"`.
+        key: Seeds the rounding. The default is a fixed key.
+
+    Example:
+        >>> state = lp.quantize_state(optax.adamw(1e-3), "mxfp8").init(jnp.ones((64, 64)))
+        >>> state.inner_state[0].nu.bits_per_value
+        8.25
+    """
+    inner, scheme = as_transformation(inner), get_scheme(scheme)
+    if scheme.scale_rule not in ("rceil", default_rule(scheme.element, scheme.scale_format)):
+        raise ValueError(f"quantize_state uses scale_rule 'rceil', not {scheme.scale_rule!r}.")
+    if scheme.element.min >= 0 and not scheme.zero_point:
+        raise ValueError(f"{scheme.element.name} without zero points cannot hold negative state.")
+    storage = get_scheme(scheme, scale_rule="rceil")
+    if key is not None:
+        check_key(key)
+
+    def store(state: Any, wanted: list[bool], steps: jax.Array) -> QuantizedState:
+        step_key = jax.random.fold_in(jax.random.key(0) if key is None else key, steps)
+        leaves, structure = jax.tree.flatten(state, is_leaf=is_quantized)
+        for i in np.flatnonzero(wanted):
+            leaves[i] = _store(leaves[i], jax.random.fold_in(step_key, i), storage)
+        return QuantizedState(steps, structure.unflatten(leaves))
+
+    def init(params: Any) -> QuantizedState:
+        state = inner.init(retype(params, at_least_float32))
+        shapes = {np.shape(p) for p in jax.tree.leaves(params)} - {()}
+        leaves = jax.tree.leaves(state, is_leaf=is_quantized)
+        if any(map(is_quantized, leaves)):
+            raise ValueError("The state of inner is already quantized.")
+        wanted = [is_float_array(x) and x.shape in shapes for x in leaves]
+        return store(state, wanted, jnp.zeros((), jnp.uint32))
+
+    def update(grads: Any, state: QuantizedState, params: Any = None, **extra: Any) -> Any:
+        stored, structure = jax.tree.flatten(state.inner_state, is_leaf=is_quantized)
+        old = structure.unflatten([_load(x) if is_quantized(x) else x for x in stored])
+        wide_grads, wide_params = retype((grads, params), at_least_float32)
+        updates, new = inner.update(wide_grads, old, wide_params, **extra)
+        if jax.tree.structure(updates) == jax.tree.structure(grads):
+            updates = jax.tree.map(_narrow, updates, grads)
+        return updates, store(
+            typed_like(new, old), list(map(is_quantized, stored)), state.steps + 1
+        )
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _narrow(update: Any, grad: Any) -> Any:
+    return update.astype(update_dtype(dtype_of(grad))) if is_inexact(grad) else update
+
+
+def _takes_roots(scheme: Scheme) -> bool:
+    """Squared gradients need twice the gradients' range, which narrow elements lack."""
+    return scheme.element.max / least_positive(scheme.element) < 2**12
+
+
+@jax.jit
+def _load(q: QuantizedArray) -> jax.Array:
+    x = dequantize(q)
+    return x * jnp.abs(x) if _takes_roots(q.scheme) else x
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _store(x: jax.Array, key: jax.Array, scheme: Scheme) -> QuantizedArray:
+    def scale_count(axis: int) -> int:
+        return math.prod(Blocks(x.shape, scheme, axis).scales_shape)
+
+    axis = -1 if spans_matrix(scheme) else min(range(-1, -x.ndim - 1, -1), key=scale_count)
+    x = jnp.copysign(jnp.sqrt(jnp.abs(x)), x) if _takes_roots(scheme) else x
+    q = quantize(x, scheme, axis=axis, rounding="stochastic", key=key)
+    # A second moment of zero under a first that is not would make an enormous step.
+    fmt = scheme.element
+    zero = encode(np.float32(fmt.min if scheme.zero_point else 0), fmt)
+    codes = jnp.where((q.codes == zero) & (x > 0) & (x >= 0).all(), zero + 1, q.codes)
+    return dataclasses.replace(q, data=pack_axis(codes, fmt.bits, axis))
