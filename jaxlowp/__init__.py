@@ -1,11 +1,18 @@
 """Low-precision numerics for JAX."""
 
+from jaxlowp.analysis import plots
+from jaxlowp.analysis.report import compare
 from jaxlowp.analysis.verify import verify
+from jaxlowp.checkpoint.export import save_pretrained
+from jaxlowp.checkpoint.native import load, save
+from jaxlowp.checkpoint.pretrained import load_pretrained
 from jaxlowp.codec.convert import cast, decode, encode, round_to, to_int
 from jaxlowp.codec.minifloat import Minifloat
 from jaxlowp.codec.packing import pack, unpack
 from jaxlowp.formats import FloatFormat, get_format
 from jaxlowp.quant.array import QuantizedArray, dequantize
+from jaxlowp.quant.calibration import quantize_calibrated
+from jaxlowp.quant.gptq import gptq
 from jaxlowp.quant.products import matmul
 from jaxlowp.quant.quantize import quantize
 from jaxlowp.quant.scheme import Scheme, get_scheme

@@ -1,8 +1,10 @@
 """Checks of static arguments that every layer shares."""
 
+import contextlib
 import difflib
+import importlib
 import numbers
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 
@@ -29,3 +31,24 @@ def whole_number(what: str, value: Any, low: int | None = None, high: int | None
         limits = f"at least {low}" if high is None else f"from {low} to {high}"
         raise ValueError(f"{what} must be {limits}, not {number}.")
     return number
+
+
+@contextlib.contextmanager
+def blame(name: Any) -> Iterator[None]:
+    """Puts a leaf's or a file's name in front of the errors raised about it."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        if not str(name) or str(error).startswith(f"{name}:"):
+            raise
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"{name}: {error}") from error
+
+
+def extra(module: str, name: str) -> Any:
+    """Imports a module that comes with one of the package's extras."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = module.partition(".")[0]
+        raise ImportError(f"This needs the {name!r} extra: pip install {package}") from error

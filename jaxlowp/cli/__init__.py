@@ -4,13 +4,18 @@ import argparse
 import io
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
 import jaxlowp
 from jaxlowp._display import printable
-from jaxlowp.cli import demo, formats, show, verify
+from jaxlowp.cli import compare, demo, formats, inspect, quantize, show, verify
 
-_COMMANDS = demo, formats, show, verify
+_COMMANDS = demo, formats, show, verify, quantize, inspect, compare
+
+
+def _say(message: object) -> None:
+    print(f"jaxlowp: {printable(message)}", file=sys.stderr)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -30,14 +35,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # for consoles without Unicode
     try:
-        status = args.run(args) or 0
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+            status = args.run(args) or 0
         sys.stdout.flush()
         return status
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exit would flush again
         return 141
     except (ValueError, TypeError, OSError, ImportError) as error:
-        print(f"jaxlowp: {printable(error)}", file=sys.stderr)
+        _say(error)
         return 2
     except KeyboardInterrupt:
         return 130

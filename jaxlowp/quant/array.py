@@ -14,7 +14,7 @@ from jaxlowp.codec.inputs import float_dtype, integer_array, is_float, real_arra
 from jaxlowp.codec.packing import pack_axis, packed_size, unpack_axis
 from jaxlowp.formats import FORMATS, FloatFormat, Format
 from jaxlowp.quant.blocks import Blocks, check_axis, spans_matrix
-from jaxlowp.quant.elements import decode_elements
+from jaxlowp.quant.elements import decoder
 from jaxlowp.quant.scales import Scaling
 from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme
 
@@ -198,7 +198,7 @@ def dequantize(q: QuantizedArray, dtype: Any = None) -> jax.Array:
 @functools.partial(jax.jit, static_argnums=1)
 def _dequantize(q: QuantizedArray, dtype: np.dtype) -> jax.Array:
     blocks = Blocks(q.shape, q.scheme, q.axis)
-    return blocks.merge(decode_elements(blocks.split(q.codes), scaling_of(q), q.scheme, dtype))
+    return blocks.merge(decoder(scaling_of(q), q.scheme, dtype)(blocks.split(q.codes)))
 
 
 def scaling_of(q: QuantizedArray) -> Scaling:
@@ -220,6 +220,21 @@ def assemble(
     padding = packed_size(shape[axis], bits) * 8 // bits - shape[axis]
     data, scales, tensor_scale, zero_points = leaves
     return QuantizedArray(data, scales, tensor_scale, zero_points, scheme, axis, dtype, padding)
+
+
+def abstract(shape: tuple[int, ...], scheme: Scheme, axis: int, dtype: np.dtype) -> QuantizedArray:
+    """What `quantize` would return, with a `ShapeDtypeStruct` for each leaf."""
+    axis = check_axis(axis, shape, scheme)
+    packed, per_block = list(shape), Blocks(shape, scheme, axis).scales_shape
+    packed[axis] = packed_size(shape[axis], scheme.element.bits)
+    fmt, struct = scheme.scale_format, jax.ShapeDtypeStruct
+    leaves = (
+        struct(tuple(packed), np.uint8),
+        struct(per_block, code_dtype(fmt.bits) if isinstance(fmt, FloatFormat) else np.float32),
+        struct(shape[:-2], np.float32) if scheme.tensor_scale else None,
+        struct(per_block, np.uint8) if scheme.zero_point else None,
+    )
+    return assemble(leaves, shape, scheme, axis, dtype)
 
 
 def validate(q: QuantizedArray) -> QuantizedArray:

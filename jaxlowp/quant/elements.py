@@ -1,4 +1,6 @@
-"""Element codes under given scales, in both directions."""
+"""Element codes under given scales. Each direction does its work for the blocks once, up front."""
+
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -32,46 +34,52 @@ from jaxlowp.quant.scales import Scaling, block_scale, inverse_scale, scale_expo
 from jaxlowp.quant.scheme import Scheme
 
 
-def encode_elements(
-    n: Number, scaling: Scaling, scheme: Scheme, dtype: np.dtype, how: Rounding
-) -> jax.Array:
+def encoder(
+    scaling: Scaling, scheme: Scheme, dtype: np.dtype
+) -> Callable[[Number, Rounding], jax.Array]:
     """Divides by the scales and rounds, saturating where the value would overflow `dtype`."""
-    fmt, scale = scheme.element, block_scale(scaling, scheme)
-    # The barriers keep work that is done once a block out of the loop over its elements.
-    limit = once(_limit(scaling, scheme, dtype, negative=False))
-    if isinstance(fmt, TableFormat):
-        lowest = once(_limit(scaling, scheme, dtype, negative=True))
-        limit = pick(n.negative, lowest, limit)
+    fmt, unscale = scheme.element, _unscaler(scaling, scheme)
+    upper = once(_limit(scaling, scheme, dtype, negative=False))
+    lower = once(_limit(scaling, scheme, dtype, True)) if isinstance(fmt, TableFormat) else None
+
+    def encode(n: Number, how: Rounding) -> jax.Array:
+        n = unscale(n, upper if lower is None else pick(n.negative, lower, upper), how.mode)
+        if isinstance(fmt, IntFormat) and (scheme.zero_point or fmt.min < 0):
+            value = integers.round_in_range(n, *_steps(fmt, scheme), how)
+            if scheme.zero_point:
+                value = jnp.clip(value + _integers(scaling.zero_points, fmt), fmt.min, fmt.max)
+            return (value & (1 << fmt.bits) - 1).astype(jnp.uint8)
+        if isinstance(fmt, FloatFormat) and fmt.signed:
+            return floats.encode_in_range(n, fmt, how).astype(code_dtype(fmt.bits))
+        return to_codes(n, fmt, how, saturate=True)
+
+    return encode
+
+
+def _unscaler(scaling: Scaling, scheme: Scheme) -> Callable[[Number, jax.Array, str], Number]:
+    """Divides a number by the scales, and clamps it to a limit."""
     if scheme.scale_format == E8M0:
-        n = _shift_down(n, scale_exponent(scaling.scales, scheme), limit, how.mode)
-    elif not is_narrow(fmt):
-        n = clamp(quotient(n, scale, fmt), limit)
-    else:
-        n = clamp(_scale_down(n, scaling, scheme, how.mode), jnp.maximum(limit, 0))
-
-    if isinstance(fmt, IntFormat) and (scheme.zero_point or fmt.min < 0):
-        value = integers.round_in_range(n, *_steps(fmt, scheme), how)
-        if scheme.zero_point:
-            value = jnp.clip(value + _integers(scaling.zero_points, fmt), fmt.min, fmt.max)
-        return (value & (1 << fmt.bits) - 1).astype(jnp.uint8)
-    if isinstance(fmt, FloatFormat) and fmt.signed:
-        return floats.encode_in_range(n, fmt, how).astype(code_dtype(fmt.bits))
-    return to_codes(n, fmt, how, saturate=True)
-
-
-def _scale_down(n: Number, scaling: Scaling, scheme: Scheme, mode: str) -> Number:
-    """Divides by float scales, which are large enough for subnormals to count as zero."""
-    x = bits_of(to_float32(n)) & ~SIGN if n.normalized else n.magnitude
+        exponent = scale_exponent(scaling.scales, scheme)
+        return lambda n, limit, mode: _shift_down(n, exponent, limit, mode)
+    scale = block_scale(scaling, scheme)
+    if not is_narrow(scheme.element):
+        return lambda n, limit, mode: clamp(quotient(n, scale, scheme.element), limit)
     # NVFP4 multiplies, in torchao's order. For elements below 4 its factor could be subnormal.
-    if scheme.tensor_scale == "multiply" and scheme.element.max >= 4:
-        factor = once(to_float32(inverse_scale(scaling, scheme)))
-        magnitude = bits_of(float_of(pick(x < IMPLICIT, 0, x)) * factor) & ~SIGN
-    else:
-        scale = once(to_float32(block_scale(scaling, scheme)))
-        magnitude = divide_magnitudes(x, bits_of(scale))
-    if not mode.startswith("nearest"):
-        magnitude = pick(n.is_zero, 0, jnp.maximum(magnitude, IMPLICIT))
-    return Number(n.negative, magnitude)
+    multiplies = scheme.tensor_scale == "multiply" and scheme.element.max >= 4
+    factor = once(to_float32(inverse_scale(scaling, scheme) if multiplies else scale))
+
+    def unscale(n: Number, limit: jax.Array, mode: str) -> Number:
+        # Float scales are large enough for subnormals to count as zero.
+        x = bits_of(to_float32(n)) & ~SIGN if n.normalized else n.magnitude
+        if multiplies:
+            magnitude = bits_of(float_of(pick(x < IMPLICIT, 0, x)) * factor) & ~SIGN
+        else:
+            magnitude = divide_magnitudes(x, bits_of(factor))
+        if not mode.startswith("nearest"):
+            magnitude = pick(n.is_zero, 0, jnp.maximum(magnitude, IMPLICIT))
+        return clamp(Number(n.negative, magnitude), jnp.maximum(limit, 0))
+
+    return unscale
 
 
 def _shift_down(n: Number, exponent: jax.Array, limit: jax.Array, mode: str) -> Number:
@@ -113,24 +121,21 @@ def _integers(codes: jax.Array, fmt: IntFormat) -> jax.Array:
     return integers.values(as_int(codes), fmt)
 
 
-def element_values(codes: jax.Array, scaling: Scaling, scheme: Scheme) -> Number:
-    """The elements before scaling, less their zero points."""
+def decoder(scaling: Scaling, scheme: Scheme, dtype: np.dtype) -> Callable[[jax.Array], jax.Array]:
+    """Multiplies elements by their scales in float32, and rounds to `dtype`."""
     fmt = scheme.element
-    if not scheme.zero_point:
-        return from_codes(codes, fmt)
-    assert isinstance(fmt, IntFormat)
-    offset = _integers(codes, fmt) - _integers(scaling.zero_points, fmt)
-    return from_float32(offset.astype(jnp.float32))
 
+    def values(codes: jax.Array) -> Number:
+        if not scheme.zero_point:
+            return from_codes(codes, fmt)
+        assert isinstance(fmt, IntFormat)
+        offset = _integers(codes, fmt) - _integers(scaling.zero_points, fmt)
+        return from_float32(offset.astype(jnp.float32))
 
-def decode_elements(
-    codes: jax.Array, scaling: Scaling, scheme: Scheme, dtype: np.dtype
-) -> jax.Array:
-    n = element_values(codes, scaling, scheme)
     if scheme.scale_format == E8M0:
-        return to_dtype(_shift_up(n, scaling.scales, scheme), dtype)
+        return lambda codes: to_dtype(_shift_up(values(codes), scaling.scales, scheme), dtype)
     scale = once(to_float32(block_scale(scaling, scheme)))
-    return to_dtype(from_float32(to_float32(n) * scale), dtype)
+    return lambda codes: to_dtype(from_float32(to_float32(values(codes)) * scale), dtype)
 
 
 def _shift_up(n: Number, scales: jax.Array, scheme: Scheme) -> Number:

@@ -11,7 +11,7 @@ from jax import lax
 from jaxlowp.codec.packing import group_size, merge_axis, packed_size, split_axis, unpack_axis
 from jaxlowp.quant.array import QuantizedArray, assemble, dequantize, scaling_of
 from jaxlowp.quant.blocks import Blocks
-from jaxlowp.quant.elements import decode_elements
+from jaxlowp.quant.elements import decoder
 
 
 def get_item(q: QuantizedArray, index: Any) -> jax.Array:
@@ -41,7 +41,7 @@ def _take_rows(q: QuantizedArray, ids: jax.Array) -> jax.Array:
         else:
             codes = unpack_axis(q.data[i][None], bits, q.shape[axis], axis)
         scaling = jax.tree.map(lambda leaf: leaf[i // rows_a_scale][None], scaling_of(q))
-        return blocks.merge(decode_elements(blocks.split(codes), scaling, q.scheme, q.dtype))[0]
+        return blocks.merge(decoder(scaling, q.scheme, q.dtype)(blocks.split(codes)))[0]
 
     # As in JAX's own indexing, negative ids count from the end and others are clamped.
     ids = ids.astype(jnp.int32)

@@ -1,16 +1,15 @@
 """The names of a pytree's leaves, and the rules that select leaves by name."""
 
 import collections
-import contextlib
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxlowp._checks import whole_number
+from jaxlowp._checks import blame, whole_number
 from jaxlowp.codec.inputs import is_float
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme
@@ -25,32 +24,36 @@ class Choice(NamedTuple):
     axis: int | None
 
     def axis_for(self, name: str) -> int:
-        if self.axis is not None:
-            return self.axis
-        return -2 if name.rpartition("/")[2] == "kernel" else -1
+        return default_axis(name) if self.axis is None else self.axis
+
+
+def default_axis(name: str) -> int:
+    """Flax's kernels are (in, out), and most other weights (out, in)."""
+    return -2 if name.rpartition("/")[2] == "kernel" else -1
+
+
+def leaves_with_paths(tree: Any) -> tuple[list[tuple[str, ...]], list[Any], Any]:
+    """Each leaf's path, the leaves and the structure. A quantized array is one leaf."""
+    pairs, structure = jax.tree.flatten_with_path(tree, is_leaf=is_quantized)
+    siblings = collections.Counter(path[:-1] for path, _ in pairs)
+    siblings.update(path[:depth] for path, _ in pairs for depth in range(len(path) - 1))
+    # Flax boxes each parameter, and the box's one attribute is no part of its name.
+    paths = [p[:-1] if p and is_box(p[-1]) and siblings[p[:-1]] == 1 else p for p, _ in pairs]
+    return [tuple(map(key_name, p)) for p in paths], [leaf for _, leaf in pairs], structure
 
 
 def named_leaves(tree: Any) -> tuple[list[str], list[Any], Any]:
-    """Each leaf's `/`-joined path, the leaves and the structure. A quantized array is one leaf."""
-    pairs, structure = jax.tree.flatten_with_path(tree, is_leaf=is_quantized)
-    siblings = collections.Counter(path[:depth] for path, _ in pairs for depth in range(len(path)))
-    names = []
-    for path, _ in pairs:
-        # Flax boxes each parameter, and the box's one attribute is no part of its name.
-        if path and getattr(path[-1], "name", "") in ("value", "raw_value"):
-            path = path[:-1] if siblings[path[:-1]] == 1 else path
-        names.append(jax.tree_util.keystr(path, simple=True, separator="/"))
-    return names, [leaf for _, leaf in pairs], structure
+    """`leaves_with_paths`, with each path joined by `/`."""
+    paths, leaves, structure = leaves_with_paths(tree)
+    return ["/".join(path) for path in paths], leaves, structure
 
 
-@contextlib.contextmanager
-def blame(name: str) -> Iterator[None]:
-    """Puts a leaf's or a file's name in front of the errors raised about it."""
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        kind = TypeError if isinstance(error, TypeError) else ValueError
-        raise kind(f"{name}: {error}" if name else str(error)) from error
+def key_name(key: Any) -> str:
+    return jax.tree_util.keystr((key,), simple=True)
+
+
+def is_box(key: Any) -> bool:
+    return getattr(key, "name", "") in ("value", "raw_value")
 
 
 def is_float_array(leaf: Any) -> bool:

@@ -12,7 +12,7 @@ from jaxlowp.codec.packing import pack_axis
 from jaxlowp.codec.stochastic import check_mode, rounding_for
 from jaxlowp.quant.array import QuantizedArray, as_tensor_scale, assemble
 from jaxlowp.quant.blocks import Blocks, check_axis
-from jaxlowp.quant.elements import encode_elements
+from jaxlowp.quant.elements import encoder
 from jaxlowp.quant.scales import choose_tensor_scale, measure
 from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme
 from jaxlowp.quant.search import fit
@@ -74,17 +74,17 @@ def _quantize(
     if how.random is not None and how.random.ndim:
         how = how._replace(random=blocks.split(how.random))
     if scheme.tensor_scale and tensor_scale is None:
-        tensor_scale = own_tensor_scale(n, blocks, scheme)
+        tensor_scale = _own_tensor_scale(n, blocks, scheme)
     outer = None if tensor_scale is None else blocks.expand(blocks.per_block(tensor_scale))
     scaling = fit(n, measure(n, blocks.inner, scheme), blocks.inner, outer, scheme, dtype, how)
-    codes = blocks.merge(encode_elements(n, scaling, scheme, dtype, how))
+    codes = blocks.merge(encoder(scaling, scheme, dtype)(n, how))
 
     data = pack_axis(codes, scheme.element.bits, axis)
     scales, zero_points = jax.tree.map(blocks.squeeze, (scaling.scales, scaling.zero_points))
     return assemble((data, scales, tensor_scale, zero_points), x.shape, scheme, axis, dtype)
 
 
-def own_tensor_scale(n: Number, blocks: Blocks, scheme: Scheme) -> jax.Array:
+def _own_tensor_scale(n: Number, blocks: Blocks, scheme: Scheme) -> jax.Array:
     """The tensor scale of an array in split form, from its finite values."""
     finite = n._replace(magnitude=pick(n.magnitude < INF, n.magnitude, constant(0, n.normalized)))
     sizes = blocks.squeeze(measure(finite, blocks.inner, scheme).size.magnitude)

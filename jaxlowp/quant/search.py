@@ -11,7 +11,7 @@ from jaxlowp.codec.inputs import read
 from jaxlowp.codec.number import INF, Number, as_int, bits_of, constant, float_of, pick
 from jaxlowp.codec.rounding import NEAREST, Rounding, to_float32
 from jaxlowp.formats import E8M0, FloatFormat
-from jaxlowp.quant.elements import decode_elements, encode_elements
+from jaxlowp.quant.elements import decoder, encoder
 from jaxlowp.quant.scales import Extent, Scaling, choose_scales, least_stored, with_zero_points
 from jaxlowp.quant.scheme import Scheme
 
@@ -42,25 +42,25 @@ def fit(
 
     def error(scales: jax.Array, upper: bool) -> jax.Array:
         scaling = complete(scales)
-        codes = encode_elements(n, scaling, scheme, dtype, how)
-        decoded = to_float32(ldexp(read(decode_elements(codes, scaling, scheme, dtype)), exponent))
+        codes = encoder(scaling, scheme, dtype)(n, how)
+        decoded = to_float32(ldexp(read(decoder(scaling, scheme, dtype)(codes)), exponent))
         return _bound_sum(jnp.square(decoded - target), axes, upper)
 
     def step(best: tuple, offset: jax.Array) -> tuple:
-        scales = _neighbour(default, offset, scheme)
+        scales = neighbour(default, offset, scheme)
         candidate = error(scales, upper=True)
         better = (candidate < best[1]) & ~spoiled
         return (jnp.where(better, scales, best[0]), jnp.where(better, candidate, best[1])), None
 
     # A candidate's upper bound must beat the default's lower bound, so no block gets worse.
-    (scales, _), _ = lax.scan(step, (default, error(default, upper=False)), _offsets(scheme))
+    (scales, _), _ = lax.scan(step, (default, error(default, upper=False)), search_offsets(scheme))
     return complete(scales)
 
 
-def _offsets(scheme: Scheme) -> np.ndarray:
+def search_offsets(scheme: Scheme) -> np.ndarray:
     """The candidates, as distances from the default scale's code."""
     if scheme.scale_format == E8M0:
-        return np.int32([-1, 1])  # type: ignore[return-value,arg-type]
+        return np.array([-1, 1], np.int32)
     # A float element can map the maximum onto a lower binade. Even steps only gain by clipping.
     floating = isinstance(scheme.element, FloatFormat)
     octaves = np.arange(-3, 8) / 8 if floating else np.r_[-24:-8:4, -8:-3:2, -3:3] / 32
@@ -68,7 +68,7 @@ def _offsets(scheme: Scheme) -> np.ndarray:
     return np.setdiff1d(np.round(octaves * per_octave), [0]).astype(np.int32)
 
 
-def _neighbour(scales: jax.Array, offset: jax.Array, scheme: Scheme) -> jax.Array:
+def neighbour(scales: jax.Array, offset: jax.Array, scheme: Scheme) -> jax.Array:
     fmt, least = scheme.scale_format, least_stored(scheme)
     if not isinstance(fmt, FloatFormat):
         return float_of(jnp.clip(bits_of(scales) + offset, constant(least), INF - 1))

@@ -10,12 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxlowp._checks import choose
+from jaxlowp._checks import blame, choose
 from jaxlowp.codec.number import as_uint, bits_of
 from jaxlowp.codec.rounding import MODES
 from jaxlowp.codec.stochastic import check_key
 from jaxlowp.quant.array import dequantize
-from jaxlowp.quant.paths import blame
 from jaxlowp.quant.quantize import quantize
 from jaxlowp.quant.scheme import Scheme, get_scheme
 

@@ -10,9 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxlowp.codec.convert import encode
 from jaxlowp.codec.packing import pack_axis
-from jaxlowp.codec.stochastic import check_key
+from jaxlowp.codec.stochastic import check_key, hash_indices
 from jaxlowp.formats import least_positive
 from jaxlowp.quant.array import QuantizedArray, dequantize, is_quantized
 from jaxlowp.quant.blocks import Blocks, spans_matrix
@@ -117,10 +116,12 @@ def _store(x: jax.Array, key: jax.Array, scheme: Scheme) -> QuantizedArray:
         return math.prod(Blocks(x.shape, scheme, axis).scales_shape)
 
     axis = -1 if spans_matrix(scheme) else min(range(-1, -x.ndim - 1, -1), key=scale_count)
-    x = jnp.copysign(jnp.sqrt(jnp.abs(x)), x) if _takes_roots(scheme) else x
-    q = quantize(x, scheme, axis=axis, rounding="stochastic", key=key)
+    stored = jnp.copysign(jnp.sqrt(jnp.abs(x)), x) if _takes_roots(scheme) else x
+    below, above = (quantize(stored, scheme, axis=axis, rounding=mode) for mode in ("down", "up"))
+    # Drawing between the loaded values keeps the state unbiased, also where it holds roots.
+    low, high = _load(below), _load(above)
+    draw = ((hash_indices(key, x) >> 8).astype(jnp.float32) * 2.0**-24).astype(x.dtype)
     # A second moment of zero under a first that is not would make an enormous step.
-    fmt = scheme.element
-    zero = encode(np.float32(fmt.min if scheme.zero_point else 0), fmt)
-    codes = jnp.where((q.codes == zero) & (x > 0) & (x >= 0).all(), zero + 1, q.codes)
-    return dataclasses.replace(q, data=pack_axis(codes, fmt.bits, axis))
+    goes_up = (draw * (high - low) < x - low) | (low == 0) & (x >= 0).all()
+    codes = jnp.where(goes_up, above.codes, below.codes)
+    return dataclasses.replace(below, data=pack_axis(codes, scheme.element.bits, axis))

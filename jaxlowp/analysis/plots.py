@@ -1,0 +1,136 @@
+"""Plots, with the `plot` extra. Each draws on `ax`, or on a new figure, and returns the Axes."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlowp._checks import extra
+from jaxlowp.analysis.report import Report
+from jaxlowp.codec.convert import decode
+from jaxlowp.formats import FloatFormat, FormatLike, get_format, least_positive
+from jaxlowp.quant.paths import is_float_array
+
+__all__ = ["error_against_bits", "format_values", "gradient_range", "loss_scale_history"]
+
+
+def _axes(ax: Any) -> Any:
+    if ax is None:
+        _, ax = extra("matplotlib.pyplot", "plot").subplots(figsize=(7, 3.6), layout="constrained")
+    ax.spines[["top", "right"]].set_visible(False)
+    return ax
+
+
+def format_values(*formats: FormatLike, ax: Any = None) -> Any:
+    """Marks the positive finite values of each format on a logarithmic axis.
+
+    Example:
+        >>> ax = lp.plots.format_values("e2m1", "e3m2", "e4m3")
+    """
+    if not (chosen := [get_format(spec) for spec in formats]):
+        raise ValueError("Name at least one format.")
+    ax = _axes(ax)
+    for row, fmt in enumerate(chosen):
+        with np.errstate(invalid="ignore"):
+            values = np.asarray(decode(np.arange(1 << fmt.bits), fmt), np.float64)
+        values = values[np.isfinite(values) & (values > 0)]
+        subnormal = values < getattr(fmt, "smallest_normal", 0)
+        for part, color, label in ((~subnormal, "C0", "normal"), (subnormal, "C1", "subnormal")):
+            if part.any():
+                new = label not in ax.get_legend_handles_labels()[1]
+                ax.vlines(values[part], row - 0.3, row + 0.3, color, lw=0.8, label=label * new)
+    ax.set_xscale("log", base=2)
+    ax.set_yticks(range(len(chosen)), [fmt.name for fmt in chosen])
+    ax.set(xlabel="value", ylim=(len(chosen) - 0.5, -0.5), title="Representable values")
+    ax.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+    return ax
+
+
+def gradient_range(grads: Any, fmt: FormatLike = "float16", *, scale: Any = 1, ax: Any = None) -> Any:
+    """Sets the magnitudes of unscaled gradients, and of scaled ones, against a format's range.
+
+    Zeros, NaN and infinity are left out.
+
+    Example:
+        >>> ax = lp.plots.gradient_range({"w": jnp.logspace(-10, -2, 999)}, scale=2**16)
+    """
+    fmt, scale = get_format(fmt), float(scale)
+    if not 0 < scale < np.inf:
+        raise ValueError(f"scale must be positive and finite, not {scale}.")
+    leaves = [np.asarray(g, np.float64).ravel() for g in jax.tree.leaves(grads) if is_float_array(g)]
+    sizes = np.abs(np.concatenate([[], *leaves]))
+    if not len(sizes := sizes[np.isfinite(sizes) & (sizes > 0)]):
+        raise ValueError("grads holds no finite value other than zero.")
+    ax, least = _axes(ax), least_positive(fmt)
+    left, right = min(sizes.min() * min(scale, 1), least / 64), max(sizes.max() * scale, fmt.max * 64)
+    edges = 2.0 ** np.arange(np.floor(np.log2(left)), np.log2(max(right, sizes.max())) + 1, 0.5)
+    for factor in dict.fromkeys([1, scale]):
+        scaled = sizes * factor
+        lost = ((scaled <= least / 2) | (scaled > fmt.max)).mean()
+        label = f"{'unscaled' if factor == 1 else f'× {factor:g}'}: {lost:.1%} lost"
+        shares = np.histogram(scaled, edges)[0] * 100 / len(sizes)
+        ax.stairs(shares, edges, fill=True, alpha=0.7, label=label)
+    ax.axvspan(edges[0], least / 2, color="C3", alpha=0.12, lw=0, label="rounds to zero or overflows")
+    ax.axvspan(fmt.max, edges[-1], color="C3", alpha=0.12, lw=0)
+    if isinstance(fmt, FloatFormat) and fmt.smallest_normal > least:
+        ax.axvspan(least / 2, fmt.smallest_normal, color="0.5", alpha=0.12, lw=0, label="subnormal")
+    ax.set_xscale("log", base=2)
+    ax.set(xlabel="magnitude", ylabel="% of gradients", xlim=edges[[0, -1]])
+    ax.set_title(f"Gradients and the range of {fmt.name}")
+    ax.set_ylim(0, ax.get_ylim()[1] * 1.35)
+    ax.legend(frameon=False, ncols=2, loc="upper center")
+    return ax
+
+
+def loss_scale_history(stats: Any, *, ax: Any = None) -> Any:
+    """Draws the scale after each step, and marks the skipped steps.
+
+    Args:
+        stats: A list with `loss_scale_stats` of each step, or those stacked by `lax.scan`.
+        ax: The Axes to draw on.
+
+    Example:
+        >>> tx = lp.dynamic_loss_scale()
+        >>> _, state = tx.update(jnp.inf, tx.init(0.0))
+        >>> ax = lp.plots.loss_scale_history([lp.loss_scale_stats(state)])
+    """
+    steps = [stats] if hasattr(stats, "scale") else stats
+    if not steps or not all(hasattr(step, "skipped") for step in steps):
+        raise TypeError("stats must be one or more results of loss_scale_stats.")
+    scales, skipped = (np.hstack([getattr(s, name) for s in steps]) for name in ("scale", "skipped"))
+    ax, number = _axes(ax), np.arange(1, len(scales) + 1)
+    ax.step(number, scales, where="post")
+    ax.plot(number[skipped], scales[skipped], "x", color="C3", label=f"{skipped.sum()} skipped")
+    ax.set_yscale("log", base=2)
+    ax.set(xlabel="step", ylabel="loss scale", title="Loss scale")
+    ax.legend(frameon=False)
+    return ax
+
+
+def error_against_bits(report: Report, *, ax: Any = None) -> Any:
+    """Places each scheme of a `compare` report by its bits and SQNR. Exact ones are left out.
+
+    Example:
+        >>> w = jax.random.normal(jax.random.key(0), (16, 256))
+        >>> ax = lp.plots.error_against_bits(lp.compare(w, ["mxfp4", "int8"]))
+    """
+    if not isinstance(report, Report):
+        raise TypeError(f"report must come from compare, but is a {type(report).__name__}.")
+    rows = sorted((r for r in report.totals if np.isfinite(r["sqnr_db"])), key=lambda r: r["sqnr_db"])
+    ax = _axes(ax)
+    ax.scatter([row["bits_per_value"] for row in rows], [row["sqnr_db"] for row in rows], zorder=3)
+    ax.margins(0.15)
+    width, height = np.ptp(ax.get_xlim()), np.ptp(ax.get_ylim())
+    # Labels of close points are stacked, with a line to each.
+    last_x = last_y = -np.inf
+    for row in rows:
+        x, y = row["bits_per_value"], row["sqnr_db"]
+        if abs(x - last_x) < width / 6:
+            last_x, last_y = max(x, last_x), max(y, last_y + height / 15)
+        else:
+            last_x, last_y = x, y
+        line = {"arrowstyle": "-", "color": "0.7", "relpos": (0, 0.5)}
+        ax.annotate(row["scheme"], (x, y), (last_x + width / 20, last_y), va="center", arrowprops=line)
+    ax.set(xlabel="bits a value", ylabel="SQNR in dB (higher is better)", title="Error against size")
+    ax.grid(alpha=0.25)
+    return ax

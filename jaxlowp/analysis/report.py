@@ -1,0 +1,169 @@
+"""Where quantization loses precision: errors by leaf and by scheme."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlowp._checks import blame
+from jaxlowp._display import Table, Tabular
+from jaxlowp.codec.convert import encode
+from jaxlowp.codec.number import SIGN, bits_of, float_of
+from jaxlowp.quant.array import QuantizedArray, dequantize, scaling_of
+from jaxlowp.quant.blocks import Blocks
+from jaxlowp.quant.elements import decoder
+from jaxlowp.quant.paths import match, named_leaves
+from jaxlowp.quant.quantize import quantize
+from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme
+
+DEFAULT_SCHEMES = "int8", "mxfp8", "mxfp6_e2m3", "nvfp4", "nf4", "mxfp4", "int4"
+
+
+class Errors(NamedTuple):
+    """Sums over the values of one leaf or many, under one scheme."""
+
+    name: str
+    scheme: str
+    values: int
+    nbytes: int
+    signal: float
+    noise: float
+    max_error: float
+    flushed: int
+    clipped: int
+
+    def summary(self) -> dict[str, Any]:
+        count = max(self.values, 1)
+        with np.errstate(divide="ignore"):
+            sqnr = float(10 * np.log10(self.signal / self.noise)) if self.noise else math.inf
+        return {
+            "name": self.name,
+            "scheme": self.scheme,
+            "values": self.values,
+            "bytes": self.nbytes,
+            "bits_per_value": 8 * self.nbytes / count,
+            "sqnr_db": sqnr,
+            "max_error": self.max_error,
+            "flushed": self.flushed / count,
+            "clipped": self.clipped / count,
+        }
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report(Tabular):
+    """What `compare` returns. It prints as a table, in a terminal and in a notebook.
+
+    Attributes:
+        leaves: A dict for each leaf and scheme, with the keys `name`, `scheme`, `values`, `bytes`,
+            `bits_per_value`, `sqnr_db`, `max_error`, and the shares `flushed` and `clipped`.
+        totals: The same for each scheme, over all leaves.
+    """
+
+    leaves: list[dict[str, Any]]
+    totals: list[dict[str, Any]]
+
+    def table(self) -> Table:
+        rows = [
+            [
+                *(row["name"], row["scheme"], f"{row['bits_per_value']:.2f}"),
+                *(f"{row['sqnr_db']:.1f}", f"{row['max_error']:.3g}"),
+                *(f"{row['flushed']:.2%}", f"{row['clipped']:.2%}"),
+            ]
+            for row in self.leaves + self.totals
+        ]
+        columns = ["leaf", "scheme", "bits", "SQNR (dB)", "max error", "flushed", "clipped"]
+        return Table("Quantization error", columns, rows, labels=2)
+
+
+def compare(
+    params: Any,
+    schemes: Sequence[SchemeLike] | SchemeLike = DEFAULT_SCHEMES,
+    *,
+    skip: Sequence[str] | str = (),
+    axis: int | None = None,
+) -> Report:
+    """Quantizes a tree in each scheme, and reports the size and error of each leaf and of all.
+
+    A value is flushed if it was not zero and decodes as zero, and clipped if it lies beyond the
+    range that its block can hold. A leaf with NaN or infinity has NaN errors, and an exact one has
+    infinite SQNR.
+
+    Args:
+        params: An array or a pytree. Leaves and axes are chosen as in `quantize_tree`.
+        schemes: The schemes to try.
+        skip: Regular expressions for the paths to leave out.
+        axis: The block axis, if not the default.
+
+    Example:
+        >>> report = lp.compare({"w": jnp.linspace(-1, 1, 4096).reshape(16, 256)}, ["mxfp4"])
+        >>> {key: round(report.totals[0][key], 2) for key in ("bits_per_value", "max_error")}
+        {'bits_per_value': 4.25, 'max_error': 0.12}
+    """
+    chosen = as_schemes(schemes)
+    names, leaves, _ = named_leaves(params)
+    rules: Any = dict.fromkeys([skip] if isinstance(skip, str) else skip) | {"": chosen[0]}
+    selected = [
+        (name, leaf, choice.axis_for(name))
+        for name, leaf, choice in zip(names, leaves, match(rules, names, leaves, axis), strict=True)
+        if choice
+    ]
+    return compare_each(selected, chosen)
+
+
+def as_schemes(schemes: Sequence[SchemeLike] | SchemeLike) -> list[Scheme]:
+    listed = [schemes] if isinstance(schemes, str | Scheme) else schemes
+    if not listed:
+        raise ValueError("schemes is empty.")
+    return list(dict.fromkeys(map(get_scheme, listed)))
+
+
+def compare_each(leaves: Iterable[tuple[str, Any, int]], schemes: list[Scheme]) -> Report:
+    """Takes each leaf with its name and axis, and holds one at a time."""
+    rows = []
+    for name, x, axis in leaves:
+        with blame(name):
+            rows += [measure(name, x, quantize(x, scheme, axis=axis)) for scheme in schemes]
+    if not rows:
+        raise ValueError("There is no float array of rank 2 or more to compare.")
+    totals = [total(rows[i :: len(schemes)], scheme.name) for i, scheme in enumerate(schemes)]
+    return Report([row.summary() for row in rows], [row.summary() for row in totals])
+
+
+def total(rows: Sequence[Errors], scheme: str) -> Errors:
+    sums = {field: sum(getattr(row, field) for row in rows) for field in Errors._fields[2:]}
+    largest = float(np.max([row.max_error for row in rows]))
+    return Errors("(total)", scheme, **sums)._replace(max_error=largest)
+
+
+def measure(name: str, x: Any, q: QuantizedArray) -> Errors:
+    unit, *by_row = (np.asarray(v, np.float64) for v in _row_sums(x, q))
+    signal, noise, error, flushed, clipped = by_row
+    squares = float((signal * unit**2).sum()), float((noise * unit**2).sum())
+    counts = int(flushed.sum()), int(clipped.sum())
+    return Errors(name, q.scheme.name, q.size, q.nbytes, *squares, float(error.max(initial=0)), *counts)
+
+
+@jax.jit
+def _row_sums(x: jax.Array, q: QuantizedArray) -> tuple[jax.Array, ...]:
+    """Each row is measured in a unit of its own, so that squares stay within float32."""
+    x, y = x.astype(jnp.float32), dequantize(q).astype(jnp.float32)
+    blocks = Blocks(q.shape, q.scheme, q.axis)
+    decode, fmt = decoder(scaling_of(q), q.scheme, np.dtype(np.float32)), q.scheme.element
+    low, high = (decode(encode(np.float32(end), fmt)) for end in (fmt.min, fmt.max))
+    # A scale that maps the maximum onto the range's end is itself rounded.
+    outside = blocks.split(x) * (1 - 2.0**-22)
+    clipped = blocks.merge((outside < low) | (outside > high))
+
+    def top(v: jax.Array) -> jax.Array:
+        return (bits_of(v) & ~SIGN).max(-1, keepdims=True, initial=0)
+
+    unit = float_of(jnp.clip(top(x) >> 23, 1, 253) << 23)
+    add = functools.partial(jnp.sum, axis=-1, keepdims=True)
+    signal, noise = add(jnp.square(x / unit)), add(jnp.square((x - y) / unit))
+    flushed = (bits_of(x) & ~SIGN != 0) & (bits_of(y) & ~SIGN == 0)
+    return unit, signal, noise, float_of(top(x - y)), add(flushed), add(clipped)

@@ -1,0 +1,1 @@
+"""Safetensors files: our own, and those of other libraries."""

@@ -1,0 +1,66 @@
+"""What the layouts share: taking tensors by shape, and checking settings."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxlowp.checkpoint.reading import DTYPES, Stored
+from jaxlowp.quant.array import QuantizedArray
+
+FLOAT_SCALES = "F32", "BF16", "F16"
+
+
+class Tensors(dict[str, Stored]):
+    """The tensors that no weight has claimed yet."""
+
+    def stems(self, suffix: str) -> list[str]:
+        return [name.removesuffix(suffix) for name in self if name.endswith(suffix)]
+
+    def peek(self, name: str, *dtypes: str) -> Any:
+        """A tensor's shape and dtype, given that it exists and has one of the dtypes."""
+        if name not in self:
+            raise ValueError(f"The tensor {name} is missing.")
+        spec = self[name].spec
+        if spec.dtype not in [DTYPES[code] for code in dtypes]:
+            raise ValueError(f"{name} is {spec.dtype}, but should be {' or '.join(dtypes)}.")
+        return spec
+
+    def matrix(self, name: str, *dtypes: str) -> tuple[int, int]:
+        if len(shape := self.peek(name, *dtypes).shape) != 2:
+            raise ValueError(f"{name} has shape {shape}, but only matrices are supported.")
+        return shape
+
+    def take(self, name: str, shape: Sequence[int], *dtypes: str) -> Callable[[], np.ndarray]:
+        """Claims a tensor, and returns its reader. One number may have any rank."""
+        found = self.peek(name, *dtypes).shape
+        if found != tuple(shape) and not set(found) | set(shape) <= {1}:
+            raise ValueError(f"{name} has shape {found}, but should have {tuple(shape)}.")
+        read = self.pop(name).read
+        return lambda: read().reshape(shape)
+
+    def drop_activation_scales(self) -> None:
+        """They describe how an engine rounds activations and caches, and are not weights."""
+        kinds = "input_scale", "input_global_scale", "input_zero_point", "output_scale"
+        for name in list(self):
+            if name.rpartition(".")[2] in (*kinds, "output_zero_point", "k_scale", "v_scale"):
+                del self[name]
+
+
+def setting(settings: dict[str, Any], name: str, supported: Sequence[Any]) -> Any:
+    """A setting that must be one of `supported`. If it is absent, the first of them applies."""
+    if (value := settings.get(name, supported[0])) not in supported:
+        listed = ", ".join(repr(v) for v in supported if v is not None) or "none"
+        raise ValueError(f"{name}={value!r:.80} is not supported. Supported: {listed}.")
+    return supported[supported.index(value)]
+
+
+def quantized(spec: QuantizedArray, **readers: Callable[[], np.ndarray]) -> Stored:
+    """A weight whose leaves come from the readers, which give the right bits in any dtype."""
+
+    def read() -> QuantizedArray:
+        leaves = {part: get().view(getattr(spec, part).dtype) for part, get in readers.items()}
+        return dataclasses.replace(spec, **leaves)  # type: ignore[arg-type]
+
+    return Stored(spec, read)

@@ -1,0 +1,152 @@
+"""The compressed-tensors layout, which transformers and vLLM read."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from jaxlowp._checks import blame, whole_number
+from jaxlowp.checkpoint.layouts.common import FLOAT_SCALES, Tensors, quantized, setting
+from jaxlowp.checkpoint.reading import Stored, expect
+from jaxlowp.codec.packing import pack_axis, packed_size, unpack_axis
+from jaxlowp.quant.array import abstract
+from jaxlowp.quant.scheme import Scheme, get_scheme
+
+MICROSCALED = {
+    "nvfp4-pack-quantized": get_scheme("nvfp4", tensor_scale="divide"),
+    "mxfp4-pack-quantized": get_scheme("mxfp4"),
+    "mxfp8-quantized": get_scheme("mxfp8"),
+}
+_FORMATS = ["pack-quantized", "naive-quantized", "float-quantized", "int-quantized", *MICROSCALED]
+
+
+def read(tensors: Tensors, settings: dict[str, Any], dtype: np.dtype) -> dict[str, Stored]:
+    setting(settings, "quantization_status", ["compressed", "frozen"])
+    setting(settings, "transform_config", [None, {}])
+    for name in ("sparsity_config", "moe_sparsity_config"):
+        with blame(name):
+            setting(expect(settings.get(name) or {}, dict, name), "format", ["dense"])
+    groups = [
+        {"format": settings.get("format")} | {k: v for k, v in group.items() if v is not None}
+        for group in expect(settings.get("config_groups") or {}, dict, "config_groups").values()
+        if expect(group, dict, "A config group").get("weights")
+    ]
+    for group in groups:
+        setting(group, "format", _FORMATS)
+    weights = {}
+    for module in dict.fromkeys(tensors.stems(".weight_packed") + tensors.stems(".weight_scale")):
+        with blame(module):
+            weights[f"{module}.weight"] = _weight(tensors, module, _group(module, groups), dtype)
+    return weights
+
+
+def _group(module: str, groups: list[dict[str, Any]]) -> dict[str, Any]:
+    """As in the library, a name beats a pattern, which beats a class."""
+    if len(groups) == 1:
+        return groups[0]
+    targets = {
+        expect(target, str, "A target"): group
+        for group in groups
+        for target in expect(group.get("targets"), list, "targets")
+    }
+    if module in targets:
+        return targets[module]
+    try:
+        patterns = [t for t in sorted(targets) if t[:3] == "re:" and re.match(t[3:], module)]
+    except re.error as error:
+        raise ValueError(f"A target is not a regular expression: {error}.") from None
+    classes = [t for t in targets if t.isidentifier() and t[0].isupper()]
+    if not patterns and len(classes) != 1:
+        raise ValueError(f"No config group names it, and the classes {classes} do not settle it.")
+    return targets[(patterns or classes)[0]]
+
+
+def _block(args: dict[str, Any]) -> Any:
+    size = args.get("group_size", 0)
+    implied = "tensor" if size == 0 else "channel" if size == -1 else "group"
+    strategies = ["tensor", "channel", "group", "tensor_group", "block"]
+    match setting({"strategy": implied} | args, "strategy", strategies):
+        case "tensor":
+            return "tensor"
+        case "channel":
+            return "axis"
+        case "block":
+            return expect(args.get("block_structure"), list, "block_structure")
+    return whole_number("group_size", size, 1)
+
+
+def _weight(tensors: Tensors, module: str, group: dict[str, Any], dtype: np.dtype) -> Stored:
+    name, layout = f"{module}.weight", group["format"]
+    args = {k: v for k, v in expect(group["weights"], dict, "weights").items() if v is not None}
+    setting(args, "dynamic", [False])
+    setting(args, "actorder", [False, "weight", "static"])
+    kind = setting(args, "type", ["int", "float"])
+    if layout in MICROSCALED:
+        scheme = MICROSCALED[layout]
+        needed = {"type": "float", "num_bits": scheme.element.bits, "group_size": scheme.block}
+        for key, value in (needed | {"symmetric": True}).items():
+            setting(args, key, [value])
+        scale_dtypes: tuple[str, ...] = ("F8_E4M3",) if scheme.tensor_scale else ("U8",)
+    else:
+        in_words = layout == "pack-quantized"
+        setting(args, "type", ["int"] if in_words else [kind])
+        bits = setting(args, "num_bits", [8, 4, 2] if in_words else [8])
+        symmetric = setting(args, "symmetric", [True, False] if kind == "int" else [True])
+        scale_dtypes = FLOAT_SCALES
+        dtype = tensors.peek(f"{name}_scale", *scale_dtypes).dtype  # the reader computes in it
+        element = f"int{bits}" if kind == "int" else "e4m3"
+        scheme = Scheme(element, _block(args), scale_format=dtype, zero_point=not symmetric)
+
+    if layout == "pack-quantized":
+        shape = tensors.take(f"{name}_shape", (2,), "I64", "I32")().tolist()
+        spec = abstract(tuple(whole_number("weight_shape", n, 0) for n in shape), scheme, -1, dtype)
+        readers = {"data": _take_words(tensors, f"{name}_packed", spec.shape, scheme.element.bits)}
+    else:
+        per_byte = 8 // scheme.element.bits
+        source = f"{name}_packed" if per_byte == 2 else name
+        code = "U8" if per_byte == 2 else "I8" if kind == "int" else "F8_E4M3"
+        rows, width = tensors.matrix(source, code)
+        spec = abstract((rows, width * per_byte), scheme, -1, dtype)
+        readers = {"data": tensors.take(source, (rows, width), code)}
+    readers["scales"] = tensors.take(f"{name}_scale", spec.scales.shape, *scale_dtypes)
+    if scheme.tensor_scale:
+        readers["tensor_scale"] = tensors.take(f"{name}_global_scale", (), "F32")
+    if scheme.zero_point:
+        packed = layout == "pack-quantized" and packs_zero_points(scheme)
+        readers["zero_points"] = _take_zero_points(tensors, f"{name}_zero_point", spec, packed)
+    return quantized(spec, **readers)
+
+
+def packs_zero_points(scheme: Scheme) -> bool:
+    return scheme.block == "axis" or isinstance(scheme.block, int)
+
+
+def _flip_signs(data: np.ndarray, bits: int) -> np.ndarray:
+    """Converts packed integers between two's complement and the library's offset form."""
+    return data ^ np.uint8(sum(1 << position for position in range(bits - 1, 8, bits)))
+
+
+def to_words(codes: Any, bits: int) -> np.ndarray:
+    """Rows of codes as the library's int32 bit stream."""
+    offset = np.asarray(codes) ^ np.uint8(1 << bits - 1)
+    padded = np.pad(offset, [(0, 0), (0, -offset.shape[1] % (32 // bits))])
+    return np.asarray(pack_axis(padded, bits, -1), order="C").view(np.int32)
+
+
+def _take_words(tensors: Tensors, name: str, shape: tuple[int, ...], bits: int) -> Any:
+    words = tensors.take(name, (shape[0], -(-shape[1] * bits // 32)), "I32")
+    return lambda: _flip_signs(words().view(np.uint8), bits)[:, : packed_size(shape[1], bits)]
+
+
+def _take_zero_points(tensors: Tensors, name: str, spec: Any, packed: bool) -> Any:
+    (rows, columns), bits = spec.scales.shape, spec.scheme.element.bits
+    if not packed:
+        points = tensors.take(name, (rows, columns), "I8")
+        return lambda: points().view(np.uint8) & (1 << bits) - 1
+    words = tensors.take(name, (-(-rows * bits // 32), columns), "I32")  # packed down the columns
+
+    def read() -> np.ndarray:
+        data = _flip_signs(np.ascontiguousarray(words().T).view(np.uint8), bits)
+        return np.asarray(unpack_axis(data, bits, rows, -1)).T
+
+    return read

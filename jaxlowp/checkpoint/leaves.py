@@ -1,0 +1,114 @@
+"""How one leaf is described in our own format's metadata, and which tensors hold it."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+
+from jaxlowp._checks import whole_number
+from jaxlowp.checkpoint.reading import DTYPES, Stored, expect
+from jaxlowp.codec.inputs import is_float
+from jaxlowp.formats import FORMATS, FloatFormat
+from jaxlowp.quant.array import QuantizedArray, abstract
+from jaxlowp.quant.scheme import Scheme
+
+PARTS = "data", "scales", "tensor_scale", "zero_points"
+_PLAIN = bool | int | float | str
+# Dtypes that safetensors lacks. They are stored as bytes, along one more axis.
+_AS_BYTES = {
+    name: np.dtype(getattr(ml_dtypes, name, name))
+    for name in (*ml_dtypes.__all__, "complex64", "complex128")
+    if name.startswith(("float", "int", "uint", "complex"))
+    and np.dtype(getattr(ml_dtypes, name, name)) not in DTYPES.values()
+}
+_BY_NAME = {dtype.name: dtype for dtype in DTYPES.values()} | _AS_BYTES
+
+
+def is_key(x: Any) -> bool:
+    return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def describe(leaf: Any) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The leaf's description, and its tensors by the part that each plays."""
+    if isinstance(leaf, QuantizedArray):
+        parts = {part: np.asarray(x) for part in PARTS if (x := getattr(leaf, part)) is not None}
+        scheme = {name: _format_to_json(value) for name, value in vars(leaf.scheme).items()}
+        entry = {"scheme": scheme, "shape": leaf.shape, "axis": leaf.axis, "dtype": leaf.dtype.name}
+        return {"kind": "quantized", **entry}, parts
+    if is_key(leaf):
+        entry = {"kind": "key", "impl": str(jax.random.key_impl(leaf))}
+        return entry, {"array": np.asarray(jax.random.key_data(leaf))}
+    if isinstance(leaf, jax.Array | np.ndarray | np.generic) and leaf.dtype.name in _BY_NAME:
+        x = np.asarray(leaf, _BY_NAME[leaf.dtype.name], order="C")
+        data = x[..., None].view(np.uint8) if x.dtype.name in _AS_BYTES else x
+        return {"kind": "array", "dtype": x.dtype.name}, {"array": data}
+    if isinstance(leaf, _PLAIN):
+        return {"kind": "value", "value": leaf}, {}
+    if callable(leaf) and not hasattr(leaf, "dtype"):
+        return {"kind": "function"}, {}
+    raise TypeError(f"Cannot save a {type(leaf).__name__} of {getattr(leaf, 'dtype', 'objects')}.")
+
+
+def _format_to_json(value: Any) -> Any:
+    if not dataclasses.is_dataclass(value):
+        return value
+    return value.name if FORMATS.get(value.name) == value else vars(value)  # type: ignore[union-attr]
+
+
+def restore(entry: dict[str, Any], parts: dict[str, Stored]) -> Stored:
+    """Undoes `describe`, checking the description against the tensors' shapes and dtypes."""
+    kind = entry.get("kind")
+    if kind == "quantized":
+        return _restore_quantized(entry, parts)
+    if kind in ("value", "function") and not parts:
+        value = expect(entry.get("value"), _PLAIN, "value") if kind == "value" else None
+        return Stored(None, lambda: value)
+    if kind not in ("array", "key") or list(parts) != ["array"]:
+        raise ValueError(f"A leaf of kind {kind!r:.80} cannot have the tensors {list(parts)}.")
+    stored = parts["array"]
+    if kind == "key":
+        impl = expect(entry.get("impl"), str, "impl")
+
+        def wrap(data: Any) -> jax.Array:
+            return jax.random.wrap_key_data(data, impl=impl)
+
+        return Stored(jax.eval_shape(wrap, stored.spec), lambda: wrap(stored.read()))
+    dtype = _dtype(entry)
+    if dtype.name not in _AS_BYTES:
+        _check(stored, jax.ShapeDtypeStruct(stored.spec.shape, dtype), "The tensor")
+        return stored
+    shape = stored.spec.shape[:-1]
+    _check(stored, jax.ShapeDtypeStruct((*shape, dtype.itemsize), np.uint8), "The tensor")
+    return Stored(jax.ShapeDtypeStruct(shape, dtype), lambda: stored.read().view(dtype)[..., 0])
+
+
+def _dtype(entry: dict[str, Any]) -> np.dtype:
+    if (name := expect(entry.get("dtype"), str, "dtype")) not in _BY_NAME:
+        raise ValueError(f"Unknown dtype {name!r:.80}.")
+    return _BY_NAME[name]
+
+
+def _check(stored: Stored, spec: Any, what: str) -> None:
+    if (stored.spec.shape, stored.spec.dtype) != (spec.shape, spec.dtype):
+        raise ValueError(
+            f"{what} is {stored.spec.dtype}{list(stored.spec.shape)}, "
+            f"but should be {spec.dtype}{list(spec.shape)}."
+        )
+
+
+def _restore_quantized(entry: dict[str, Any], parts: dict[str, Stored]) -> Stored:
+    options = expect(entry.get("scheme"), dict, "scheme")
+    scheme = Scheme(**{k: FloatFormat(**v) if isinstance(v, dict) else v for k, v in options.items()})
+    shape = tuple(whole_number("shape", n, 0) for n in expect(entry.get("shape"), list, "shape"))
+    if not is_float(dtype := _dtype(entry)):
+        raise ValueError(f"A quantized array cannot stand for {dtype}.")
+    spec = abstract(shape, scheme, entry.get("axis"), dtype)  # type: ignore[arg-type]
+    needed = [part for part in PARTS if getattr(spec, part) is not None]
+    if set(parts) != set(needed):
+        raise ValueError(f"{scheme.name} needs the tensors {needed}, not {list(parts)}.")
+    for part in needed:
+        _check(parts[part], getattr(spec, part), part)
+    return Stored(spec, lambda: dataclasses.replace(spec, **{p: parts[p].read() for p in needed}))

@@ -1,0 +1,33 @@
+"""What the commands that read a checkpoint share."""
+
+import argparse
+import json
+import math
+from typing import Any
+
+
+def add_model(parser: argparse.ArgumentParser, skips: bool) -> None:
+    parser.add_argument("model", help="a safetensors file, a folder, or a Hugging Face repo id")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    if skips:
+        parser.add_argument(
+            "--skip",
+            nargs="+",
+            action="extend",
+            default=[],
+            metavar="REGEX",
+            help="leave out these tensors, as well as embeddings, norms, routers and the head",
+        )
+
+
+def print_json(data: Any) -> None:
+    """JSON has no NaN or infinity, so they become null."""
+
+    def clean(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: clean(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [clean(item) for item in value]
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    print(json.dumps(clean(data), indent=2))

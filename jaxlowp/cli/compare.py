@@ -1,0 +1,41 @@
+"""Compare the size and error of schemes on a checkpoint."""
+
+import argparse
+from collections.abc import Iterator
+from typing import Any
+
+from jaxlowp._display import progress_bar
+from jaxlowp.analysis import report
+from jaxlowp.checkpoint.convert import select
+from jaxlowp.checkpoint.folder import locate
+from jaxlowp.checkpoint.pretrained import open_weights
+from jaxlowp.cli._options import add_model, print_json
+from jaxlowp.quant.paths import default_axis
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser, skips=True)
+    parser.add_argument(
+        "--schemes",
+        nargs="+",
+        default=report.DEFAULT_SCHEMES,
+        metavar="SCHEME",
+        help=f"default: {' '.join(report.DEFAULT_SCHEMES)}",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    schemes = report.as_schemes([name for word in args.schemes for name in word.split(",") if name])
+    weights = open_weights(locate(args.model))
+    names = select(weights, args.skip)
+    with progress_bar("Comparing", len(names)) as advance:
+
+        def leaves() -> Iterator[tuple[str, Any, int]]:
+            for name in names:
+                yield name, weights[name].read(), default_axis(name)
+                advance()
+
+        result = report.compare_each(leaves(), schemes)
+    if args.json:
+        return print_json(vars(result))
+    print(result)

@@ -1,0 +1,215 @@
+"""GPTQ (Frantar et al., 2022): each weight is rounded so as to cancel the errors before it."""
+
+import dataclasses
+import functools
+import os
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxlowp.codec.inputs import real_array
+from jaxlowp.codec.number import from_float32
+from jaxlowp.codec.packing import pack_axis, resize
+from jaxlowp.codec.rounding import NEAREST
+from jaxlowp.quant.array import QuantizedArray
+from jaxlowp.quant.blocks import Blocks, spans_matrix
+from jaxlowp.quant.elements import decoder, encoder
+from jaxlowp.quant.quantize import quantize
+from jaxlowp.quant.scales import Scaling, choose_scales, measure, with_zero_points
+from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme
+from jaxlowp.quant.search import neighbour, search_offsets
+
+_DAMPING = float(os.environ.get("DAMP", 0.01))
+_RUN = 32  # rows rounded between two matrix products, where the scheme's blocks do not say
+dot = functools.partial(jnp.matmul, precision="highest")
+
+
+class Columns(NamedTuple):
+    """A quantized array's unpacked leaves as matrices, with a column for each line along its axis."""
+
+    codes: Any
+    scales: Any
+    tensor_scale: Any
+    zero_points: Any
+
+    @property
+    def scaling(self) -> Scaling:
+        return Scaling(*self[1:])
+
+
+def gptq(w: Any, gram: Any, scheme: SchemeLike, *, axis: int = -1) -> QuantizedArray:
+    """Quantizes `w` to keep `x @ w` close, given the Gram matrix `x.T @ x` of typical inputs.
+
+    Inputs are taken from the largest to the smallest, and each block's scale is searched around
+    the scheme's own when the block is reached. An output that would be no better for that is
+    rounded to nearest, so singular or non-finite statistics do no harm. NaN, infinity and zero in
+    `w` behave as in `quantize`.
+
+    Args:
+        w: Floats of any shape.
+        gram: A `(K, K)` matrix for `K = w.shape[axis]`, or one for each trailing matrix of `w`.
+        scheme: Any scheme with blocks along one axis.
+        axis: The axis of `w` that the product contracts.
+
+    Example:
+        >>> x, w = (jax.random.normal(jax.random.key(n), (n, 64)) for n in (16, 8))
+        >>> error = lambda q: jnp.square(x @ w.T - x @ q.T).sum()
+        >>> bool(error(lp.gptq(w, x.T @ x, "mxfp4")) < error(lp.quantize(w, "mxfp4")) / 2)
+        True
+    """
+    nearest, gram = quantize(w, check_scheme(scheme), axis=axis), real_array(gram, "gram")
+    square = (nearest.shape[nearest.axis],) * 2
+    shapes = {square, nearest.shape[:-2] * (nearest.axis >= -2) + square}
+    if gram.shape not in shapes:
+        raise ValueError(
+            f"gram has shape {gram.shape}, but axis {axis} of shape {nearest.shape} "
+            f"needs {' or '.join(map(str, shapes))}."
+        )
+    return _gptq(jnp.asarray(w), gram, nearest) if nearest.size else nearest
+
+
+def check_scheme(scheme: SchemeLike) -> Scheme:
+    if spans_matrix(scheme := get_scheme(scheme)):
+        raise ValueError(f"GPTQ needs blocks along one axis, which {scheme.name} lacks.")
+    return scheme
+
+
+@jax.jit
+def _gptq(w: jax.Array, gram: jax.Array, nearest: QuantizedArray) -> QuantizedArray:
+    if gram.ndim > 2:
+        return lax.map(lambda layer: _gptq(*layer), (w, gram, nearest))
+    matrix = as_matrix(w, nearest.axis).astype(jnp.float32)
+    better, _ = improve(matrix, gram, to_columns(nearest), nearest.scheme, nearest.dtype)
+    return from_columns(better, nearest)
+
+
+def as_matrix(x: Any, axis: int) -> Any:
+    return jnp.moveaxis(x, axis, 0).reshape(x.shape[axis], -1)
+
+
+@jax.jit
+def to_columns(q: QuantizedArray) -> Columns:
+    outer = q.tensor_scale
+    if outer is not None:
+        outer = jnp.broadcast_to(Blocks(q.shape, q.scheme, q.axis).per_block(outer), q.scales.shape)
+    leaves = Columns(q.codes, q.scales, outer, q.zero_points)
+    return jax.tree.map(lambda leaf: as_matrix(leaf, q.axis), leaves)
+
+
+@jax.jit
+def from_columns(columns: Columns, like: QuantizedArray) -> QuantizedArray:
+    others = np.delete(like.shape, like.axis).tolist()
+    codes, scales, _, points = jax.tree.map(
+        lambda leaf: jnp.moveaxis(leaf.reshape(len(leaf), *others), 0, like.axis), columns
+    )
+    data = pack_axis(codes, like.scheme.element.bits, like.axis)
+    return dataclasses.replace(like, data=data, scales=scales, zero_points=points)
+
+
+def damped(gram: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The Gram matrix made definite, over its mean diagonal, and that mean."""
+    mean = jnp.maximum(jnp.diagonal(gram).mean(), 2.0**-100)
+    return gram / mean + _DAMPING * jnp.eye(len(gram), dtype=jnp.float32), mean
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def improve(
+    w: jax.Array, gram: jax.Array, nearest: Columns, scheme: Scheme, dtype: np.dtype
+) -> tuple[Columns, jax.Array]:
+    """Each column of `w` by GPTQ or as in `nearest`, whichever is better, and its values."""
+    gram, blocks = gram.astype(jnp.float32), Blocks(w.shape, scheme, -2)
+    hessian, mean = damped(gram)
+    unit = jnp.maximum(jnp.abs(w).max(0), 2.0**-100)  # keeps squared errors within range
+
+    def decode(columns: Columns) -> jax.Array:
+        scaling = jax.tree.map(blocks.expand, columns.scaling)
+        values = decoder(scaling, scheme, dtype)(blocks.split(columns.codes))
+        return blocks.merge(values).astype(jnp.float32)
+
+    def loss(values: jax.Array) -> jax.Array:
+        error = (w - values) / unit
+        return (error * dot(gram / mean, error)).sum(0)
+
+    fed_back = _feed_back(w, hessian, unit, nearest, scheme, dtype)
+    new, old = decode(fed_back), decode(nearest)
+    wins = loss(new) < loss(old) * 0.999  # by more than the sums' own rounding
+    return jax.tree.map(lambda a, b: jnp.where(wins, a, b), (fed_back, new), (nearest, old))
+
+
+def _order(hessian: jax.Array, run: int, keep_runs: bool) -> tuple[jax.Array, jax.Array]:
+    """Rows from the largest input down, with each run kept together if it shares a scale."""
+    size = jnp.diagonal(hessian).reshape(-1, run)
+    runs = jnp.argsort(-size.max(1))
+    if not keep_runs or os.environ.get("NOORDER"):
+        return (jnp.arange(size.size), jnp.arange(len(size))) if keep_runs else (jnp.argsort(-size.ravel()), runs)
+    return (runs[:, None] * run + jnp.argsort(-size[runs], axis=1)).ravel(), runs
+
+
+def _feed_back(
+    w: jax.Array, hessian: jax.Array, unit: Any, nearest: Columns, scheme: Scheme, dtype: np.dtype
+) -> Columns:
+    rows, one_block = len(w), len(nearest.scales) == 1
+    run = min(_RUN, rows) if one_block else int(scheme.block)  # type: ignore[arg-type]
+    padded = -(-rows // run) * run
+    hessian = resize(resize(hessian, 0, padded), 1, padded)
+    hessian += jnp.diag(jnp.where(jnp.arange(padded) < rows, 0, np.float32(_DAMPING)))
+    order, runs = _order(hessian, run, keep_runs=not one_block)
+    w = resize(w, 0, padded)[order]
+    # With hessian = root.T @ root and root lower triangular, the loss is |root @ error|².
+    # So row i's term involves only the rows up to i, and its own rounding can cancel theirs.
+    root = jnp.linalg.cholesky(hessian[order[::-1]][:, order[::-1]])[::-1, ::-1].T
+    outer = None if nearest.tensor_scale is None else nearest.tensor_scale[:1]
+
+    def search(target: jax.Array, weights: jax.Array) -> Scaling:
+        n = from_float32(target)
+        extent = measure(n, (0,), scheme)
+        default = choose_scales(extent, outer, scheme)
+
+        def complete(scales: jax.Array) -> Scaling:
+            return with_zero_points(Scaling(scales, outer), extent, scheme)
+
+        def error(scales: jax.Array) -> jax.Array:
+            scaling = complete(scales)
+            values = decoder(scaling, scheme, dtype)(encoder(scaling, scheme, dtype)(n, NEAREST))
+            if os.environ.get("FULL"):
+                return jnp.square(dot(weights, (target - _round_run(target, weights, scaling, scheme, dtype)[1]) / unit)).sum(0)
+            return dot(jnp.diagonal(weights)**2, jnp.square((target - values.astype(jnp.float32)) / unit))
+
+        offsets = np.r_[0, search_offsets(scheme)].astype(np.int32)
+        errors = lax.map(lambda offset: error(neighbour(default, offset, scheme)), offsets)
+        return complete(neighbour(default, jnp.asarray(offsets)[errors.argmin(0)], scheme))
+
+    fixed = search(w, root) if one_block else None
+
+    def step(errors: jax.Array, start: jax.Array) -> tuple:
+        band, original = (lax.dynamic_slice_in_dim(x, start, run) for x in (root, w))
+        own = lax.dynamic_slice_in_dim(band, start, run, axis=1)
+        target = original + jax.scipy.linalg.solve_triangular(own, dot(band, errors), lower=True)
+        scaling = fixed or search(target, own)
+        codes, values = _round_run(target, own, scaling, scheme, dtype)
+        errors = lax.dynamic_update_slice_in_dim(errors, original - values, start, axis=0)
+        return errors, (codes, scaling.scales, scaling.zero_points)
+
+    _, (codes, *per_run) = lax.scan(step, jnp.zeros_like(w), jnp.arange(0, padded, run))
+    back = slice(1) if one_block else jnp.argsort(runs)
+    scales, points = jax.tree.map(lambda x: x[back, 0], per_run)
+    codes = codes.reshape(w.shape)[jnp.argsort(order)[:rows]]
+    return Columns(codes, scales, nearest.tensor_scale, points)
+
+
+def _round_run(
+    target: jax.Array, root: jax.Array, scaling: Scaling, scheme: Scheme, dtype: np.dtype
+) -> tuple[jax.Array, jax.Array]:
+    """The codes and values of a run of rows, each row taking up the errors of those above it."""
+    encode, decode = encoder(scaling, scheme, dtype), decoder(scaling, scheme, dtype)
+    feedback = root / jnp.diagonal(root)[:, None]
+
+    def step(errors: jax.Array, i: jax.Array) -> tuple:
+        codes = encode(from_float32(target[i] + dot(feedback[i], errors)[None]), NEAREST)
+        values = decode(codes).astype(jnp.float32)[0]
+        return errors.at[i].set(target[i] - values), (codes[0], values)
+
+    return lax.scan(step, jnp.zeros_like(target), jnp.arange(len(target)))[1]

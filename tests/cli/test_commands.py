@@ -1,0 +1,66 @@
+import re
+import subprocess
+import sys
+
+import jax.numpy as jnp
+import pytest
+
+import jaxlowp as lp
+from jaxlowp.analysis import verify
+from jaxlowp.cli import main
+
+
+@pytest.mark.usefixtures("standard_promotion")
+def test_demo(tmp_path, capsys):
+    text = tmp_path / "text"
+    text.write_bytes(b"the quick brown fox \xff\r\n" * 100)
+    assert main(["demo", "--text", str(text), "--steps", "40"]) == 0
+    out = capsys.readouterr().out
+    assert re.search(r"Steps skipped: [1-9]\d? of 40\nFinal loss scale: \d+", out)
+    rows = {name: (size, loss) for name, size, loss in re.findall(r"(\w+) +([\d,]+) +(\d\.\d+)", out)}
+    assert (len(rows), rows["mxfp4"][0]) == (7, "147,712")
+    assert all(float(loss) < 1 for _, loss in rows.values())
+
+
+def test_errors_are_one_line(tmp_path, capsys):
+    (tmp_path / "short").write_text("abc")
+    for words, cause in [
+        (["demo", "--text", str(tmp_path / "short")], "at least 1000"),
+        (["demo", "--text", str(tmp_path / "missing")], "missing"),
+        (["show", "0,1"], "not a number"),
+        (["verify", "e4m4"], "Did you mean"),
+    ]:
+        assert main(words) == 2
+        (line,) = capsys.readouterr().err.splitlines()
+        assert cause in line
+
+
+def test_show(capsys):
+    assert main(["show", "-1e-1", "e4m3", "--rounding", "down"]) == 0
+    row = capsys.readouterr().out.splitlines()[-1]
+    assert row.split() == ["float8_e4m3fn", "0x9D", "1", "0011", "101", "-0.1015625", "-0.00156"]
+
+
+def test_formats_as_a_module():
+    command = [sys.executable, "-m", "jaxlowp", "formats"]
+    out = subprocess.run(command, capture_output=True, check=True).stdout.decode()
+    assert re.search(r"float4_e2m1fn +e2m1 +4 +-6 +6 +0.5 +1 +0.5", out)
+
+
+def test_verify_passes(capsys):
+    assert main(["verify", "e2m1", "e8m0", "float8_e5m3fnu", "nf4"]) == 0
+    assert re.search(r"mxfp4 +ok", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("exhaustive", [False, True])
+def test_verify_catches_one_wrong_bit(monkeypatch, capsys, exhaustive):
+    # Only a sweep meets the second value.
+    victim = 1.0001220703125 if exhaustive else 1.0
+
+    def faulty(x, fmt, **options):
+        return lp.encode(x, fmt, **options) ^ (x == victim).astype(jnp.uint8)
+
+    monkeypatch.setattr(verify, "encode", faulty)
+    monkeypatch.setattr(verify, "_ALL_PATTERNS", [0x3F800000])
+    assert main(["verify", "int2"] + ["--exhaustive"] * exhaustive) == 1
+    assert f"encode of [{victim}]: 0.0, not 1.0" in capsys.readouterr().out

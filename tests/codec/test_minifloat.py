@@ -1,0 +1,87 @@
+import functools
+import operator
+from fractions import Fraction
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxlowp as lp
+import oracle
+from helpers import MODES, assert_same, jitted
+
+ARITHMETIC = [operator.add, operator.sub, operator.mul, operator.truediv]
+COMPARISONS = [operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge]
+fraction = functools.cache(Fraction)
+
+
+@np.errstate(all="ignore")
+def exact(op, a, b):
+    a, b = np.broadcast_arrays(a, b)
+    result = op(a, b)  # right wherever an operand is special, or the result is zero
+    plain = np.isfinite(a) & np.isfinite(b) & (a != 0) & (b != 0) & (result != 0)
+    pairs = zip(a[plain].tolist(), b[plain].tolist(), strict=True)
+    result[plain] = [oracle.stand_in(op(fraction(x), fraction(y))) for x, y in pairs]
+    return result
+
+
+@pytest.mark.parametrize("name", oracle.FLOATS)
+def test_arithmetic_on_all_pairs_against_fractions(name):
+    values = oracle.values(name)
+    if len(values) <= 256:
+        a, b = np.indices((len(values),) * 2, np.uint8).reshape(2, -1)
+    else:
+        a, b = np.random.default_rng(0).integers(1 << 16, size=(2, 1 << 14), dtype=np.uint16)
+        b[::2] = b[::2] & 0x83FF | a[::2] & 0x7C00  # near enough to cancel
+
+    def run(codes):
+        pairs = [[lp.Minifloat.from_codes(c, name, rounding=m) for c in codes] for m in MODES]
+        results = [jnp.stack([op(*pair).codes for pair in pairs]) for op in ARITHMETIC]
+        return results, [op(*pairs[0]) for op in COMPARISONS]
+
+    results, comparisons = jitted(run, (a, b))
+    x, y = values[a], values[b]
+    for op, got in zip(COMPARISONS, comparisons, strict=True):
+        np.testing.assert_array_equal(got, op(x, y))
+    for op, by_mode in zip(ARITHMETIC, results, strict=True):
+        true = exact(op, x, y)
+        for mode, got in zip(MODES, by_mode, strict=True):
+            want = true
+            if mode == "down" and op in ARITHMETIC[:2]:
+                with np.errstate(invalid="ignore"):
+                    want = np.where(true == 0, -op(-x, -y), true)  # then 1 - 1 is -0
+            assert_same(values[got], oracle.rounded(want, name, mode))
+
+
+@pytest.mark.parametrize("scalar", [3, 0.1, 1 + 2.0**-50, -1e-60, 2**40 + 1])
+def test_python_numbers_are_taken_exactly(scalar):
+    name = "float8_e5m2"
+    x, values = lp.Minifloat.from_codes(np.arange(256), name, rounding="up"), oracle.values(name)
+    for op in ARITHMETIC:
+        assert_same(op(x, scalar), oracle.rounded(exact(op, values, scalar), name, "up"))
+        assert_same(op(scalar, x), oracle.rounded(exact(op, scalar, values), name, "up"))
+    np.testing.assert_array_equal(x < scalar, values < scalar)
+    np.testing.assert_array_equal(x == scalar, values == scalar)
+
+
+def test_as_an_array():
+    x = lp.Minifloat.from_values([[1.5, -0.0, -np.inf]], "e5m2")
+    assert repr(x[0]) == "Minifloat([ 1.5, -0. , -inf], float8_e5m2)"
+    assert [f.tolist() for f in x[0].fields] == [[0, 1, 1], [15, 0, 31], [2, 0, 0]]
+    assert_same(-x, [[-1.5, 0, np.inf]])
+    assert_same(abs(x), [[1.5, 0, np.inf]])
+    assert_same(jax.jit(lambda x, s: x * s + 0.1)(x, 2.0), [[3, 0.09375, -np.inf]])
+    assert (x.astype(jnp.int8).tolist(), float(x[0, 0]), x.shape) == ([[1, 0, -128]], 1.5, (1, 3))
+    assert_same(lp.Minifloat.from_values(448, "e4m3", saturate=True) * 2, 448)
+
+
+def test_mixing_is_refused():
+    x = lp.Minifloat.from_values(1.0, "e5m2")
+    for other in (lp.Minifloat.from_values(1.0, "e4m3"), jnp.ones(2), np.ones(2)):
+        with pytest.raises(TypeError, match="Cannot mix"):
+            other + x
+    with pytest.raises(ValueError, match="differ in rounding"):
+        x * lp.Minifloat.from_values(1.0, "e5m2", rounding="up")
+    with pytest.raises(ValueError, match="float format"):
+        lp.Minifloat.from_values(1.0, "int4")

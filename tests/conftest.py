@@ -1,0 +1,34 @@
+import os
+
+os.environ.setdefault("XLA_FLAGS", "--xla_force_host_platform_device_count=4")
+
+import jax
+import pytest
+
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+
+
+@pytest.fixture
+def x64():
+    jax.config.update("jax_enable_x64", True)
+    yield
+    jax.config.update("jax_enable_x64", False)
+
+
+@pytest.fixture
+def standard_promotion():
+    """For tests that run Flax or optax.adam, which rely on it."""
+    with jax.numpy_dtype_promotion("standard"):
+        yield
+
+
+@pytest.fixture
+def make_mesh():
+    if jax.device_count() < 4:
+        pytest.skip("needs four devices")
+
+    def make(kind="Auto"):
+        axis_type = getattr(jax.sharding.AxisType, kind)
+        return jax.make_mesh((4,), ("d",), (axis_type,), devices=jax.devices()[:4])
+
+    return make

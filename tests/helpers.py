@@ -1,0 +1,54 @@
+import jax
+import numpy as np
+
+import jaxlowp as lp
+
+MODES = ["nearest_even", "nearest_away", "toward_zero", "up", "down", "odd"]
+MX = ["mxfp8_e4m3", "mxfp8_e5m2", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp4"]
+PRESETS = [*MX, "mxint8", "nvfp4", "int8", "fp8", "int4", "nf4", "fp8_block"]
+ASYMMETRIC = lp.Scheme("uint4", 16, scale_format="float16", zero_point=True)
+COLLECTIVES = ["all-gather", "all-reduce", "all-to-all", "collective-permute"]
+
+
+def jitted(fn, x, *args, **kwargs):
+    """Passes x as an argument, since XLA folds constants without its run-time faults."""
+    return jax.device_get(jax.jit(lambda x: fn(x, *args, **kwargs))(x))
+
+
+def assert_same(got, want):
+    """Equal in value and in the sign of zero. Any NaN equals any NaN."""
+    with np.errstate(invalid="ignore"):
+        got, want = np.asarray(got).astype(np.float64), np.asarray(want).astype(np.float64)
+    assert got.shape == want.shape
+    np.testing.assert_array_equal(got, want)
+    np.testing.assert_array_equal(np.signbit(got[want == 0]), np.signbit(want[want == 0]))
+
+
+def assert_trees_equal(got, want):
+    assert jax.tree.structure(got) == jax.tree.structure(want)
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        a, b = np.asarray(a), np.asarray(b)
+        assert (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def random_floats(size, seed=0):
+    """Uniform over bit patterns, so with subnormals and NaNs."""
+    return np.random.default_rng(seed).integers(1 << 32, size=size, dtype=np.uint32).view("f4")
+
+
+def round_trip(x, scheme, **options):
+    return np.asarray(lp.dequantize(lp.quantize(x, scheme, **options)))
+
+
+def sqnr(x, y):
+    x, y = np.asarray(x).astype(np.float64), np.asarray(y).astype(np.float64)
+    return 10 * np.log10((x**2).sum() / ((x - y) ** 2).sum())
+
+
+def collectives(fn, *args):
+    text = jax.jit(fn).lower(*args).compile().as_text()
+    return {name for name in COLLECTIVES if name in text}

@@ -1,0 +1,68 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxlowp as lp
+from helpers import ASYMMETRIC, PRESETS, assert_same, assert_trees_equal, normal
+
+
+@pytest.mark.parametrize(
+    ("name", "bits"), [("mxfp4", 4.25), ("mxfp6_e2m3", 6.25), ("mxfp8", 8.25), ("nf4", 4.5)]
+)
+def test_storage_is_packed(name, bits):
+    q = jax.eval_shape(lambda x: lp.quantize(x, name), normal(64, 256))
+    assert q.nbytes == sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(q)) == 2048 * bits
+    assert repr(q).endswith(f"axis=-1, {bits} bits a value)")
+
+
+@pytest.mark.parametrize("scheme", [*PRESETS[3:], ASYMMETRIC], ids=str)
+def test_stacked_layers_survive_vmap_and_scan(scheme):
+    x = normal(3, 37, 8) * np.float32([1, 100, 1e-2])[:, None, None]
+    q = lp.quantize(x, scheme, axis=-2)
+    assert_trees_equal(jax.vmap(lambda w: lp.quantize(w, scheme, axis=0))(x), q)
+    assert_same(jax.lax.map(lp.dequantize, q), q)
+
+
+@pytest.mark.parametrize("scheme", ["mxfp6_e2m3", "nvfp4", lp.Scheme("int4", (4, 8)), ASYMMETRIC], ids=str)
+@pytest.mark.parametrize("axis", [0, 1])
+def test_indexing_and_transposing(scheme, axis):
+    q = lp.quantize(normal(41, 19), scheme, axis=axis)
+    dense, ids = np.asarray(q), np.array([[0, 40], [-3, 17]])
+    assert_same(q.T, dense.T)
+    assert_same(jax.jit(lambda q, ids: q[ids])(q, ids), dense[ids])
+    for index in (np.s_[3:11:2, :5], np.s_[..., 1]):
+        assert_same(q[index], dense[index])
+    with pytest.raises(IndexError):
+        q[41]
+
+
+def test_a_lookup_decodes_only_its_rows():
+    q = jax.eval_shape(lambda x: lp.quantize(x, "nvfp4"), jax.ShapeDtypeStruct((8192, 256), "f4"))
+    compiled = jax.jit(lambda q, ids: q[ids]).lower(q, np.arange(4)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 20_000
+
+
+def test_from_codes_wraps_without_change():
+    q = lp.quantize(normal(5, 37), "nvfp4")
+    native = np.asarray(q.scales).view(jnp.float8_e4m3fn)
+    wrap = lp.QuantizedArray.from_codes
+    assert_trees_equal(wrap(q.codes, native, "nvfp4", tensor_scale=q.tensor_scale), q)
+    with pytest.raises(ValueError, match="needs tensor_scale"):
+        wrap(q.codes, q.scales, "nvfp4")
+    with pytest.raises(ValueError, match=r"scales has shape \(5, 3\).*\(5, 2\)"):
+        wrap(q.codes, q.scales, "mxfp4")
+
+
+def test_a_dividing_tensor_scale_is_a_true_division():
+    rng = np.random.default_rng(0)
+    scales, by = rng.integers(1, 127, (64, 64), np.uint8), np.float32(13.7)
+    scheme = lp.get_scheme("nvfp4", tensor_scale="divide")
+    q = lp.QuantizedArray.from_codes(np.full((64, 1024), 5), scales, scheme, tensor_scale=by)
+    assert_same(np.asarray(q)[:, ::16], 3 * (scales.view(jnp.float8_e4m3fn).astype("f4") / by))
+
+
+def test_donation():
+    q = lp.quantize(normal(8, 64), "nvfp4")
+    want = np.asarray(q)
+    assert_same(jax.jit(lambda q: q, donate_argnums=0)(q), want)

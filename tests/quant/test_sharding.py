@@ -1,0 +1,80 @@
+import jax
+import numpy as np
+import pytest
+from jax import NamedSharding, P
+
+import jaxlowp as lp
+from helpers import assert_same, assert_trees_equal, collectives, normal, round_trip
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.parametrize("spec", [P("d", None), P(None, "d")], ids=["rows", "columns"])
+@pytest.mark.parametrize("name", ["mxfp4", "mxfp6_e2m3", "nvfp4", "int8", "int4:mse", "fp8_block"])
+def test_arrays_stay_sharded(make_mesh, kind, spec, name):
+    def both(x):
+        return lp.dequantize(lp.quantize(x, name))
+
+    x, mesh = normal(512, 512), make_mesh(kind)
+    want, sharded = round_trip(x, name), jax.device_put(x, NamedSharding(mesh, spec))
+    with jax.set_mesh(mesh):
+        spans_shards = name == "nvfp4" or (name == "int8" and spec[1])
+        assert collectives(both, sharded) == ({"all-reduce"} if spans_shards else set())
+        got = jax.jit(both)(sharded)
+    assert got.sharding.is_equivalent_to(sharded.sharding, 2)
+    assert_same(got, want)
+
+
+def test_shards_that_cut_a_block(make_mesh):
+    x = normal(4, 80)
+    auto, explicit = (
+        jax.device_put(x, NamedSharding(make_mesh(kind), P(None, "d")))
+        for kind in ("Auto", "Explicit")
+    )
+    assert_same(round_trip(auto, "mxfp4"), round_trip(x, "mxfp4"))
+    with pytest.raises(ValueError, match="would cut a block"):
+        lp.quantize(explicit, "mxfp4")
+
+
+def test_shard_map_shares_a_tensor_scale(make_mesh):
+    def per_shard(x):
+        shared = jax.lax.pmax(lp.quantize(x, "nvfp4").tensor_scale, "d")
+        return lp.quantize(x, "nvfp4", tensor_scale=shared)
+
+    x = normal(8, 64)
+    want = lp.quantize(x, "nvfp4")
+    specs = lp.partition_specs(want, P("d"))
+    mapped = jax.shard_map(per_shard, mesh=make_mesh(), in_specs=P("d"), out_specs=specs)
+    assert_trees_equal(jax.jit(mapped)(x), want)
+
+
+def test_partition_specs_place_a_tree(make_mesh):
+    mesh = make_mesh()
+    params = {"a": normal(4, 8, 128), "b": normal(8, 64), "bias": normal(8)}
+    tree = lp.quantize_tree(params, {"a$": "nvfp4", "b": "int8"})
+    specs = {"a": P("d"), "b": P(None, "d"), "bias": P()}
+    shardings = lp.partition_specs(tree, {k: NamedSharding(mesh, s) for k, s in specs.items()})
+    placed = jax.device_put(tree, shardings)
+    assert placed["a"].tensor_scale.sharding.spec == P("d")
+    assert not collectives(lp.dequantize_tree, placed)
+    with pytest.raises(ValueError, match=r"a: .*would cut a block"):
+        lp.partition_specs({"a": lp.quantize(normal(4, 64), "mxfp4")}, shardings["b"].data)
+
+
+@pytest.mark.parametrize(
+    ("kind", "spec"), [("Auto", P("d")), ("Auto", P(None, "d")), ("Explicit", P(None, "d"))]
+)
+def test_matmul_gathers_no_weights(make_mesh, kind, spec):
+    x, q, mesh = normal(2, 1024), lp.quantize(normal(1024, 512), "mxfp4", axis=0), make_mesh(kind)
+    want = x @ np.asarray(q)
+    q = jax.device_put(q, lp.partition_specs(q, NamedSharding(mesh, spec)))
+    with jax.set_mesh(mesh), jax.default_matmul_precision("highest"):
+        assert collectives(lp.matmul, x, q) <= {"all-reduce"}
+        np.testing.assert_allclose(lp.matmul(x, q), want, atol=1e-3)
+
+
+def test_matmul_in_shard_map(make_mesh):
+    x, q = normal(2, 512), lp.quantize(normal(512, 2048), "mxfp4", axis=0)
+    specs = {"in_specs": (P(), lp.partition_specs(q, P(None, "d"))), "out_specs": P(None, "d")}
+    with jax.default_matmul_precision("highest"):
+        got = jax.jit(jax.shard_map(lp.matmul, mesh=make_mesh(), **specs))(x, q)
+    np.testing.assert_allclose(got, x @ np.asarray(q), atol=1e-3)

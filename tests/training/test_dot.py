@@ -1,0 +1,66 @@
+import jax
+import numpy as np
+import pytest
+
+import jaxlowp as lp
+from helpers import normal, round_trip
+
+MATMUL = (((1,), (0,)), ((), ()))
+
+
+def products(dot, x, w, g, dims=MATMUL):
+    y, pull_back = jax.vjp(lambda x, w: dot(x, w, dims, precision="highest"), x, w)
+    return y, *pull_back(g)
+
+
+def test_each_product_blocks_along_its_own_contraction():
+    x, w, g = normal(2, 24, 64), normal(64, 40, seed=1), normal(2, 24, 40, seed=2)
+    dot = lp.quantized_dot_general(activations="mxfp4", weights="nvfp4", gradients=("int4", "up"))
+    got = products(dot, x, w, g, (((2,), (0,)), ((), ())))
+    x, g = x.reshape(48, 64), g.reshape(48, 40)
+    want = [
+        round_trip(x, "mxfp4", axis=1) @ round_trip(w, "nvfp4", axis=0),
+        round_trip(g, "int4", axis=1, rounding="up") @ round_trip(w, "nvfp4", axis=1).T,
+        round_trip(x, "mxfp4", axis=0).T @ round_trip(g, "int4", axis=0, rounding="up"),
+    ]
+    for a, b in zip(got, want, strict=True):
+        np.testing.assert_allclose(a.reshape(b.shape), b, atol=1e-4)
+
+
+def test_any_dimension_numbers():
+    # Small integers are exact in MXFP8, so only a misplaced axis can change the result.
+    x, w, g = (np.round(normal(*s)) for s in [(3, 2, 5, 4), (4, 6, 2, 3), (2, 5, 6)])
+    dims = (((3, 0), (0, 3)), ((1,), (2,)))
+    got = products(lp.quantized_dot_general("mxfp8"), x, w, g, dims)
+    for a, b in zip(got, products(jax.lax.dot_general, x, w, g, dims), strict=True):
+        np.testing.assert_array_equal(a, b)
+
+
+def test_stochastic_gradients_get_new_bits_from_new_data():
+    dot = lp.quantized_dot_general("nvfp4", activations=None, weights=None)
+    g, eye = normal(32, 32), np.eye(32, dtype=np.float32)
+    dx = jax.jit(lambda g: products(dot, eye, eye, g)[1])
+    other = g.copy()
+    other[0, 0] = np.nextafter(g[0, 0], 0)
+    assert (dx(g) == dx(g)).all()
+    assert (dx(g) != dx(other)).mean() > 0.1
+
+
+def test_on_an_explicit_mesh(make_mesh):
+    x, w, g, mesh = normal(128, 64), normal(64, 32), normal(128, 32), make_mesh("Explicit")
+    dot = lp.quantized_dot_general("mxfp8")
+    want = products(dot, x, w, g)
+    with jax.set_mesh(mesh):
+        x, g = jax.device_put((x, g), jax.P("d"))
+        got = products(dot, x, jax.device_put(w, jax.P()), g)
+    for a, b in zip(got, want, strict=True):
+        np.testing.assert_allclose(a, b, atol=1e-4)
+
+
+def test_bad_arguments():
+    with pytest.raises(ValueError, match="Give a preset"):
+        lp.quantized_dot_general()
+    with pytest.raises(ValueError, match="weights: Unknown scheme"):
+        lp.quantized_dot_general("mxfp8", weights="fp3")
+    with pytest.raises(ValueError, match="key is only used"):
+        lp.quantized_dot_general("mxfp8", key=jax.random.key(0))

@@ -1,0 +1,123 @@
+"""In each library's own loop, a run with overflowing steps ends where one without them ends."""
+
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from flax import nnx
+from flax.training.train_state import TrainState
+
+import jaxlowp as lp
+from helpers import assert_trees_equal, normal
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+KEY = jax.random.key(0)
+CLEAN = [normal(8, 32, seed=i) for i in range(3)]
+SPOILED = [CLEAN[0], CLEAN[0] * np.inf, *CLEAN[1:]]
+
+
+def scaler(inner=None):
+    return lp.dynamic_loss_scale(inner or optax.adam(0.01), init_scale=64)
+
+
+def assert_skips_leave_no_trace(train):
+    assert_trees_equal(train(SPOILED), train(CLEAN))
+    moved = zip(*(jax.tree.leaves(train(batches)) for batches in (CLEAN, CLEAN[:1])), strict=True)
+    assert any((a != b).any() for a, b in moved)
+
+
+def test_nnx_with_dropout_and_batch_norm():
+    @nnx.jit
+    def step(model, optimizer, x):
+        before = nnx.to_pure_dict(nnx.state(model, nnx.Not(nnx.Param)))
+        grads = nnx.grad(lambda m: lp.scale_loss((m(x) ** 3).mean(), optimizer.opt_state))(model)
+        optimizer.update(model, grads)
+        after = nnx.state(model, nnx.Not(nnx.Param))
+        kept = lp.unless_skipped(optimizer.opt_state, nnx.to_pure_dict(after), before)
+        nnx.replace_by_pure_dict(after, kept)
+        nnx.update(model, after)
+
+    def train(batches):
+        rngs = nnx.Rngs(0)
+        model = nnx.Sequential(
+            nnx.Linear(32, 8, rngs=rngs), nnx.BatchNorm(8, rngs=rngs), nnx.Dropout(0.2, rngs=rngs)
+        )
+        optimizer = nnx.Optimizer(model, scaler(), wrt=nnx.Param)
+        for x in batches:
+            step(model, optimizer, x)
+        assert lp.loss_scale_stats(optimizer.opt_state).total_skipped == (batches is SPOILED)
+        return nnx.to_pure_dict(nnx.state(model, (nnx.Param, nnx.BatchStat)))
+
+    assert_skips_leave_no_trace(train)
+
+
+MODEL = nn.Dense(8, dtype=jnp.float16)
+
+
+@jax.jit
+def linen_step(state, x):
+    def loss(params):
+        return (state.apply_fn(params, x).astype(jnp.float32) ** 2).mean()
+
+    return state.apply_gradients(grads=lp.scaled_value_and_grad(loss, state.opt_state)(state.params)[1])
+
+
+def linen_train(batches, state):
+    for x in batches:
+        state = linen_step(state, x)
+    return state
+
+
+def linen_state(tx):
+    return TrainState.create(apply_fn=MODEL.apply, params=MODEL.init(KEY, CLEAN[0]), tx=tx)
+
+
+def test_linen_train_state():
+    start = linen_state(scaler())
+    assert_skips_leave_no_trace(lambda batches: linen_train(batches, start).params)
+
+
+def test_resuming_from_orbax_continues_bit_for_bit(tmp_path):
+    start = linen_state(scaler(lp.quantize_state(optax.adam(0.01), "mxfp8")))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "c", linen_train(SPOILED[:2], start))
+        checkpointer.wait_until_finished()
+        resumed = checkpointer.restore(tmp_path / "c", linen_train(CLEAN[:1], start))
+    assert_trees_equal(linen_train(SPOILED[2:], resumed), linen_train(SPOILED, start))
+
+
+def test_equinox():
+    tx, policy = scaler(), lp.Policy("float16")
+
+    @eqx.filter_jit
+    def step(model, state, x):
+        def loss(model):
+            y = jax.vmap(policy.cast_to_compute(model))(policy.cast_to_compute(x))
+            return lp.scale_loss((policy.cast_to_output(y) ** 2).mean(), state)
+
+        updates, state = tx.update(eqx.filter_grad(loss)(model), state, model)
+        return lp.apply_updates(model, updates), state
+
+    def train(batches):
+        model = eqx.nn.MLP(32, 2, 8, 1, key=KEY)
+        state = tx.init(eqx.filter(model, eqx.is_inexact_array))
+        for x in batches:
+            model, state = step(model, state, x)
+        return eqx.filter(model, eqx.is_array)
+
+    assert_skips_leave_no_trace(train)
+
+
+def test_flax_layers_take_the_quantized_dot_general():
+    x, dot = CLEAN[0], lp.quantized_dot_general("mxfp8")
+    linen, layer = nn.Dense(4, dot_general=dot), nnx.Linear(32, 4, dot_general=dot, rngs=nnx.Rngs(0))
+    params = linen.init(KEY, x)
+    for y, w in [(linen.apply(params, x), params["params"]["kernel"]), (layer(x), layer.kernel[...])]:
+        want = lp.fake_quantize(x, "mxfp8") @ lp.fake_quantize(w, "mxfp8", axis=0)
+        np.testing.assert_allclose(y, want, atol=1e-5)
+    grads = nnx.grad(lambda m: m(x).sum())(layer)
+    np.testing.assert_allclose(grads["kernel"][:, 0], lp.fake_quantize(x, "mxfp8", axis=0).sum(0), atol=1e-5)
