@@ -48,6 +48,8 @@ def load(source=REPO):
         "norm": weights["model.norm.weight"],
     }
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    if hasattr(tokenizer, "compile"):  # from tokenizers 1.0
+        tokenizer = tokenizer.compile()
     return config, tokenizer, jax.device_put(params)
 
 

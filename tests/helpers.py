@@ -1,3 +1,6 @@
+import copy
+import json
+
 import jax
 import numpy as np
 
@@ -52,3 +55,54 @@ def sqnr(x, y):
 def collectives(fn, *args):
     text = jax.jit(fn).lower(*args).compile().as_text()
     return {name for name in COLLECTIVES if name in text}
+
+
+def read_header(path):
+    data = path.read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    return json.loads(data[8:end]), data[end:]
+
+
+def write_header(path, header, data):
+    text = json.dumps(header).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text + data)
+
+
+def mutations(document, count):
+    """Copies of a JSON document, each with one part removed or replaced."""
+
+    def places(node, path):
+        keys = (
+            node if isinstance(node, dict) else range(len(node)) if isinstance(node, list) else ()
+        )
+        return [p for key in keys for p in [(*path, key), *places(node[key], (*path, key))]]
+
+    odd = [
+        None,
+        -1,
+        0,
+        3,
+        2**70,
+        1.5,
+        True,
+        "",
+        "leaf",
+        "re:(",
+        "../x",
+        [],
+        [[]],
+        [7, 7],
+        {},
+        {"a": 1},
+    ]
+    rng, paths = np.random.default_rng(0), places(document, ())
+    for _ in range(count):
+        node = changed = copy.deepcopy(document)
+        *parents, last = paths[rng.integers(len(paths))]
+        for key in parents:
+            node = node[key]
+        if (choice := rng.integers(len(odd) + 3)) < len(odd):
+            node[last] = odd[choice]
+        else:
+            del node[last]
+        yield changed

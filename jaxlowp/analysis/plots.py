@@ -46,7 +46,9 @@ def format_values(*formats: FormatLike, ax: Any = None) -> Any:
     return ax
 
 
-def gradient_range(grads: Any, fmt: FormatLike = "float16", *, scale: Any = 1, ax: Any = None) -> Any:
+def gradient_range(
+    grads: Any, fmt: FormatLike = "float16", *, scale: Any = 1, ax: Any = None
+) -> Any:
     """Sets the magnitudes of unscaled gradients, and of scaled ones, against a format's range.
 
     Zeros, NaN and infinity are left out.
@@ -57,12 +59,17 @@ def gradient_range(grads: Any, fmt: FormatLike = "float16", *, scale: Any = 1, a
     fmt, scale = get_format(fmt), float(scale)
     if not 0 < scale < np.inf:
         raise ValueError(f"scale must be positive and finite, not {scale}.")
-    leaves = [np.asarray(g, np.float64).ravel() for g in jax.tree.leaves(grads) if is_float_array(g)]
+    leaves = [
+        np.asarray(g, np.float64).ravel() for g in jax.tree.leaves(grads) if is_float_array(g)
+    ]
     sizes = np.abs(np.concatenate([[], *leaves]))
     if not len(sizes := sizes[np.isfinite(sizes) & (sizes > 0)]):
         raise ValueError("grads holds no finite value other than zero.")
     ax, least = _axes(ax), least_positive(fmt)
-    left, right = min(sizes.min() * min(scale, 1), least / 64), max(sizes.max() * scale, fmt.max * 64)
+    left, right = (
+        min(sizes.min() * min(scale, 1), least / 64),
+        max(sizes.max() * scale, fmt.max * 64),
+    )
     edges = 2.0 ** np.arange(np.floor(np.log2(left)), np.log2(max(right, sizes.max())) + 1, 0.5)
     for factor in dict.fromkeys([1, scale]):
         scaled = sizes * factor
@@ -70,7 +77,9 @@ def gradient_range(grads: Any, fmt: FormatLike = "float16", *, scale: Any = 1, a
         label = f"{'unscaled' if factor == 1 else f'× {factor:g}'}: {lost:.1%} lost"
         shares = np.histogram(scaled, edges)[0] * 100 / len(sizes)
         ax.stairs(shares, edges, fill=True, alpha=0.7, label=label)
-    ax.axvspan(edges[0], least / 2, color="C3", alpha=0.12, lw=0, label="rounds to zero or overflows")
+    ax.axvspan(
+        edges[0], least / 2, color="C3", alpha=0.12, lw=0, label="rounds to zero or overflows"
+    )
     ax.axvspan(fmt.max, edges[-1], color="C3", alpha=0.12, lw=0)
     if isinstance(fmt, FloatFormat) and fmt.smallest_normal > least:
         ax.axvspan(least / 2, fmt.smallest_normal, color="0.5", alpha=0.12, lw=0, label="subnormal")
@@ -97,7 +106,9 @@ def loss_scale_history(stats: Any, *, ax: Any = None) -> Any:
     steps = [stats] if hasattr(stats, "scale") else stats
     if not steps or not all(hasattr(step, "skipped") for step in steps):
         raise TypeError("stats must be one or more results of loss_scale_stats.")
-    scales, skipped = (np.hstack([getattr(s, name) for s in steps]) for name in ("scale", "skipped"))
+    scales, skipped = (
+        np.hstack([getattr(s, name) for s in steps]) for name in ("scale", "skipped")
+    )
     ax, number = _axes(ax), np.arange(1, len(scales) + 1)
     ax.step(number, scales, where="post")
     ax.plot(number[skipped], scales[skipped], "x", color="C3", label=f"{skipped.sum()} skipped")
@@ -116,7 +127,9 @@ def error_against_bits(report: Report, *, ax: Any = None) -> Any:
     """
     if not isinstance(report, Report):
         raise TypeError(f"report must come from compare, but is a {type(report).__name__}.")
-    rows = sorted((r for r in report.totals if np.isfinite(r["sqnr_db"])), key=lambda r: r["sqnr_db"])
+    rows = sorted(
+        (r for r in report.totals if np.isfinite(r["sqnr_db"])), key=lambda r: r["sqnr_db"]
+    )
     ax = _axes(ax)
     ax.scatter([row["bits_per_value"] for row in rows], [row["sqnr_db"] for row in rows], zorder=3)
     ax.margins(0.15)
@@ -130,7 +143,11 @@ def error_against_bits(report: Report, *, ax: Any = None) -> Any:
         else:
             last_x, last_y = x, y
         line = {"arrowstyle": "-", "color": "0.7", "relpos": (0, 0.5)}
-        ax.annotate(row["scheme"], (x, y), (last_x + width / 20, last_y), va="center", arrowprops=line)
-    ax.set(xlabel="bits a value", ylabel="SQNR in dB (higher is better)", title="Error against size")
+        ax.annotate(
+            row["scheme"], (x, y), (last_x + width / 20, last_y), va="center", arrowprops=line
+        )
+    ax.set(
+        xlabel="bits a value", ylabel="SQNR in dB (higher is better)", title="Error against size"
+    )
     ax.grid(alpha=0.25)
     return ax

@@ -145,7 +145,9 @@ def measure(name: str, x: Any, q: QuantizedArray) -> Errors:
     signal, noise, error, flushed, clipped = by_row
     squares = float((signal * unit**2).sum()), float((noise * unit**2).sum())
     counts = int(flushed.sum()), int(clipped.sum())
-    return Errors(name, q.scheme.name, q.size, q.nbytes, *squares, float(error.max(initial=0)), *counts)
+    return Errors(
+        name, q.scheme.name, q.size, q.nbytes, *squares, float(error.max(initial=0)), *counts
+    )
 
 
 @jax.jit

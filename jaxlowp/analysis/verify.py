@@ -76,7 +76,7 @@ def verify(
         True
     """
     specs = FORMATS if formats is None else formats
-    chosen = [get_format(s) for s in ([specs] if isinstance(specs, FormatLike) else specs)]  # type: ignore[arg-type,union-attr]
+    chosen = [get_format(s) for s in ([specs] if isinstance(specs, FormatLike) else specs)]
     if not chosen or any(FORMATS.get(fmt.name) != fmt for fmt in chosen):
         raise ValueError("formats must name one or more built-in formats.")
     schemes = [s for s in PRESETS.values() if s.scale_format == E8M0 and s.element in chosen]
@@ -98,11 +98,11 @@ def _tally(name: str, cases: Iterable[Case]) -> Check:
     for call, x, got, want in cases:
         got, want = (np.asarray(v, np.float32).ravel() for v in (got, want))
         wrong = (got.view(np.uint32) != want.view(np.uint32)) & ~(np.isnan(got) & np.isnan(want))
-        count, mismatches = count + wrong.size, mismatches + np.count_nonzero(wrong)
+        count, mismatches = count + wrong.size, mismatches + int(np.count_nonzero(wrong))
         if first is None and wrong.any():
             i = wrong.argmax()
             first = f"{call} of {x.reshape(wrong.size, -1)[i].tolist()}: {got[i]}, not {want[i]}"
-    return Check(name, count, int(mismatches), first)
+    return Check(name, count, mismatches, first)
 
 
 def _with_neighbours(x: np.ndarray) -> np.ndarray:

@@ -73,7 +73,9 @@ def convert(
     """Writes the quantized model and its companion files, showing each weight to `observe`."""
     config = read_config(source)
     if config.get("model_type") in ("gpt2", "openai-gpt", "imagegpt"):
-        raise ValueError(f"{source}: {config['model_type']} has Conv1D layers, which the layout lacks.")
+        raise ValueError(
+            f"{source}: {config['model_type']} has Conv1D layers, which the layout lacks."
+        )
     own_scales: dict[str, np.ndarray] = {}
 
     def shared_scale(name: str) -> Any:

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxlowp._checks import blame
 from jaxlowp.checkpoint.folder import CONFIG, INDEX, SINGLE
+from jaxlowp.checkpoint.layouts.common import FLOAT_SCALES
 from jaxlowp.checkpoint.layouts.compressed_tensors import MICROSCALED, packs_zero_points, to_words
 from jaxlowp.checkpoint.reading import DTYPES
 from jaxlowp.checkpoint.writing import replacing_files, write_file
@@ -22,7 +23,7 @@ from jaxlowp.quant.scheme import Scheme
 SHARD_BYTES = 500_000_000
 EMBEDDINGS = r"embed|(^|\.)(wte|wpe|shared|relative_attention_bias)\."
 _LEAST_GROUP = 16
-_SCALE_DTYPES = {name: DTYPES[code] for name, code in [("float32", "F32"), ("bfloat16", "BF16"), ("float16", "F16")]}  # fmt: skip
+_SCALE_DTYPES = {DTYPES[code].name: DTYPES[code] for code in FLOAT_SCALES}
 
 
 def save_pretrained(folder: str | os.PathLike, weights: Mapping[str, Any], config: Mapping) -> None:
@@ -58,7 +59,7 @@ def write_model(folder: pathlib.Path, weights: Iterable[tuple[str, Any]], config
     shards: list[list[str]] = []
     pending: dict[str, np.ndarray] = {}
     groups: dict[str, list[str]] = {}
-    plain, seen, total = ["lm_head"], set(), 0  # a tied head has no tensor
+    plain, seen, total = ["lm_head"], set[str](), 0  # a tied head has no tensor
 
     def flush() -> None:
         write_file(folder / str(len(shards)), pending, {"format": "pt"})
@@ -73,7 +74,9 @@ def write_model(folder: pathlib.Path, weights: Iterable[tuple[str, Any]], config
             else:
                 tensors = {name: np.asarray(weight)}
                 if tensors[name].dtype not in DTYPES.values():
-                    raise TypeError(f"safetensors cannot hold {tensors[name].dtype}; is it an array?")
+                    raise TypeError(
+                        f"safetensors cannot hold {tensors[name].dtype}; is it an array?"
+                    )
                 if name.endswith(".weight") and tensors[name].ndim == 2:
                     plain.append(name.removesuffix(".weight"))
             if twice := seen & set(tensors):
@@ -134,7 +137,7 @@ def layout_of(scheme: Scheme) -> str:
     )
 
 
-def _scale_dtype(scheme: Scheme) -> np.dtype | None:
+def _scale_dtype(scheme: Scheme) -> Any:
     return _SCALE_DTYPES.get(getattr(scheme.scale_format, "name", "float32"))
 
 
@@ -160,7 +163,7 @@ def _encode(name: str, q: QuantizedArray) -> tuple[dict[str, Any], dict[str, np.
     if (block := usable_block(scheme, q.shape[1])) is None:
         raise ValueError(f"Blocks of {scheme.block} do not divide rows of {q.shape[1]}.")
     per_block = [None if x is None else np.asarray(x) for x in (q.scales, q.zero_points)]
-    if isinstance(block, int) and block != scheme.block:
+    if isinstance(block, int) and isinstance(scheme.block, int) and block != scheme.block:
         columns = np.arange(0, q.shape[1], block) // scheme.block  # smaller groups repeat a scale
         per_block = [None if x is None else x[:, columns] for x in per_block]
     scales, zero_points = per_block
@@ -173,7 +176,10 @@ def _encode(name: str, q: QuantizedArray) -> tuple[dict[str, Any], dict[str, np.
     elif isinstance(block, tuple):
         args |= {"strategy": "block", "block_structure": block}
     else:
-        args |= {"strategy": "tensor_group" if scheme.tensor_scale else "group", "group_size": block}
+        args |= {
+            "strategy": "tensor_group" if scheme.tensor_scale else "group",
+            "group_size": block,
+        }
 
     if layout in MICROSCALED:
         scales = scales.view(DTYPES["F8_E4M3" if scheme.tensor_scale else "U8"])

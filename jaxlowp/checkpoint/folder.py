@@ -26,7 +26,9 @@ def locate(source: str | os.PathLike) -> pathlib.Path:
         folder = hub.snapshot_download(source, allow_patterns=patterns, ignore_patterns="*/*")
     except Exception as error:  # its errors share no base class
         cause = " ".join(str(error).split())
-        raise OSError(f"{source} is not a local path, and downloading it failed: {cause}") from error
+        raise OSError(
+            f"{source} is not a local path, and downloading it failed: {cause}"
+        ) from error
     return pathlib.Path(folder)
 
 

@@ -101,7 +101,10 @@ def _check(stored: Stored, spec: Any, what: str) -> None:
 
 def _restore_quantized(entry: dict[str, Any], parts: dict[str, Stored]) -> Stored:
     options = expect(entry.get("scheme"), dict, "scheme")
-    scheme = Scheme(**{k: FloatFormat(**v) if isinstance(v, dict) else v for k, v in options.items()})
+    for name in ("element", "scale_format"):
+        if isinstance(options.get(name), dict):
+            options[name] = FloatFormat(**options[name])
+    scheme = Scheme(**options)
     shape = tuple(whole_number("shape", n, 0) for n in expect(entry.get("shape"), list, "shape"))
     if not is_float(dtype := _dtype(entry)):
         raise ValueError(f"A quantized array cannot stand for {dtype}.")

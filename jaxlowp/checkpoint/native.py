@@ -74,7 +74,9 @@ def load(path: str | os.PathLike, like: Any = None) -> Any:
         return tree
 
 
-def contents(tensors: dict[str, Stored], metadata: dict[str, str]) -> tuple[Any, dict[Path, Stored]]:
+def contents(
+    tensors: dict[str, Stored], metadata: dict[str, str]
+) -> tuple[Any, dict[Path, Stored]]:
     """The skeleton of a file's tree, and its leaves in order."""
     if METADATA_KEY not in metadata:
         raise ValueError("jaxlowp.save did not write this file; use load_pretrained.")
@@ -116,8 +118,8 @@ def _skeleton(node: Any, depth: int) -> Any:
     if children == ["leaf"] and is_box(pairs[0][0][0]):
         return "leaf"
     keys = [getattr(path[0], "key", key_name(path[0])) for path, _ in pairs]
-    if odd := [key for key in keys if not isinstance(key, str | int | float)]:
-        raise TypeError(f"Dict keys must be strings or numbers, not {odd[0]!r}.")
+    if not _are_keys(keys):
+        raise TypeError(f"A dict's keys must be all strings or all numbers, not {keys!r:.80}.")
     return {"dict": list(zip(keys, children, strict=True))}
 
 
@@ -132,13 +134,18 @@ def _rebuild(node: Any, leaves: Iterator[Any], depth: int) -> Any:
         case {"list": [*children]} | {"tuple": [*children]}:
             items = [_rebuild(child, leaves, depth + 1) for child in children]
             return items if "list" in node else tuple(items)
-        case {"dict": [*pairs]} if all(map(_is_item, pairs)):
+        case {"dict": [*pairs]} if all(map(_is_pair, pairs)) and _are_keys([k for k, _ in pairs]):
             return {key: _rebuild(child, leaves, depth + 1) for key, child in pairs}
     raise ValueError("The tree in the metadata is malformed, or lacks leaves.")
 
 
-def _is_item(pair: Any) -> bool:
-    return isinstance(pair, list) and len(pair) == 2 and isinstance(pair[0], str | int | float)
+def _is_pair(item: Any) -> bool:
+    return isinstance(item, list) and len(item) == 2
+
+
+def _are_keys(keys: list[Any]) -> bool:
+    alike = any(all(isinstance(key, kind) for key in keys) for kind in (str, int | float))
+    return alike and len(set(keys)) == len(keys)
 
 
 def _read_alone(keys: Path, stored: Stored) -> Any:
@@ -160,7 +167,9 @@ def _load_like(stored: dict[Path, Stored], like: Any) -> Any:
         )
         if found != wanted and not numbers:
             raise ValueError(f"{'/'.join(keys)} is {found} in the file, but {wanted} in like.")
-    return structure.unflatten([_place(stored[k].read(), t) for k, t in zip(paths, templates, strict=True)])
+    return structure.unflatten(
+        [_place(stored[k].read(), t) for k, t in zip(paths, templates, strict=True)]
+    )
 
 
 def _signature(x: Any) -> str:

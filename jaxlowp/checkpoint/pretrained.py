@@ -78,7 +78,9 @@ def _settings(config: dict[str, Any], older: dict[str, Any]) -> dict[str, Any] |
     found = [config.get("quantization_config"), text.get("quantization_config")]
     found += [config.get("compression_config"), config.get("quantization")]
     if older:
-        found += [{"quant_method": "modelopt"} | expect(older.get("quantization"), dict, "quantization")]
+        found += [
+            {"quant_method": "modelopt"} | expect(older.get("quantization"), dict, "quantization")
+        ]
     return next((expect(s, dict, "quantization_config") for s in found if s), None)
 
 

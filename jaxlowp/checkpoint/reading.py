@@ -19,7 +19,11 @@ DTYPES = {
     code: np.dtype(getattr(ml_dtypes, name, name))
     for code, name in {
         "BOOL": "bool",
-        **{f"{kind[0].upper()}{n}": f"{kind}{n}" for kind in ("int", "uint") for n in (8, 16, 32, 64)},
+        **{
+            f"{kind[0].upper()}{n}": f"{kind}{n}"
+            for kind in ("int", "uint")
+            for n in (8, 16, 32, 64)
+        },
         **{f"F{n}": f"float{n}" for n in (16, 32, 64)},
         "BF16": "bfloat16",
         "F8_E4M3": "float8_e4m3fn",
@@ -47,7 +51,9 @@ def to_device(x: Any) -> Any:
     def convert(leaf: Any) -> Any:
         if not isinstance(leaf, np.ndarray) or leaf.dtype.name.startswith("float6"):
             return leaf
-        return jnp.asarray(leaf) if jax.dtypes.canonicalize_dtype(leaf.dtype) == leaf.dtype else leaf
+        return (
+            jnp.asarray(leaf) if jax.dtypes.canonicalize_dtype(leaf.dtype) == leaf.dtype else leaf
+        )
 
     return jax.tree.map(convert, x)
 
@@ -55,7 +61,9 @@ def to_device(x: Any) -> Any:
 def expect(value: Any, kind: Any, what: str) -> Any:
     """Returns a value from a file, given that it has the right type."""
     if not isinstance(value, kind) or (isinstance(value, bool) and kind is int):
-        raise ValueError(f"{what} must be of type {getattr(kind, '__name__', kind)}, not {value!r:.80}.")
+        raise ValueError(
+            f"{what} must be of type {getattr(kind, '__name__', kind)}, not {value!r:.80}."
+        )
     return value
 
 

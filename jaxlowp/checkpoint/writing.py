@@ -10,7 +10,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 
-def write_file(path: pathlib.Path, tensors: dict[str, np.ndarray], metadata: dict[str, str]) -> None:
+def write_file(
+    path: pathlib.Path, tensors: dict[str, np.ndarray], metadata: dict[str, str]
+) -> None:
     import safetensors.numpy
 
     # The library writes an array's memory as it lies, whatever its strides.
@@ -54,7 +56,9 @@ def replacing_file(path: pathlib.Path) -> Iterator[pathlib.Path]:
 
 
 @contextlib.contextmanager
-def replacing_files(folder: pathlib.Path, is_stale: Callable[[str], bool]) -> Iterator[pathlib.Path]:
+def replacing_files(
+    folder: pathlib.Path, is_stale: Callable[[str], bool]
+) -> Iterator[pathlib.Path]:
     """Yields a folder whose files then move into `folder`, displacing stale ones and no others."""
     folder = folder.resolve()
     if folder.exists() and not folder.is_dir():

@@ -32,7 +32,13 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         return print_json({"tensors": tensors, "total": total})
     rows = [
-        [t["name"], t["shape"], t["scheme"] or t["dtype"], f"{t['bits_per_value']:.2f}", byte_size(t["bytes"])]
+        [
+            t["name"],
+            t["shape"],
+            t["scheme"] or t["dtype"],
+            f"{t['bits_per_value']:.2f}",
+            byte_size(t["bytes"]),
+        ]
         for t in [*tensors, total | {"name": "(total)", "shape": "", "scheme": "", "dtype": ""}]
     ]
     print(Table(args.model, ["tensor", "shape", "stored as", "bits", "size"], rows, labels=3))

@@ -67,4 +67,6 @@ def _table(weights: dict[str, Any], errors: dict[str, report.Errors], scheme: st
             outcome = [byte_size(row["bytes"]), f"{row['bits_per_value']:.2f}"]
             outcome += [f"{row['sqnr_db']:.1f}", f"{row['max_error']:.3g}"]
         rows.append([family, len(names), size, *outcome])
-    return Table(scheme, ["tensors", "count", "before", "after", "bits", "SQNR (dB)", "max error"], rows)
+    return Table(
+        scheme, ["tensors", "count", "before", "after", "bits", "SQNR (dB)", "max error"], rows
+    )

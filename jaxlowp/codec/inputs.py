@@ -64,7 +64,7 @@ def real_array(x: Any, what: str = "x") -> Any:
             array = array.astype(dtype.newbyteorder("="))
         elif dtype.name in FORMATS and not can_compute_in(dtype):
             array = array.astype(np.float32)
-    numeric = is_float(array.dtype) or jnp.issubdtype(array.dtype, jnp.integer) or dtype == bool
+    numeric = is_float(array.dtype) or jnp.issubdtype(array.dtype, jnp.integer) or dtype.kind == "b"
     if not numeric or dtype.itemsize > 8:
         raise TypeError(
             f"{what} must hold real numbers of up to 64 bits, "

@@ -1,4 +1,4 @@
-"""The largest magnitude, taken on the bits. There NaN is the largest; a float maximum can lose it."""
+"""The largest magnitude, on the bits. There NaN is the largest; a float maximum can lose it."""
 
 import math
 

@@ -235,7 +235,8 @@ def _with_sign(x: Minifloat, flip: bool) -> Minifloat:
 
 def _odd_double(exact: Fraction) -> float:
     """Rounds to odd, after which any narrower rounding gives what the exact value would."""
-    near = float(max(min(exact, sys.float_info.max), -sys.float_info.max))
+    limit = Fraction(sys.float_info.max)
+    near = float(max(min(exact, limit), -limit))
     if near == exact or int(near / math.ulp(near)) % 2:
         return near
     return math.nextafter(near, math.inf if exact > near else -math.inf)

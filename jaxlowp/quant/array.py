@@ -19,10 +19,6 @@ from jaxlowp.quant.scales import Scaling
 from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme
 
 
-def _static() -> Any:
-    return dataclasses.field(metadata={"static": True})
-
-
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class QuantizedArray:
@@ -53,10 +49,10 @@ class QuantizedArray:
     scales: jax.Array
     tensor_scale: jax.Array | None
     zero_points: jax.Array | None
-    scheme: Scheme = _static()
-    axis: int = _static()
-    dtype: np.dtype = _static()
-    padding: int = _static()
+    scheme: Scheme = dataclasses.field(metadata={"static": True})
+    axis: int = dataclasses.field(metadata={"static": True})
+    dtype: np.dtype = dataclasses.field(metadata={"static": True})
+    padding: int = dataclasses.field(metadata={"static": True})
 
     __array_priority__ = 1000  # so that NumPy's `x @ q` defers to ours
 

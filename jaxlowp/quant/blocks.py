@@ -70,7 +70,7 @@ class Blocks:
         return x
 
     def matrix_max(self, per_block: jax.Array) -> jax.Array:
-        """The largest magnitude of each trailing matrix, shared between matrices that share blocks."""
+        """The largest magnitude of each trailing matrix, or of all that share blocks."""
         leading = self.shape[:-2]
         top = per_block.max(tuple(range(len(leading), per_block.ndim)), initial=ZERO)
         if self.axis < len(leading):

@@ -81,7 +81,9 @@ def quantize_calibrated(
     results = list(leaves)
     for i, choice in choices.items():
         with blame(names[i]):
-            results[i] = quantize(leaves[i], choice.scheme, axis=axes.get(i, choice.axis_for(names[i])))
+            results[i] = quantize(
+                leaves[i], choice.scheme, axis=axes.get(i, choice.axis_for(names[i]))
+            )
     if lost := [names[i] for i in choices if i not in axes]:
         warnings.warn(
             f"Rounded to nearest: {', '.join(lost)}. Calibration needs blocks along one axis, and "
@@ -98,7 +100,13 @@ def quantize_calibrated(
         for n, use in enumerate(uses):
             leaf = use.product.leaf
             for run, noisy_run in zip(exact, quantized, strict=True):
-                moments = _moments(next(run), next(noisy_run), use.orders[1], len(use.columns), leaves[leaf].shape[use.axis])
+                moments = _moments(
+                    next(run),
+                    next(noisy_run),
+                    use.orders[1],
+                    len(use.columns),
+                    leaves[leaf].shape[use.axis],
+                )
                 for key, moment in zip(use.keys, moments, strict=True):
                     sums[key] = sums[key] + moment if key in sums else moment
             # A shared weight stays in floats until all its inputs are known.
@@ -107,7 +115,11 @@ def quantize_calibrated(
                 for key, columns in dict(zip(use.keys, use.columns, strict=True)).items()
                 if last_use[key] == n
             }
-            operand = _operand([values[key] for key in use.keys], use) if len(values) == len(set(use.keys)) else None
+            operand = (
+                _operand([values[key] for key in use.keys], use)
+                if len(values) == len(set(use.keys))
+                else None
+            )
             for run, noisy_run in zip(exact, quantized, strict=True):
                 run.send(None)
                 noisy_run.send(None if os.environ.get("NOSEQ") else operand)
@@ -121,11 +133,15 @@ def _trace(
     fn: Callable, leaves: list[Any], structure: Any, batches: list[Any], choices: dict[int, Choice]
 ) -> tuple[list[Use], Callable[[], list[Any]]]:
     """The uses of the chosen weights, and a function that starts a run on each batch."""
-    followed = [i for i, choice in choices.items() if leaves[i].size and not spans_matrix(choice.scheme)]
+    followed = [
+        i for i, choice in choices.items() if leaves[i].size and not spans_matrix(choice.scheme)
+    ]
     is_traced = [isinstance(x, jax.Array | np.ndarray) or is_quantized(x) for x in leaves]
     # Only followed weights have to be numbered arguments; the rest travel with the batch.
     weights = [jnp.asarray(x) if i in followed else np.int32(0) for i, x in enumerate(leaves)]
-    others = jax.tree.map(jnp.asarray, {i: x for i, x in enumerate(leaves) if is_traced[i] and i not in followed})
+    others = jax.tree.map(
+        jnp.asarray, {i: x for i, x in enumerate(leaves) if is_traced[i] and i not in followed}
+    )
     runners, starts, all_uses = {}, [], []
     for batch in batches:
         flat, layout = jax.tree.flatten((others, batch))
@@ -148,7 +164,7 @@ def _trace(
 
 
 def _uses(products: list[Product], leaves: list[Any], choices: dict[int, Choice]) -> list[Use]:
-    """A weight's axis is its rule's, or else that of its first product. Other products are passed."""
+    """A weight's axis is its rule's, or else that of its first product. Others are ignored."""
     axes = {i: c.axis % leaves[i].ndim for i, c in choices.items() if c.axis is not None}
     uses = []
     for product in products:
@@ -181,7 +197,7 @@ def _use(product: Product, shape: tuple[int, ...], axis: int) -> Use | None:
         return None
     if any((grid != grid[:, :1]).any() for grid in grids):
         return None
-    columns = np.ravel_multi_index([grid[:, 0] for grid in grids], np.delete(shape, axis))  # type: ignore[arg-type]
+    columns = np.ravel_multi_index([grid[:, 0] for grid in grids], np.delete(shape, axis))
     return Use(product, axis - len(shape), columns, (orders[0], orders[1]))
 
 
@@ -234,7 +250,7 @@ class _Weight:
 
     def improve(self, ids: np.ndarray, moments: jax.Array) -> jax.Array:
         q = self.nearest
-        lines = np.unravel_index(ids, np.delete(q.shape, q.axis))  # type: ignore[arg-type]
+        lines = np.unravel_index(ids, np.delete(q.shape, q.axis))
         w = np.moveaxis(np.asarray(self.w), q.axis, -1)[lines].T.astype(np.float32)
         nearest = jax.tree.map(lambda leaf: leaf[:, ids], self.columns)
         better, values = gptq.improve(_target(w, moments), moments[0], nearest, q.scheme, q.dtype)

@@ -28,7 +28,7 @@ dot = functools.partial(jnp.matmul, precision="highest")
 
 
 class Columns(NamedTuple):
-    """A quantized array's unpacked leaves as matrices, with a column for each line along its axis."""
+    """A quantized array's unpacked leaves, with a column for each line along its axis."""
 
     codes: Any
     scales: Any
@@ -144,7 +144,11 @@ def _order(hessian: jax.Array, run: int, keep_runs: bool) -> tuple[jax.Array, ja
     size = jnp.diagonal(hessian).reshape(-1, run)
     runs = jnp.argsort(-size.max(1))
     if not keep_runs or os.environ.get("NOORDER"):
-        return (jnp.arange(size.size), jnp.arange(len(size))) if keep_runs else (jnp.argsort(-size.ravel()), runs)
+        return (
+            (jnp.arange(size.size), jnp.arange(len(size)))
+            if keep_runs
+            else (jnp.argsort(-size.ravel()), runs)
+        )
     return (runs[:, None] * run + jnp.argsort(-size[runs], axis=1)).ravel(), runs
 
 
@@ -175,8 +179,15 @@ def _feed_back(
             scaling = complete(scales)
             values = decoder(scaling, scheme, dtype)(encoder(scaling, scheme, dtype)(n, NEAREST))
             if os.environ.get("FULL"):
-                return jnp.square(dot(weights, (target - _round_run(target, weights, scaling, scheme, dtype)[1]) / unit)).sum(0)
-            return dot(jnp.diagonal(weights)**2, jnp.square((target - values.astype(jnp.float32)) / unit))
+                return jnp.square(
+                    dot(
+                        weights,
+                        (target - _round_run(target, weights, scaling, scheme, dtype)[1]) / unit,
+                    )
+                ).sum(0)
+            return dot(
+                jnp.diagonal(weights) ** 2, jnp.square((target - values.astype(jnp.float32)) / unit)
+            )
 
         offsets = np.r_[0, search_offsets(scheme)].astype(np.int32)
         errors = lax.map(lambda offset: error(neighbour(default, offset, scheme)), offsets)
@@ -193,7 +204,8 @@ def _feed_back(
         errors = lax.dynamic_update_slice_in_dim(errors, original - values, start, axis=0)
         return errors, (codes, scaling.scales, scaling.zero_points)
 
-    _, (codes, *per_run) = lax.scan(step, jnp.zeros_like(w), jnp.arange(0, padded, run))
+    results: Any = lax.scan(step, jnp.zeros_like(w), jnp.arange(0, padded, run))[1]
+    codes, *per_run = results
     back = slice(1) if one_block else jnp.argsort(runs)
     scales, points = jax.tree.map(lambda x: x[back, 0], per_run)
     codes = codes.reshape(w.shape)[jnp.argsort(order)[:rows]]

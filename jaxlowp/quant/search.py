@@ -53,7 +53,8 @@ def fit(
         return (jnp.where(better, scales, best[0]), jnp.where(better, candidate, best[1])), None
 
     # A candidate's upper bound must beat the default's lower bound, so no block gets worse.
-    (scales, _), _ = lax.scan(step, (default, error(default, upper=False)), search_offsets(scheme))
+    start = default, error(default, upper=False)
+    (scales, _), _ = lax.scan(step, start, jnp.asarray(search_offsets(scheme)))
     return complete(scales)
 
 

@@ -12,10 +12,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import core
+from jax.extend.core import Literal
 
-_CALLS = {"jit", "pjit", "closed_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call"}
-_IDENTITIES = {"copy", "name", "stop_gradient", "sharding_constraint", "reshard", "reduce_precision"}
+_CALLS = {
+    "jit",
+    "pjit",
+    "closed_call",
+    "remat2",
+    "checkpoint",
+    "custom_jvp_call",
+    "custom_vjp_call",
+}
+_IDENTITIES = {
+    "copy",
+    "name",
+    "stop_gradient",
+    "sharding_constraint",
+    "reshard",
+    "reduce_precision",
+}
 
 
 class Step(NamedTuple):
@@ -75,8 +90,9 @@ class Program:
         names.update(zip(jaxpr.constvars, consts, strict=True))
 
         def number(v: Any) -> int:
-            if isinstance(v, core.Literal):
-                return self._constant(np.asarray(v.val, v.aval.dtype))
+            aval = v.aval
+            if isinstance(v, Literal):
+                return self._constant(np.asarray(v.val, aval.dtype))
             return names[v]
 
         for eqn in jaxpr.eqns:
@@ -107,7 +123,10 @@ class Program:
                 if i in self._views
             ]
         elif followed and all(i in self._constants for i in inputs[1:]):
-            (leaf, coordinates), rest = self._views[inputs[0]], [self._constants[i] for i in inputs[1:]]
+            (leaf, coordinates), rest = (
+                self._views[inputs[0]],
+                [self._constants[i] for i in inputs[1:]],
+            )
             moved = [_rearrange(eqn, x, rest) for x in coordinates]
             for output, *parts in zip(outputs, *moved, strict=False):
                 self._views[output] = leaf, parts
@@ -125,7 +144,9 @@ class Program:
         shared, carry = inputs[: whole - carried], inputs[whole - carried : whole]
         direction, results = -1 if eqn.params["reverse"] else 1, []
         for i in range(eqn.params["length"])[::direction]:
-            outputs = self._inline(body, shared + carry + [self._layer(x, i) for x in inputs[whole:]])
+            outputs = self._inline(
+                body, shared + carry + [self._layer(x, i) for x in inputs[whole:]]
+            )
             carry = outputs[:carried]
             results.append(outputs[carried:])
         return carry + [self._emit(_stack, ys)[0] for ys in zip(*results[::direction], strict=True)]
@@ -162,7 +183,9 @@ class Program:
                 results = fn(*(values[i] if i in values else self._constants[i] for i in inputs))
                 values = {i: x for i, x in values.items() if i in after}
                 values.update(zip(outputs, results, strict=True))
-                weight, other = (self.steps[stop.step].inputs[s] for s in (stop.side, 1 - stop.side))
+                weight, other = (
+                    self.steps[stop.step].inputs[s] for s in (stop.side, 1 - stop.side)
+                )
                 new = yield values[other] if other in values else self._constants[other]
                 if new is not None and weight in values:
                     values[weight] = new.astype(values[weight].dtype)
@@ -211,7 +234,8 @@ def _coordinates(shape: tuple[int, ...]) -> list[np.ndarray]:
 
 def _rearrange(eqn: Any, x: np.ndarray, rest: list[Any]) -> Sequence[np.ndarray]:
     """What an equation makes of `x` if it only moves elements, and otherwise nothing."""
-    params, result = eqn.params, eqn.outvars[0].aval if eqn.outvars else None
+    params = eqn.params
+    shape: Any = getattr(eqn.outvars[0].aval, "shape", None) if eqn.outvars else None
     match eqn.primitive.name:
         case name if name in _IDENTITIES or name == "device_put":
             return [x]
@@ -221,16 +245,18 @@ def _rearrange(eqn: Any, x: np.ndarray, rest: list[Any]) -> Sequence[np.ndarray]
             return [x.transpose(params["permutation"])]
         case "reshape" | "squeeze":
             order = params["dimensions"] if eqn.primitive.name == "reshape" else None
-            return [(x if order is None else x.transpose(order)).reshape(result.shape)]
+            return [(x if order is None else x.transpose(order)).reshape(shape)]
         case "broadcast_in_dim":
-            new = [a for a in range(result.ndim) if a not in params["broadcast_dimensions"]]
-            return [np.broadcast_to(np.expand_dims(x, new), result.shape)]
+            new = tuple(a for a in range(len(shape)) if a not in params["broadcast_dimensions"])
+            return [np.broadcast_to(np.expand_dims(x, new), shape)]
         case "slice":
             strides = params["strides"] or [1] * x.ndim
             return [x[tuple(map(slice, params["start_indices"], params["limit_indices"], strides))]]
         case "dynamic_slice":
-            starts = np.clip(np.array(rest, int), 0, np.subtract(x.shape, result.shape))
-            return [x[tuple(map(slice, starts, starts + result.shape))]]
+            starts = np.clip(np.array(rest, int), 0, np.subtract(x.shape, shape))
+            return [
+                x[tuple(slice(start, start + n) for start, n in zip(starts, shape, strict=True))]
+            ]
         case "split":
             return np.split(x, np.cumsum(params["sizes"])[:-1], params["axis"])
         case "unstack":

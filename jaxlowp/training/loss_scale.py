@@ -175,7 +175,7 @@ def _checked(schedule: _Schedule) -> _Schedule:
         "backoff_factor": ("above 0 and at most 1", lambda v: 0 < v <= 1),
         "growth_interval": ("a whole number from 1", lambda v: 1 <= v < 2**31 and v % 1 == 0),
     }
-    known, settings = {}, []
+    known, settings = {}, list[Any]()
     for name, value in schedule._asdict().items():
         dtype = np.int32 if name == "growth_interval" else np.float32
         if isinstance(value, jax.core.Tracer):

@@ -15,7 +15,7 @@ from jaxlowp.codec.stochastic import check_key, hash_indices
 from jaxlowp.formats import least_positive
 from jaxlowp.quant.array import QuantizedArray, dequantize, is_quantized
 from jaxlowp.quant.blocks import Blocks, spans_matrix
-from jaxlowp.quant.paths import is_float_array
+from jaxlowp.quant.paths import is_float_array, leaves_with_paths
 from jaxlowp.quant.quantize import quantize
 from jaxlowp.quant.scheme import Scheme, SchemeLike, default_rule, get_scheme
 from jaxlowp.training.leaves import (
@@ -67,7 +67,7 @@ def quantize_state(
 
     def store(state: Any, wanted: list[bool], steps: jax.Array) -> QuantizedState:
         step_key = jax.random.fold_in(jax.random.key(0) if key is None else key, steps)
-        leaves, structure = jax.tree.flatten(state, is_leaf=is_quantized)
+        _, leaves, structure = leaves_with_paths(state)
         for i in np.flatnonzero(wanted):
             leaves[i] = _store(leaves[i], jax.random.fold_in(step_key, i), storage)
         return QuantizedState(steps, structure.unflatten(leaves))
@@ -82,11 +82,11 @@ def quantize_state(
         return store(state, wanted, jnp.zeros((), jnp.uint32))
 
     def update(grads: Any, state: QuantizedState, params: Any = None, **extra: Any) -> Any:
-        stored, structure = jax.tree.flatten(state.inner_state, is_leaf=is_quantized)
+        _, stored, structure = leaves_with_paths(state.inner_state)
         old = structure.unflatten([_load(x) if is_quantized(x) else x for x in stored])
         wide_grads, wide_params = retype((grads, params), at_least_float32)
         updates, new = inner.update(wide_grads, old, wide_params, **extra)
-        if jax.tree.structure(updates) == jax.tree.structure(grads):
+        if leaves_with_paths(updates)[2] == leaves_with_paths(grads)[2]:
             updates = jax.tree.map(_narrow, updates, grads)
         return updates, store(
             typed_like(new, old), list(map(is_quantized, stored)), state.steps + 1

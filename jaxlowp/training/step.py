@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxlowp.training.leaves import at_least_float32, dtype_of, is_inexact
 from jaxlowp.training.loss_scale import LossScaleState
@@ -131,9 +130,7 @@ def unless_skipped(opt_state: Any, new: Any, old: Any) -> Any:
     skipped = loss_scale_stats(opt_state).skipped
 
     def choose(new: Any, old: Any) -> Any:
-        if _is_scaler(new) or not isinstance(
-            new, jax.Array | np.ndarray | np.generic | int | float
-        ):
+        if _is_scaler(new) or not (hasattr(new, "dtype") or type(new) in (bool, int, float)):
             return new
         if is_inexact(new) and hasattr(new, "dtype") and hasattr(old, "dtype"):
             old = old.astype(dtype_of(new))

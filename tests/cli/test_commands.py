@@ -17,7 +17,9 @@ def test_demo(tmp_path, capsys):
     assert main(["demo", "--text", str(text), "--steps", "40"]) == 0
     out = capsys.readouterr().out
     assert re.search(r"Steps skipped: [1-9]\d? of 40\nFinal loss scale: \d+", out)
-    rows = {name: (size, loss) for name, size, loss in re.findall(r"(\w+) +([\d,]+) +(\d\.\d+)", out)}
+    rows = {
+        name: (size, loss) for name, size, loss in re.findall(r"(\w+) +([\d,]+) +(\d\.\d+)", out)
+    }
     assert (len(rows), rows["mxfp4"][0]) == (7, "147,712")
     assert all(float(loss) < 1 for _, loss in rows.values())
 

@@ -5,6 +5,7 @@ from gfloat.formats import format_info_p3109
 from gfloat.types import Domain, Signedness
 
 import jaxlowp as lp
+
 import oracle
 from helpers import assert_same, jitted
 
@@ -25,7 +26,9 @@ def check(fmt, info, saturate):
     x = x[(x >= 0) | info.is_signed & (x < 0)]
 
     def run(x, codes):
-        return lp.decode(codes, fmt), [lp.encode(x, fmt, rounding=m, saturate=saturate) for m in MODES]
+        return lp.decode(codes, fmt), [
+            lp.encode(x, fmt, rounding=m, saturate=saturate) for m in MODES
+        ]
 
     decoded, results = jitted(lambda args: run(*args), (x, codes))
     assert_same(decoded, values)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jaxlowp as lp
+
 import oracle
 from helpers import MODES, assert_same, jitted, random_floats
 

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import jaxlowp as lp
+
 from helpers import assert_trees_equal
 
 

@@ -5,6 +5,7 @@ from jax.experimental import pallas as pl
 from jax.export import export
 
 import jaxlowp as lp
+
 import oracle
 from helpers import MODES, assert_same, jitted, random_floats
 

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import jaxlowp as lp
+from jaxlowp.codec import arithmetic
+
 import oracle
 from helpers import assert_same, assert_trees_equal, normal, random_floats
-from jaxlowp.codec import arithmetic
 
 SPECIALS = np.float32([0, -0.0, 1, -3, np.inf, -np.inf, np.nan, 1e-45, 1e-39, 3e38, 2, 2.0**127])
 

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 import jaxlowp as lp
+
 import oracle
 from helpers import assert_same, jitted, normal
 

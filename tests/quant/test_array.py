@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import jaxlowp as lp
+
 from helpers import ASYMMETRIC, PRESETS, assert_same, assert_trees_equal, normal
 
 
@@ -24,7 +25,9 @@ def test_stacked_layers_survive_vmap_and_scan(scheme):
     assert_same(jax.lax.map(lp.dequantize, q), q)
 
 
-@pytest.mark.parametrize("scheme", ["mxfp6_e2m3", "nvfp4", lp.Scheme("int4", (4, 8)), ASYMMETRIC], ids=str)
+@pytest.mark.parametrize(
+    "scheme", ["mxfp6_e2m3", "nvfp4", lp.Scheme("int4", (4, 8)), ASYMMETRIC], ids=str
+)
 @pytest.mark.parametrize("axis", [0, 1])
 def test_indexing_and_transposing(scheme, axis):
     q = lp.quantize(normal(41, 19), scheme, axis=axis)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jaxlowp as lp
+
 import oracle
 from helpers import ASYMMETRIC, MX, PRESETS, assert_same, jitted, normal, round_trip, sqnr
 
@@ -95,7 +96,11 @@ def test_nvfp4_follows_torchaos_order_of_operations():
 
 @pytest.mark.parametrize(
     ("name", "block", "reach", "element"),
-    [("int8", 256, 127, "int8_sym"), ("int4", 128, 7.5, "int4"), ("fp8", 256, 448, "float8_e4m3fn")],
+    [
+        ("int8", 256, 127, "int8_sym"),
+        ("int4", 128, 7.5, "int4"),
+        ("fp8", 256, 448, "float8_e4m3fn"),
+    ],
 )
 def test_float_scales(name, block, reach, element):
     x = normal(32, 256).reshape(32, -1, block)
@@ -129,7 +134,9 @@ def test_extremes_stay_finite(scheme):
         assert np.isfinite(round_trip(x, scheme)).all()
 
 
-@pytest.mark.parametrize("scheme", ["mxfp4:ceil", "mxfp8", "mxint8", "nvfp4", "int8", "int4", "nf4"])
+@pytest.mark.parametrize(
+    "scheme", ["mxfp4:ceil", "mxfp8", "mxint8", "nvfp4", "int8", "int4", "nf4"]
+)
 def test_float16(scheme):
     x = np.resize(np.float16([65504, -65504, 1]), SHAPE)
     y = round_trip(x, scheme)
@@ -140,7 +147,9 @@ def test_float16(scheme):
     assert sqnr(small, round_trip(small, scheme)) > (40 if scheme == "int8" else 15)
 
 
-@pytest.mark.parametrize("scheme", ["mxfp4", "mxfp8_e5m2", "nvfp4", "int4", "nf4", ASYMMETRIC], ids=name_of)
+@pytest.mark.parametrize(
+    "scheme", ["mxfp4", "mxfp8_e5m2", "nvfp4", "int4", "nf4", ASYMMETRIC], ids=name_of
+)
 @pytest.mark.parametrize("bad", [np.nan, -np.inf])
 def test_a_bad_value_spoils_its_own_block_alone(scheme, bad):
     x = normal(*SHAPE)

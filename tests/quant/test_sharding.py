@@ -4,6 +4,7 @@ import pytest
 from jax import NamedSharding, P
 
 import jaxlowp as lp
+
 from helpers import assert_same, assert_trees_equal, collectives, normal, round_trip
 
 

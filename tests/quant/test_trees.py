@@ -10,6 +10,7 @@ import pytest
 from flax import nnx
 
 import jaxlowp as lp
+
 from helpers import assert_same, assert_trees_equal, jitted, normal, round_trip, sqnr
 
 KEY = jax.random.key(0)
@@ -22,7 +23,9 @@ def test_rules():
     assert_trees_equal(tree["mlp"][0]["kernel"], lp.quantize(w, "mxfp4", axis=0))
     assert_trees_equal(tree["mlp"][1], lp.quantize(w, "int8", axis=0))
     back = lp.dequantize_tree(tree)
-    assert_trees_equal([back["embed"], back["ids"], back["mlp"][0]["bias"]], [w, params["ids"], w[0]])
+    assert_trees_equal(
+        [back["embed"], back["ids"], back["mlp"][0]["bias"]], [w, params["ids"], w[0]]
+    )
     assert lp.quantize_tree(tree, {"kernel": "int4"})["mlp"][0]["kernel"].scheme.name == "mxfp4"
     assert lp.quantize_tree({"kernel": w}, "mxfp4", axis=-1)["kernel"].axis == -1
 
@@ -76,11 +79,17 @@ class TestLibraries:
         assert 25 < sqnr(model(self.x), y) < 40
 
     def test_linen(self):
-        model = nn.Dense(32, kernel_init=nn.with_partitioning(nn.initializers.normal(), (None, None)))
+        model = nn.Dense(
+            32, kernel_init=nn.with_partitioning(nn.initializers.normal(), (None, None))
+        )
         params = model.init(KEY, self.x)
         small = lp.quantize_tree(params, {"^params/kernel$": "mxfp8"})
         assert small["params"]["kernel"].value.axis == -2
-        assert 25 < sqnr(model.apply(params, self.x), model.apply(lp.dequantize_tree(small), self.x)) < 40
+        assert (
+            25
+            < sqnr(model.apply(params, self.x), model.apply(lp.dequantize_tree(small), self.x))
+            < 40
+        )
 
     def test_equinox(self):
         model = eqx.nn.MLP(64, 8, 32, 1, key=KEY)

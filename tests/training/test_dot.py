@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 import jaxlowp as lp
+
 from helpers import normal, round_trip
 
 MATMUL = (((1,), (0,)), ((), ()))

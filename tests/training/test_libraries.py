@@ -12,6 +12,7 @@ from flax import nnx
 from flax.training.train_state import TrainState
 
 import jaxlowp as lp
+
 from helpers import assert_trees_equal, normal
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -63,7 +64,9 @@ def linen_step(state, x):
     def loss(params):
         return (state.apply_fn(params, x).astype(jnp.float32) ** 2).mean()
 
-    return state.apply_gradients(grads=lp.scaled_value_and_grad(loss, state.opt_state)(state.params)[1])
+    return state.apply_gradients(
+        grads=lp.scaled_value_and_grad(loss, state.opt_state)(state.params)[1]
+    )
 
 
 def linen_train(batches, state):
@@ -114,10 +117,18 @@ def test_equinox():
 
 def test_flax_layers_take_the_quantized_dot_general():
     x, dot = CLEAN[0], lp.quantized_dot_general("mxfp8")
-    linen, layer = nn.Dense(4, dot_general=dot), nnx.Linear(32, 4, dot_general=dot, rngs=nnx.Rngs(0))
+    linen, layer = (
+        nn.Dense(4, dot_general=dot),
+        nnx.Linear(32, 4, dot_general=dot, rngs=nnx.Rngs(0)),
+    )
     params = linen.init(KEY, x)
-    for y, w in [(linen.apply(params, x), params["params"]["kernel"]), (layer(x), layer.kernel[...])]:
+    for y, w in [
+        (linen.apply(params, x), params["params"]["kernel"]),
+        (layer(x), layer.kernel[...]),
+    ]:
         want = lp.fake_quantize(x, "mxfp8") @ lp.fake_quantize(w, "mxfp8", axis=0)
         np.testing.assert_allclose(y, want, atol=1e-5)
     grads = nnx.grad(lambda m: m(x).sum())(layer)
-    np.testing.assert_allclose(grads["kernel"][:, 0], lp.fake_quantize(x, "mxfp8", axis=0).sum(0), atol=1e-5)
+    np.testing.assert_allclose(
+        grads["kernel"][:, 0], lp.fake_quantize(x, "mxfp8", axis=0).sum(0), atol=1e-5
+    )

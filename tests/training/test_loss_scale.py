@@ -6,6 +6,7 @@ import pytest
 from jax import NamedSharding, P
 
 import jaxlowp as lp
+
 from helpers import assert_same, assert_trees_equal, normal
 
 INF = np.inf
@@ -86,7 +87,10 @@ def test_overflowing_steps_leave_no_trace(name, wraps):
         tx = optax.chain(lp.dynamic_loss_scale(), inner)
     # Equal lengths, so that both runs are one compiled program.
     train = jax.jit(lambda factors: run(tx, params, factors, guard=not wraps)[0][0])
-    got, want = train(np.float32([INF, 1, np.nan, 2, 3, 4])), train(np.float32([1, 2, 3, 4, INF, INF]))
+    got, want = (
+        train(np.float32([INF, 1, np.nan, 2, 3, 4])),
+        train(np.float32([1, 2, 3, 4, INF, INF])),
+    )
     assert_trees_equal(got, want)
 
     plain, state = params, inner.init(params)
@@ -106,7 +110,10 @@ def test_endless_nan_is_never_applied():
 
 def test_known_faults():
     assert feed(lp.dynamic_loss_scale(optax.sgd(0.25), growth_interval=1), [1.0, 1.0]) == 0.5
-    assert feed(lp.dynamic_loss_scale(optax.sgd(lambda step: 0.5**step.astype("f4"))), [INF, 1.0]) == 0
+    assert (
+        feed(lp.dynamic_loss_scale(optax.sgd(lambda step: 0.5 ** step.astype("f4"))), [INF, 1.0])
+        == 0
+    )
     with jax.numpy_dtype_promotion("standard"):
         accumulating = lp.dynamic_loss_scale(optax.MultiSteps(optax.sgd(0.25), 2))
         assert feed(accumulating, [INF, 1.0, 1.0, 1.0, 1.0, 1.0]) == 0.5
@@ -135,7 +142,10 @@ def test_dtypes(dtype, wide):
     tx, params = lp.dynamic_loss_scale(optax.adam(0.1), init_scale=8), jnp.ones(4, dtype)
     (new, state), _ = run(tx, params, [1, INF, 1])
     assert (new.dtype, state.inner_state[0].nu.dtype) == (dtype, wide)
-    assert lp.dynamic_loss_scale().update(params, lp.dynamic_loss_scale().init(params))[0].dtype == wide
+    assert (
+        lp.dynamic_loss_scale().update(params, lp.dynamic_loss_scale().init(params))[0].dtype
+        == wide
+    )
     abstract = tx.init(jax.ShapeDtypeStruct((4,), dtype))
     assert abstract.inner_state[0].nu.dtype == wide
 
@@ -179,7 +189,10 @@ def test_the_scalers_own_settings_can_be_injected():
 def test_vmap_over_models_skips_each_on_its_own():
     tx = lp.dynamic_loss_scale(optax.sgd(0.25))
     (params, state), _ = jax.vmap(lambda f: run(tx, jnp.ones(()), f))(jnp.float32([[1], [INF]]))
-    assert (params.tolist(), lp.loss_scale_stats(state).skipped.tolist()) == ([0.5, 1], [False, True])
+    assert (params.tolist(), lp.loss_scale_stats(state).skipped.tolist()) == (
+        [0.5, 1],
+        [False, True],
+    )
 
 
 @pytest.mark.usefixtures("standard_promotion")
@@ -206,13 +219,19 @@ def test_every_shard_skips_together(make_mesh, inner):
         updates, state = tx.update(grads, tx.init(grads), grads)
         return updates, lp.loss_scale_stats(state).skipped
 
-    step = jax.jit(jax.shard_map(per_shard, mesh=make_mesh(), in_specs=P("d"), out_specs=(P("d"), P())))
+    step = jax.jit(
+        jax.shard_map(per_shard, mesh=make_mesh(), in_specs=P("d"), out_specs=(P("d"), P()))
+    )
     assert jax.tree.map(lambda x: x.tolist(), step(np.float32([1, 2, INF, 4]))) == ([0] * 4, True)
     assert step(np.float32([1, 2, 3, 4]))[0].tolist() == [1, 2, 3, 4]
 
 
 def test_nonfinite_leaves():
-    tree = {"a": [jnp.ones(2), jnp.bfloat16(INF)], "z": complex(0, 1) * jnp.float32(np.nan).astype("c8"), "i": 1}
+    tree = {
+        "a": [jnp.ones(2), jnp.bfloat16(INF)],
+        "z": complex(0, 1) * jnp.float32(np.nan).astype("c8"),
+        "i": 1,
+    }
     assert lp.nonfinite_leaves(tree) == ["a/1", "z"]
     with pytest.raises(TypeError, match="return the tree from jit"):
         jax.jit(lp.nonfinite_leaves)(tree)

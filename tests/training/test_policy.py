@@ -26,7 +26,8 @@ def test_strings_mean_what_they_mean_to_jmp(text):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [("c=int8", "compute_dtype"), ("x=f16", "policy key"), ("c=f16,c=f32", "twice")]
+    ("text", "message"),
+    [("c=int8", "compute_dtype"), ("x=f16", "policy key"), ("c=f16,c=f32", "twice")],
 )
 def test_bad_strings(text, message):
     with pytest.raises(ValueError, match=message):

@@ -5,6 +5,7 @@ import optax
 import pytest
 
 import jaxlowp as lp
+
 from helpers import normal
 
 

@@ -61,6 +61,6 @@ def quantized(spec: QuantizedArray, **readers: Callable[[], np.ndarray]) -> Stor
 
     def read() -> QuantizedArray:
         leaves = {part: get().view(getattr(spec, part).dtype) for part, get in readers.items()}
-        return dataclasses.replace(spec, **leaves)  # type: ignore[arg-type]
+        return dataclasses.replace(spec, **leaves)
 
     return Stored(spec, read)

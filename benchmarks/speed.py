@@ -1,0 +1,222 @@
+"""Speed on the default device, as ratios beside baselines in the same run."""
+
+import argparse
+import functools
+import importlib.util
+import itertools
+import logging
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import optax
+from jax import lax
+
+import jaxlowp as lp
+from jaxlowp._display import Table
+from jaxlowp.analysis.verify import device_name
+from jaxlowp.formats import FORMATS
+from jaxlowp.quant.scheme import PRESETS
+
+from timing import Job, Results, race
+
+KEY = jax.random.key(0)
+
+
+@functools.cache
+def normal(*shape):
+    return jnp.asarray(np.random.default_rng(0).standard_normal(shape, np.float32))
+
+
+def installed(package):
+    found = importlib.util.find_spec(package) is not None
+    if not found:
+        print(f"({package} is not installed, so its figures are left out)")
+    return found
+
+
+def narrow(x):
+    return (x.view(jnp.uint32) >> 24).astype(jnp.uint8)
+
+
+def widen(codes):
+    return (codes.astype(jnp.uint32) << 24).view(jnp.float32)
+
+
+def encoding(x, fmt, **options):
+    return Job(lambda x: lp.encode(x, fmt, **options), x)
+
+
+def quantizing(x, scheme):
+    return Job(lambda x: lp.quantize(x, scheme), x)
+
+
+def codecs(x):
+    results, floor, wide = Results("Codecs"), Job(narrow, x), Job(widen, narrow(x))
+    for dtype, target in [(jnp.float8_e4m3fn, 2.5), (jnp.float4_e2m1fn, 8)]:
+        astype = Job(lambda x, dtype=dtype: x.astype(dtype), x)
+        results.add(f"encode {dtype.__name__}", encoding(x, dtype), "astype", astype, faster=target)
+    for name, fmt in FORMATS.items():
+        if fmt.bits <= 8:
+            results.add(f"encode {name}", encoding(x, fmt), "narrowing", floor, within=1.6)
+    for name, fmt in FORMATS.items():
+        job = Job(lambda codes, fmt=fmt: lp.decode(codes, fmt), lp.encode(x, fmt))
+        results.add(f"decode {name}", job, "widening", wide, within=1.3)
+
+    scale = jnp.float32(0.3)
+    job = Job(lambda x, s: lp.encode(x, "e4m3", scale=s), x, scale)
+    divided = Job(lambda x, s: (x / s).astype(jnp.float8_e4m3fn), x, scale)
+    results.add("encode e4m3 with a scale", job, "divide, astype", divided)
+    job = Job(lambda codes, s: lp.decode(codes, "e4m3", scale=s), narrow(x), scale)
+    results.add("decode e4m3 with a scale", job, "widening", wide, within=1.3)
+
+    draw = functools.partial(lp.encode, fmt="bfloat16", rounding="stochastic")
+    fed = Job(lambda x, key: draw(x, random_bits=jax.random.bits(key, x.shape)), x, KEY)
+    job = Job(lambda x, key: draw(x, key=key), x, KEY)
+    results.add("stochastic bfloat16", job, "jax.random.bits", fed, faster=8)
+    return results.table()
+
+
+def schemes(x):
+    results, wide = Results("Schemes"), Job(widen, narrow(x))
+    if installed("qwix"):
+        import qwix
+
+        for name, target in [("mxfp4", 10), ("mxfp8", 4), ("nvfp4", 8), ("int8", 1), ("int4", 1)]:
+            block = lp.get_scheme(name).block
+            tiles = {} if block == "axis" else {1: block}
+            theirs = functools.partial(
+                qwix.quantize, qtype=name, channelwise_axes=[0], tiled_axes=tiles
+            )
+            results.add(
+                f"quantize {name}", quantizing(x, name), "qwix", Job(theirs, x), faster=target
+            )
+    for name in PRESETS:
+        results.add(f"quantize {name}", quantizing(x, name), "narrowing", Job(narrow, x))
+    for name in PRESETS:
+        job = Job(lp.dequantize, lp.quantize(x, name))
+        results.add(f"dequantize {name}", job, "widening", wide, within=1.3)
+    return results.table()
+
+
+def products(w):
+    results = Results("MXFP4 products")
+    columns, rows = (lp.quantize(w, "mxfp4", axis=axis) for axis in (0, 1))
+    vector, batch = normal(len(w)), normal(512, len(w))
+    for name, product, x, q, target in [
+        ("vector @ q", lambda x, w: x @ w, vector, columns, {"faster": 5}),
+        ("q @ vector", lambda x, w: w @ x, vector, rows, {"faster": 5}),
+        ("vector @ q.T", lambda x, w: x @ w.T, vector, rows, {}),
+        ("batch of 512 @ q", lambda x, w: x @ w, batch, columns, {"within": 1.2}),
+    ]:
+        dense = Job(lambda x, q, product=product: product(x, lp.dequantize(q)), x, q)
+        timing = results.add(name, Job(product, x, q), "dequantize, dot", dense, **target)
+        results.rows[-1][0] += f" (temporaries {timing.temporary_bytes / w.nbytes:.0%} of float32)"
+    return results.table()
+
+
+def growth(x):
+    rows = []
+    large = jnp.tile(x, (10, 1))
+    for scheme in ("mxfp4", "nvfp4", "int8"):
+        a, b = race(quantizing(x, scheme), quantizing(large, scheme), rounds=7)
+        sizes = [t.temporary_bytes + lp.quantize(v, scheme).nbytes for t, v in ((a, x), (b, large))]
+        rows.append(
+            [f"quantize {scheme}", f"{b.seconds / a.seconds:.1f}×", f"{sizes[1] / sizes[0]:.1f}×"]
+        )
+
+    compiles = []
+    handler = logging.Handler()
+    handler.emit = lambda record: compiles.append(record.getMessage().startswith("Compiling"))
+    logger, leaves = logging.getLogger("jax"), [normal(64 + i % 7, 96) for i in range(300)]
+    handlers, logger.handlers, logger.propagate = logger.handlers, [handler], False
+    with jax.log_compiles():
+        lp.quantize_tree(leaves, "mxfp4")
+    logger.handlers = handlers
+    print(f"quantize_tree on 300 leaves of 7 shapes: {sum(compiles)} compilations")
+    return Table("A tensor ten times as large", ["work", "time", "memory"], rows)
+
+
+def scaler(x):
+    def step(tx):
+        def apply(carry, grads):
+            updates, state = tx.update(grads, carry[1], carry[0])
+            return optax.apply_updates(carry[0], updates), state
+
+        grads = x[: len(x) // 2]
+        return Job(apply, (grads + 1, tx.init(grads)), grads, carries=True)
+
+    results, adamw = Results("An AdamW step on half as many parameters, donated"), optax.adamw(1e-3)
+    flat, guarded = optax.chain(lp.dynamic_loss_scale(), adamw), optax.apply_if_finite(adamw, 9)
+    results.add("flat scaler", step(flat), "AdamW", step(adamw), within=1.5)
+    wrapping = step(lp.dynamic_loss_scale(adamw))
+    results.add("wrapping scaler", wrapping, "apply_if_finite", step(guarded), within=1)
+    results.add("MXFP8 state", step(lp.quantize_state(adamw, "mxfp8")), "AdamW", step(adamw))
+    return results.table()
+
+
+def bandwidth(x):
+    """Counts each input and output once, so a second pass over the input lowers the share."""
+    copy, rows = Job(lambda x: lax.bitcast_convert_type(x, jnp.int32) + 1, x), []
+    pairs = [(n, lp.encode, functools.partial(lp.decode, fmt=n)) for n in FORMATS]
+    for name, pack, unpack in pairs + [(n, lp.quantize, lp.dequantize) for n in PRESETS]:
+        small = pack(x, name)
+        jobs = Job(lambda x, f=pack, name=name: f(x, name), x), Job(unpack, small)
+        base, *timings = race(copy, *jobs, rounds=7)
+        rate = 2 * x.nbytes / base.seconds
+        shares = [f"{(x.nbytes + small.nbytes) / t.seconds / rate:.0%}" for t in timings]
+        rows.append([f"{pack.__name__} {name}", *shares, f"{rate / 1e9:.1f}"])
+    columns = ["work", "there", "back", "copy GB/s"]
+    return Table("Share of the copy bandwidth (the target on a GPU is 80%)", columns, rows)
+
+
+def peers(x):
+    """The others run eagerly on the host's CPU."""
+    results, host = Results("Other libraries"), np.asarray(x)
+
+    def add(work, job, name, fn):
+        results.add(work, job, name, Job(fn, on_host=True), rounds=3)
+
+    for dtype in (ml_dtypes.float8_e4m3fn, ml_dtypes.float4_e2m1fn):
+        add(
+            f"encode {dtype.__name__}",
+            encoding(x, dtype),
+            "ml_dtypes",
+            lambda d=dtype: host.astype(d),
+        )
+    if installed("torch"):
+        import torch
+
+        tensor = torch.tensor(host)
+        add(
+            "encode float8_e4m3fn",
+            encoding(x, "e4m3"),
+            "PyTorch",
+            lambda: tensor.to(torch.float8_e4m3fn),
+        )
+        if installed("torchao"):
+            from torchao.prototype.mx_formats.mx_tensor import to_mx
+            from torchao.prototype.mx_formats.nvfp4_tensor import nvfp4_quantize
+
+            for name, fn in {
+                "mxfp4": lambda: to_mx(tensor, torch.float4_e2m1fn_x2, 32),
+                "mxfp8": lambda: to_mx(tensor, torch.float8_e4m3fn, 32),
+                "nvfp4": lambda: nvfp4_quantize(tensor, 16, tensor.abs().max() / 2688),
+            }.items():
+                add(f"quantize {name}", quantizing(x, name), "torchao", fn)
+    return results.table()
+
+
+SECTIONS = {f.__name__: f for f in (codecs, schemes, products, growth, scaler, bandwidth, peers)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; default: all")
+    parser.add_argument("--size", type=int, default=4096, help="the side of the matrix")
+    args = parser.parse_args()
+    for name in itertools.filterfalse(SECTIONS.get, args.sections):
+        parser.error(f"there is no section {name!r}")
+    print(f"{device_name()}, {args.size} × {args.size} float32\n")
+    for name in args.sections or SECTIONS:
+        print(SECTIONS[name](normal(args.size, args.size)), end="\n\n", flush=True)

@@ -1,0 +1,98 @@
+import json
+import os
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import jaxlowp as lp
+from jaxlowp.cli import main
+
+from helpers import normal, sqnr
+
+NAMES = ["embed_tokens", "l.0.q_proj", "l.0.k_proj", "l.0.[red]x\x1b", "l.0.norm", "lm_head"]
+
+
+@pytest.fixture
+def model(tmp_path):
+    weights = {f"{name}.weight": normal(8, 192, seed=i) * (i + 1) for i, name in enumerate(NAMES)}
+    weights = {name: w.astype(ml_dtypes.bfloat16) for name, w in weights.items()}
+    lp.save_pretrained(folder := tmp_path / "modèle", weights, {"dtype": "bfloat16"})
+    (folder / "tokenizer_config.json").write_text("{}")
+    return folder
+
+
+def run(capsys, *words):
+    return main([str(word) for word in words]), *capsys.readouterr()
+
+
+@pytest.mark.parametrize(("scheme", "bits"), [("nvfp4", 4.5 + 1 / 48), ("int4", 4.25)])
+def test_quantize_then_inspect(tmp_path, model, capsys, scheme, bits):
+    out = tmp_path / "out"
+    _, text, _ = run(
+        capsys, "quantize", model, "--scheme", scheme, "-o", out, "--skip", "red", "--json"
+    )
+    result, before, after = json.loads(text), lp.load_pretrained(model), lp.load_pretrained(out)
+    assert [row["name"] for row in result["tensors"]] == ["l.0.k_proj.weight", "l.0.q_proj.weight"]
+    for row in result["tensors"]:
+        assert row["sqnr_db"] == pytest.approx(
+            sqnr(before[row["name"]], after[row["name"]]), abs=1e-3
+        )
+    assert all((before[name] == after[name]).all() for name in result["kept"])
+    assert after["l.0.k_proj.weight"].tensor_scale == after["l.0.q_proj.weight"].tensor_scale
+    assert sorted(os.listdir(out)) == ["config.json", "model.safetensors", "tokenizer_config.json"]
+
+    listing = json.loads(run(capsys, "inspect", out, "--json")[1])
+    assert listing["total"]["bytes"] == result["bytes_after"]
+    assert {t["bits_per_value"] for t in listing["tensors"] if t["scheme"]} == {bits}
+    assert (
+        "already quantized"
+        in run(capsys, "quantize", out, "--scheme", "fp8", "-o", tmp_path / "x")[2]
+    )
+
+
+def test_tables_print_names_as_text(tmp_path, model, capsys):
+    for words in (
+        ["inspect"],
+        ["compare", "--schemes", "int8"],
+        ["quantize", "--scheme", "int8", "-o", tmp_path / "o"],
+    ):
+        status, out, _ = run(capsys, words[0], model / "model.safetensors", *words[1:])
+        assert (status, "[red]x\\x1b.weight" in out) == (0, True)
+
+
+def test_nothing_is_overwritten_unasked(tmp_path, model, capsys):
+    (link := tmp_path / "link").symlink_to(model)
+    command, out = ["quantize", model, "--scheme", "int8", "-o"], tmp_path / "out"
+    assert "holds the input" in run(capsys, *command, link, "--force")[2]
+    assert run(capsys, *command, out)[0] == 0
+    assert "--force" in run(capsys, *command, out)[2]
+    assert run(capsys, *command, out, "--force")[0] == 0
+
+
+def test_a_damaged_file_is_one_line_and_writes_nothing(tmp_path, model, capsys):
+    file = model / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-1])
+    status, _, err = run(capsys, "quantize", model, "--scheme", "int8", "-o", tmp_path / "out")
+    assert (status, err.count("\n"), os.listdir(tmp_path)) == (2, 1, ["modèle"])
+    assert "model.safetensors: The file is truncated" in err
+
+
+def test_inspect_reads_no_data(tmp_path, capsys, monkeypatch):
+    lp.save(
+        path := tmp_path / "w.safetensors", {"w": [lp.quantize(normal(2, 32), "mxfp4")], "n": 1}
+    )
+    monkeypatch.delattr(np, "fromfile")
+    assert run(capsys, "inspect", path)[1].splitlines()[3].split()[:5] == [
+        "w/0",
+        "[2,",
+        "32]",
+        "mxfp4",
+        "4.25",
+    ]
+
+
+def test_compare_agrees_with_the_function(model, capsys):
+    result = json.loads(run(capsys, "compare", model, "--schemes", "int8,mxfp4", "--json")[1])
+    report = lp.compare(lp.load_pretrained(model), ["int8", "mxfp4"], skip="embed|norm|head")
+    assert result["totals"] == [pytest.approx(row) for row in report.totals]
