@@ -1,12 +1,13 @@
 """Codes of table formats (NF4), by comparisons and selects: TPU kernels have no gather."""
 
+import functools
 import itertools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlowp.codec.number import Number, as_int, constant, from_float32, pick, significand
+from jaxlowp.codec.number import Number, as_int, constant, float_of, from_float32, pick, significand
 from jaxlowp.codec.rounding import Rounding, clamp, round_shift
 from jaxlowp.formats import TableFormat
 
@@ -24,10 +25,19 @@ def encode(n: Number, fmt: TableFormat, how: Rounding) -> jax.Array:
     size = round_shift(bits, shift, n.negative, "odd")
     value = pick(n.negative & ~n.is_nan, -size, size)
     entries = [int(v * 2**_POINT) for v in fmt.values]
-    code = jnp.zeros_like(value)
-    for index, (low, high) in enumerate(itertools.pairwise(entries)):
-        code += as_int(value >= _threshold(index, low, high, how))
-    return code
+    thresholds = [_threshold(i, *pair, how) for i, pair in enumerate(itertools.pairwise(entries))]
+    # A binary search, which finds the code's bits from the top.
+    found: list[jax.Array] = []
+    for bit in reversed(range(fmt.bits)):
+        found.append(value >= _look_up(thresholds[(1 << bit) - 1 :: 2 << bit], found))
+    return functools.reduce(lambda code, is_set: 2 * code + as_int(is_set), found, jnp.int32(0))
+
+
+def _look_up(table: list, index_bits: list[jax.Array]) -> jax.Array:
+    """The entry of an int32 table at the index whose bits, from the top, are given."""
+    for is_set in reversed(index_bits):
+        table = [pick(is_set, b, a) for a, b in zip(table[::2], table[1::2], strict=True)]
+    return table[0]
 
 
 def _threshold(index: int, low: int, high: int, how: Rounding) -> jax.Array | int:
@@ -49,10 +59,6 @@ def _threshold(index: int, low: int, high: int, how: Rounding) -> jax.Array | in
 
 
 def decode(code: jax.Array, fmt: TableFormat) -> Number:
-    choices: list = [np.float32(value) for value in fmt.values]
-    for bit in range(fmt.bits):
-        is_set = code & 1 << bit != 0
-        choices = [
-            jnp.where(is_set, b, a) for a, b in zip(choices[::2], choices[1::2], strict=True)
-        ]
-    return from_float32(choices[0])
+    bits = [code & 1 << bit != 0 for bit in reversed(range(fmt.bits))]
+    table = np.array(fmt.values, np.float32).view(np.int32).tolist()
+    return from_float32(float_of(_look_up(table, bits)))

@@ -1,11 +1,9 @@
 """GPTQ for a whole model, from the inputs that its weights meet on sample batches."""
 
 import functools
-import math
-import os
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,30 +13,14 @@ from jaxlowp._checks import blame
 from jaxlowp._display import progress_bar
 from jaxlowp.quant import gptq
 from jaxlowp.quant.array import QuantizedArray, is_quantized
-from jaxlowp.quant.blocks import spans_matrix
-from jaxlowp.quant.paths import Choice, Rules, match, named_leaves
+from jaxlowp.quant.blocks import check_axis, spans_matrix
+from jaxlowp.quant.paths import Rules, match, named_leaves
 from jaxlowp.quant.quantize import quantize
-from jaxlowp.quant.tracing import Product, Program
+from jaxlowp.quant.tracing import Program, Run
+from jaxlowp.quant.uses import Arrangement, Use, find_uses
 
-
-class Use(NamedTuple):
-    """A product that contracts a whole axis of a weight.
-
-    Attributes:
-        product: Where it happens.
-        axis: The weight's contracted axis, from the end.
-        columns: For each independent matrix product in it, the weight's lines along that axis.
-        orders: The transposes that make the weight's operand and the other `(products, K, rest)`.
-    """
-
-    product: Product
-    axis: int
-    columns: np.ndarray
-    orders: tuple[tuple[int, ...], tuple[int, ...]]
-
-    @property
-    def keys(self) -> list[tuple[int, bytes]]:
-        return [(self.product.leaf, columns.tobytes()) for columns in self.columns]
+# How much of the error in its inputs a weight makes up for. All of it overfits the samples.
+_CORRECTION = 0.5
 
 
 def quantize_calibrated(
@@ -75,181 +57,120 @@ def quantize_calibrated(
     choices = {i: c for i, c in enumerate(match(rules, names, leaves, None)) if c is not None}
     if not (batches := list(batches)):
         raise ValueError("batches is empty, and calibration needs at least one.")
-    uses, start_runs = _trace(fn, leaves, structure, batches, choices)
-
-    axes = {use.product.leaf: use.axis for use in uses}
-    results = list(leaves)
+    axes = {}
     for i, choice in choices.items():
         with blame(names[i]):
-            results[i] = quantize(
-                leaves[i], choice.scheme, axis=axes.get(i, choice.axis_for(names[i]))
-            )
-    if lost := [names[i] for i in choices if i not in axes]:
+            axes[i] = check_axis(choice.axis_for(names[i]), leaves[i].shape, choice.scheme)
+    followed = {
+        i: None if choice.axis is None else axes[i]
+        for i, choice in choices.items()
+        if not spans_matrix(choice.scheme)
+    }
+    uses, runs = _trace(fn, leaves, structure, batches, followed)
+    found = {use.product.leaf: use.axis for use in uses}
+    if lost := [names[i] for i in choices if i not in found]:
         warnings.warn(
             f"Rounded to nearest: {', '.join(lost)}. Calibration needs blocks along one axis, and "
             "a matrix product that contracts it with only casts and rearrangements on the way.",
             stacklevel=2,
         )
-
-    exact, quantized = start_runs(), start_runs()
-    weights = {i: _Weight(leaves[i], results[i]) for i in axes}
-    last_use = {key: n for n, use in enumerate(uses) for key in use.keys}
-    last_of_leaf = {use.product.leaf: n for n, use in enumerate(uses)}
-    sums: dict[tuple[int, bytes], jax.Array] = {}
+    weights = {
+        i: _Weight(leaves[i], quantize(leaves[i], choice.scheme, axis=found.get(i, axes[i])))
+        for i, choice in choices.items()
+    }
     with progress_bar("Calibrating", len(uses), progress) as advance:
-        for n, use in enumerate(uses):
-            leaf = use.product.leaf
-            for run, noisy_run in zip(exact, quantized, strict=True):
-                moments = _moments(
-                    next(run),
-                    next(noisy_run),
-                    use.orders[1],
-                    len(use.columns),
-                    leaves[leaf].shape[use.axis],
-                )
-                for key, moment in zip(use.keys, moments, strict=True):
-                    sums[key] = sums[key] + moment if key in sums else moment
-            # A shared weight stays in floats until all its inputs are known.
-            values = {
-                key: weights[leaf].improve(columns, sums.pop(key))
-                for key, columns in dict(zip(use.keys, use.columns, strict=True)).items()
-                if last_use[key] == n
-            }
-            operand = (
-                _operand([values[key] for key in use.keys], use)
-                if len(values) == len(set(use.keys))
-                else None
-            )
-            for run, noisy_run in zip(exact, quantized, strict=True):
-                run.send(None)
-                noisy_run.send(None if os.environ.get("NOSEQ") else operand)
-            if last_of_leaf[leaf] == n:
-                results[leaf] = weights.pop(leaf).result()
-            advance()
-    return structure.unflatten(results)
+        _calibrate(weights, uses, runs, advance)
+    return structure.unflatten([weights[i].q if i in weights else x for i, x in enumerate(leaves)])
 
 
 def _trace(
-    fn: Callable, leaves: list[Any], structure: Any, batches: list[Any], choices: dict[int, Choice]
-) -> tuple[list[Use], Callable[[], list[Any]]]:
-    """The uses of the chosen weights, and a function that starts a run on each batch."""
-    followed = [
-        i for i, choice in choices.items() if leaves[i].size and not spans_matrix(choice.scheme)
-    ]
-    is_traced = [isinstance(x, jax.Array | np.ndarray) or is_quantized(x) for x in leaves]
-    # Only followed weights have to be numbered arguments; the rest travel with the batch.
-    weights = [jnp.asarray(x) if i in followed else np.int32(0) for i, x in enumerate(leaves)]
-    others = jax.tree.map(
-        jnp.asarray, {i: x for i, x in enumerate(leaves) if is_traced[i] and i not in followed}
-    )
-    runners, starts, all_uses = {}, [], []
+    fn: Callable, leaves: list[Any], structure: Any, batches: list[Any], axes: dict[int, int | None]
+) -> tuple[list[Use], list[tuple[Run, Run]]]:
+    """The uses of the leaves in `axes`, and two runs for each batch."""
+    arrays = {
+        i: jax.tree.map(jnp.asarray, x)
+        for i, x in enumerate(leaves)
+        if isinstance(x, jax.Array | np.ndarray) or is_quantized(x)
+    }
+    weights = {i: arrays.pop(i) for i in axes}
+    shapes = {i: w.shape for i, w in weights.items()}
+    given = {i: axis for i, axis in axes.items() if axis is not None}
+
+    def call(weights: dict[int, Any], rest: Any) -> None:
+        traced = weights | rest[0]
+        fn(structure.unflatten([traced.get(i, x) for i, x in enumerate(leaves)]), rest[1])
+
+    plans, uses, runs = {}, None, []
     for batch in batches:
-        flat, layout = jax.tree.flatten((others, batch))
-        arguments = weights + flat
-        signature = layout, tuple(map(jax.typeof, flat))
-
-        def flat_fn(*args: Any, layout: Any = layout) -> Any:
-            given, batch = layout.unflatten(args[len(leaves) :])
-            new = [args[i] if i in followed else given.get(i, x) for i, x in enumerate(leaves)]
-            fn(structure.unflatten(new), batch)
-
-        if signature not in runners:
-            program = Program(flat_fn, arguments, followed)
-            all_uses.append(uses := _uses(program.products, leaves, choices))
-            if [use.keys for use in uses] != [use.keys for use in all_uses[0]]:
+        flat, layout = jax.tree.flatten(batch)
+        if (signature := (layout, *map(jax.typeof, flat))) not in plans:
+            program = Program(call, weights, (arrays, batch))
+            own = find_uses(program.products, shapes, given)
+            uses = own if uses is None else uses
+            if [use.groups for use in own] != [use.groups for use in uses]:
                 raise ValueError("fn must use its weights in the same order on every batch.")
-            runners[signature] = program.runner([use.product for use in uses])
-        starts.append(functools.partial(runners[signature], arguments))
-    return all_uses[0], lambda: [start() for start in starts]
+            plans[signature] = program.plan([use.product for use in own])
+        plan, arguments = plans[signature], (weights, (arrays, batch))
+        runs.append((Run(plan, arguments), Run(plan, arguments)))
+    return uses or [], runs
 
 
-def _uses(products: list[Product], leaves: list[Any], choices: dict[int, Choice]) -> list[Use]:
-    """A weight's axis is its rule's, or else that of its first product. Others are ignored."""
-    axes = {i: c.axis % leaves[i].ndim for i, c in choices.items() if c.axis is not None}
-    uses = []
-    for product in products:
-        shape = leaves[product.leaf].shape
-        for axis in [axes[product.leaf]] if product.leaf in axes else range(len(shape))[::-1]:
-            if (use := _use(product, shape, axis)) is not None:
-                axes[product.leaf] = axis
-                uses.append(use)
-                break
-    return uses
+def _calibrate(
+    weights: dict[int, "_Weight"], uses: list[Use], runs: list[tuple[Run, Run]], advance: Callable
+) -> None:
+    """Of each pair of runs, the first keeps the float weights and the second gets the new ones."""
+    last_of_group = {group: n for n, use in enumerate(uses) for group in use.groups}
+    last_of_leaf = {use.product.leaf: n for n, use in enumerate(uses)}
+    sums: dict[tuple[int, bytes], jax.Array] = {}
+    for n, use in enumerate(uses):
+        weight, groups = weights[use.product.leaf], use.groups
+        for exact, noisy in runs:
+            moments = _moments(exact.advance(), noisy.advance(), use.inputs)
+            for group, moment in zip(groups, moments, strict=True):
+                sums[group] = sums[group] + moment if group in sums else moment
+        # A shared weight stays in floats until all its inputs are known.
+        values = {
+            group: weight.improve(columns, sums.pop(group))
+            for group, columns in dict(zip(groups, use.columns, strict=True)).items()
+            if last_of_group[group] == n
+        }
+        if set(values) == set(groups):
+            operand = use.weight.undo([values[g] for g in groups], use.product.coordinates[0].shape)
+            for _, noisy in runs:
+                noisy.replace_weight(operand)
+        if last_of_leaf[use.product.leaf] == n:
+            weight.finish()
+        advance()
 
 
-def _use(product: Product, shape: tuple[int, ...], axis: int) -> Use | None:
-    """The product as a use of the weight along `axis`, if that is what it contracts."""
-    (summed, batch), side = product.dimensions, product.side
-    along = product.coordinates[axis]
-    if not along.size:
-        return None
-    # Contracted dimensions that belong to other axes, such as heads, count as separate products.
-    inner = [n for n, d in enumerate(summed[side]) if along.shape[d] == 1 or _stride(along, d)]
-    inner.sort(key=lambda n: -_stride(along, summed[side][n]))
-    outer = [n for n in range(len(summed[side])) if n not in inner]
-    orders = [(*batch[s], *(summed[s][n] for n in outer + inner)) for s in (side, 1 - side)]
-    count = math.prod(along.shape[d] for d in orders[0][: len(orders[0]) - len(inner)])
-    if math.prod(along.shape[summed[side][n]] for n in inner) != shape[axis] or shape[axis] == 1:
-        return None
-
-    grids = [_arrange(x, orders[0], count, shape[axis]) for x in product.coordinates]
-    if (grids.pop(axis) != np.arange(shape[axis])[:, None]).any():
-        return None
-    if any((grid != grid[:, :1]).any() for grid in grids):
-        return None
-    columns = np.ravel_multi_index([grid[:, 0] for grid in grids], np.delete(shape, axis))
-    return Use(product, axis - len(shape), columns, (orders[0], orders[1]))
-
-
-def _stride(x: np.ndarray, dimension: int) -> int:
-    """How much the coordinates grow with the first step along a dimension."""
-    second = tuple(min(int(d == dimension), n - 1) for d, n in enumerate(x.shape))
-    return int(x[second] - x[(0,) * x.ndim])
-
-
-def _full_order(first: tuple[int, ...], ndim: int) -> tuple[int, ...]:
-    return (*first, *(d for d in range(ndim) if d not in first))
-
-
-def _arrange(x: Any, first: tuple[int, ...], count: int, size: int) -> Any:
-    return x.transpose(_full_order(first, x.ndim)).reshape(count, size, x.size // (count * size))
-
-
-def _operand(matrices: list[jax.Array], use: Use) -> jax.Array:
-    """Undoes `_arrange` for the weight's operand."""
-    shape = use.product.coordinates[0].shape
-    order = _full_order(use.orders[0], len(shape))
-    return jnp.stack(matrices).reshape([shape[d] for d in order]).transpose(np.argsort(order))
-
-
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def _moments(exact: Any, noisy: Any, order: tuple[int, ...], count: int, size: int) -> list[Any]:
+@functools.partial(jax.jit, static_argnums=2)
+def _moments(exact: jax.Array, noisy: jax.Array, arrangement: Arrangement) -> list[jax.Array]:
     """The Gram matrix of the quantized model's inputs, and their product with their own error."""
-    exact, noisy = (_arrange(x.astype(jnp.float32), order, count, size) for x in (exact, noisy))
+    exact, noisy = (arrangement.apply(x.astype(jnp.float32)) for x in (exact, noisy))
     return list(jnp.stack([gptq.dot(noisy, x.mT) for x in (noisy, exact - noisy)], 1))
 
 
 @jax.jit
 def _target(w: jax.Array, moments: jax.Array) -> jax.Array:
-    """The weights that best give the float model's outputs from the quantized model's inputs."""
+    """Moves weights toward those that best give the float outputs from the quantized inputs."""
     hessian, mean = gptq.damped(moments[0])
     factor = jax.scipy.linalg.cho_factor(hessian)
     shift = jax.scipy.linalg.cho_solve(factor, gptq.dot(moments[1] / mean, w))
-    return w + float(os.environ.get("ALPHA", 1)) * jnp.where(jnp.isfinite(shift).all(0), shift, 0)
+    return w + _CORRECTION * jnp.where(jnp.isfinite(shift).all(0), shift, 0)
 
 
 class _Weight:
-    """A weight whose lines along its axis are improved a group at a time."""
+    """A weight that starts rounded to nearest, and whose lines improve a group at a time."""
 
-    def __init__(self, w: Any, nearest: QuantizedArray) -> None:
-        self.w, self.nearest = w, nearest
+    def __init__(self, w: Any, q: QuantizedArray) -> None:
+        self.w, self.q = w, q
 
     @functools.cached_property
     def columns(self) -> gptq.Columns:
-        return jax.tree.map(np.array, gptq.to_columns(self.nearest))
+        return jax.tree.map(np.array, gptq.to_columns(self.q))
 
     def improve(self, ids: np.ndarray, moments: jax.Array) -> jax.Array:
-        q = self.nearest
+        q = self.q
         lines = np.unravel_index(ids, np.delete(q.shape, q.axis))
         w = np.moveaxis(np.asarray(self.w), q.axis, -1)[lines].T.astype(np.float32)
         nearest = jax.tree.map(lambda leaf: leaf[:, ids], self.columns)
@@ -258,5 +179,6 @@ class _Weight:
             whole[:, ids] = part
         return values
 
-    def result(self) -> QuantizedArray:
-        return gptq.from_columns(self.columns, self.nearest)
+    def finish(self) -> None:
+        self.q = gptq.from_columns(self.columns, self.q)
+        del self.columns

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import os
 from typing import Any, NamedTuple
 
 import jax
@@ -22,7 +21,7 @@ from jaxlowp.quant.scales import Scaling, choose_scales, measure, with_zero_poin
 from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme
 from jaxlowp.quant.search import neighbour, search_offsets
 
-_DAMPING = float(os.environ.get("DAMP", 0.01))
+_DAMPING = 0.01
 _RUN = 32  # rows rounded between two matrix products, where the scheme's blocks do not say
 dot = functools.partial(jnp.matmul, precision="highest")
 
@@ -143,12 +142,8 @@ def _order(hessian: jax.Array, run: int, keep_runs: bool) -> tuple[jax.Array, ja
     """Rows from the largest input down, with each run kept together if it shares a scale."""
     size = jnp.diagonal(hessian).reshape(-1, run)
     runs = jnp.argsort(-size.max(1))
-    if not keep_runs or os.environ.get("NOORDER"):
-        return (
-            (jnp.arange(size.size), jnp.arange(len(size)))
-            if keep_runs
-            else (jnp.argsort(-size.ravel()), runs)
-        )
+    if not keep_runs:
+        return jnp.argsort(-size.ravel()), runs
     return (runs[:, None] * run + jnp.argsort(-size[runs], axis=1)).ravel(), runs
 
 
@@ -167,7 +162,7 @@ def _feed_back(
     root = jnp.linalg.cholesky(hessian[order[::-1]][:, order[::-1]])[::-1, ::-1].T
     outer = None if nearest.tensor_scale is None else nearest.tensor_scale[:1]
 
-    def search(target: jax.Array, weights: jax.Array) -> Scaling:
+    def search(target: jax.Array, root: jax.Array) -> Scaling:
         n = from_float32(target)
         extent = measure(n, (0,), scheme)
         default = choose_scales(extent, outer, scheme)
@@ -177,17 +172,12 @@ def _feed_back(
 
         def error(scales: jax.Array) -> jax.Array:
             scaling = complete(scales)
+            if len(target) <= _RUN:  # short enough to try the feedback itself under each scale
+                values = _round_run(target, root, scaling, scheme, dtype)[1]
+                return jnp.square(dot(root, (target - values) / unit)).sum(0)
             values = decoder(scaling, scheme, dtype)(encoder(scaling, scheme, dtype)(n, NEAREST))
-            if os.environ.get("FULL"):
-                return jnp.square(
-                    dot(
-                        weights,
-                        (target - _round_run(target, weights, scaling, scheme, dtype)[1]) / unit,
-                    )
-                ).sum(0)
-            return dot(
-                jnp.diagonal(weights) ** 2, jnp.square((target - values.astype(jnp.float32)) / unit)
-            )
+            errors = (target - values.astype(jnp.float32)) / unit
+            return dot(jnp.square(jnp.diagonal(root)), jnp.square(errors))
 
         offsets = np.r_[0, search_offsets(scheme)].astype(np.int32)
         errors = lax.map(lambda offset: error(neighbour(default, offset, scheme)), offsets)

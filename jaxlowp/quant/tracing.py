@@ -3,9 +3,10 @@
 This is the only module that reads jaxprs.
 """
 
+import collections
 import functools
 import itertools
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -47,7 +48,7 @@ class Product(NamedTuple):
     Attributes:
         step: Its place in the program.
         side: Which operand the weight is.
-        leaf: The weight's place among the function's arguments.
+        leaf: The weight's key.
         coordinates: For each axis of the weight, where along it each element of the operand lies.
         dimensions: The product's dimension numbers.
     """
@@ -60,19 +61,20 @@ class Product(NamedTuple):
 
 
 class Program:
-    """A function as a flat list of steps. Calls and scans that a weight enters are unrolled."""
+    """`fn(weights, rest)` as a flat list of steps, with the calls that weights enter unrolled."""
 
-    def __init__(self, fn: Callable, arguments: Sequence[Any], weights: Sequence[int]) -> None:
+    def __init__(self, fn: Callable, weights: dict[int, jax.Array], rest: Any) -> None:
         self.steps: list[Step] = []
         self.products: list[Product] = []
-        self._numbers = itertools.count(len(arguments))
+        count = len(jax.tree.leaves((weights, rest)))
+        self._numbers = itertools.count(count)
         self._constants: dict[int, Any] = {}
         self._appliers: dict[int, Callable] = {}
         # For each value that only rearranges a weight: which weight, and its coordinates.
-        self._views = {i: (i, _coordinates(arguments[i].shape)) for i in weights}
-        self._traced = jax.make_jaxpr(fn)(*arguments)
-        self._inline(self._traced, range(len(arguments)))
-        self._views.clear()
+        self._views = {
+            n: (i, _coordinates(weights[i].shape)) for n, i in enumerate(sorted(weights))
+        }
+        self._inline(jax.make_jaxpr(fn)(weights, rest), range(count))
 
     def _constant(self, value: Any) -> int:
         self._constants[number := next(self._numbers)] = value
@@ -160,38 +162,61 @@ class Program:
             self._views[layer] = leaf, [x[i] for x in coordinates]
         return layer
 
-    def runner(self, stops: Sequence[Product]) -> Callable[[Sequence[Any]], Generator]:
-        """Makes generators that run only what the products in `stops` need.
-
-        At each product one yields the other operand, and is sent a new weight operand or None.
-        """
-        ends = [stop.step for stop in stops]
+    def plan(self, stops: Sequence[Product]) -> "Plan":
+        """Cuts the program at each of the products, and drops what none of them needs."""
+        jit = functools.cache(lambda *code: jax.jit(functools.partial(_execute, *code)))
         live: set[int] = set()
         segments = []
-        for stop, start in zip(stops[::-1], [0, *ends][-2::-1], strict=True):
-            after = live = live | {self.steps[stop.step].inputs[1 - stop.side]}
-            needed = []
-            for step in self.steps[start : stop.step][::-1]:
-                if live & set(step.outputs):
+        starts = [0, *(stop.step for stop in stops)]
+        for stop, start in reversed(list(zip(stops, starts, strict=False))):
+            operands = self.steps[stop.step].inputs
+            weight, other = operands[stop.side], operands[1 - stop.side]
+            kept = live = live | {other}
+            steps: list[Step] = []
+            for step in reversed(self.steps[start : stop.step]):
+                if not live.isdisjoint(step.outputs):
                     live = live - set(step.outputs) | set(step.inputs)
-                    needed.append(step)
-            segments.append((stop, after, *_compile(needed[::-1], after)))
+                    steps.insert(0, step)
+            segments.append(Segment(*_compile(steps, kept, jit), kept, weight, other))
+        return Plan(segments[::-1], self._constants)
 
-        def run(arguments: Sequence[Any]) -> Generator:
-            values = dict(enumerate(arguments))
-            for stop, after, fn, inputs, outputs in segments[::-1]:
-                results = fn(*(values[i] if i in values else self._constants[i] for i in inputs))
-                values = {i: x for i, x in values.items() if i in after}
-                values.update(zip(outputs, results, strict=True))
-                weight, other = (
-                    self.steps[stop.step].inputs[s] for s in (stop.side, 1 - stop.side)
-                )
-                new = yield values[other] if other in values else self._constants[other]
-                if new is not None and weight in values:
-                    values[weight] = new.astype(values[weight].dtype)
-                yield
 
-        return run
+class Segment(NamedTuple):
+    """The steps up to a product, the values that stay live after them, and its two operands."""
+
+    fn: Callable
+    inputs: list[int]
+    outputs: list[int]
+    kept: set[int]
+    weight: int
+    other: int
+
+
+class Plan(NamedTuple):
+    segments: list[Segment]
+    constants: dict[int, Any]
+
+
+class Run:
+    """One execution of a plan, which pauses before each product."""
+
+    def __init__(self, plan: Plan, arguments: Any) -> None:
+        self._segments = iter(plan.segments)
+        self._values = collections.ChainMap(
+            dict(enumerate(jax.tree.leaves(arguments))), plan.constants
+        )
+
+    def advance(self) -> jax.Array:
+        """Runs up to the next product, and returns the operand that is not the weight."""
+        self._at = at = next(self._segments)
+        own = self._values.maps[0]
+        own.update(zip(at.outputs, at.fn(*(self._values[i] for i in at.inputs)), strict=True))
+        self._values.maps[0] = {i: x for i, x in own.items() if i in at.kept}
+        return self._values[at.other]
+
+    def replace_weight(self, operand: jax.Array) -> None:
+        if (weight := self._at.weight) in self._at.kept:
+            self._values[weight] = operand.astype(self._values[weight].dtype)
 
 
 def _bind(eqn: Any, *inputs: Any) -> Sequence[Any]:
@@ -209,17 +234,16 @@ def _stack(*parts: jax.Array) -> list[jax.Array]:
     return [jnp.stack(parts)]
 
 
-def _compile(steps: list[Step], wanted: set[int]) -> tuple[Callable, list[int], list[int]]:
-    """Jits steps. Values are renumbered, so that the layers of a scan share one compilation."""
-    made = [i for step in steps for i in step.outputs]
-    inputs = list(dict.fromkeys(i for step in steps for i in step.inputs if i not in set(made)))
-    outputs = [i for i in made if i in wanted]
-    local = {number: place for place, number in enumerate(inputs + made)}
+def _compile(steps: list[Step], kept: set[int], jit: Callable) -> tuple[Callable, list, list]:
+    """Renumbers the values, so that the layers of a scan share one compilation."""
+    made = dict.fromkeys(i for step in steps for i in step.outputs)
+    inputs = list(dict.fromkeys(i for step in steps for i in step.inputs if i not in made))
+    outputs = [i for i in made if i in kept]
+    local = {number: place for place, number in enumerate([*inputs, *made])}
     code = tuple((step.apply, tuple(local[i] for i in step.inputs)) for step in steps)
-    return functools.partial(_execute, code, tuple(local[i] for i in outputs)), inputs, outputs
+    return jit(code, tuple(local[i] for i in outputs)), inputs, outputs
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
 def _execute(code: tuple, outputs: tuple[int, ...], *inputs: Any) -> list[Any]:
     values = list(inputs)
     for apply, operands in code:
