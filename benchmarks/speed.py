@@ -119,6 +119,8 @@ def products(w):
 def growth(x):
     rows = []
     large = jnp.tile(x, (10, 1))
+    a, b = race(Job(narrow, x), Job(narrow, large), rounds=7)
+    rows.append(["narrowing (the baseline)", f"{b.seconds / a.seconds:.1f}×", ""])
     for scheme in ("mxfp4", "nvfp4", "int8"):
         a, b = race(quantizing(x, scheme), quantizing(large, scheme), rounds=7)
         sizes = [t.temporary_bytes + lp.quantize(v, scheme).nbytes for t, v in ((a, x), (b, large))]

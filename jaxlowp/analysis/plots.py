@@ -41,8 +41,8 @@ def format_values(*formats: FormatLike, ax: Any = None) -> Any:
                 ax.vlines(values[part], row - 0.3, row + 0.3, color, lw=0.8, label=label * new)
     ax.set_xscale("log", base=2)
     ax.set_yticks(range(len(chosen)), [fmt.name for fmt in chosen])
-    ax.set(xlabel="value", ylim=(len(chosen) - 0.5, -0.5), title="Representable values")
-    ax.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+    ax.set(xlabel="value", ylim=(len(chosen) - 0.5, -1), title="Representable values")
+    ax.legend(frameon=False, loc="upper right", fontsize="small", ncols=2)
     return ax
 
 
@@ -77,9 +77,7 @@ def gradient_range(
         label = f"{'unscaled' if factor == 1 else f'× {factor:g}'}: {lost:.1%} lost"
         shares = np.histogram(scaled, edges)[0] * 100 / len(sizes)
         ax.stairs(shares, edges, fill=True, alpha=0.7, label=label)
-    ax.axvspan(
-        edges[0], least / 2, color="C3", alpha=0.12, lw=0, label="rounds to zero or overflows"
-    )
+    ax.axvspan(edges[0], least / 2, color="C3", alpha=0.12, lw=0, label="out of range")
     ax.axvspan(fmt.max, edges[-1], color="C3", alpha=0.12, lw=0)
     if isinstance(fmt, FloatFormat) and fmt.smallest_normal > least:
         ax.axvspan(least / 2, fmt.smallest_normal, color="0.5", alpha=0.12, lw=0, label="subnormal")
@@ -87,7 +85,7 @@ def gradient_range(
     ax.set(xlabel="magnitude", ylabel="% of gradients", xlim=edges[[0, -1]])
     ax.set_title(f"Gradients and the range of {fmt.name}")
     ax.set_ylim(0, ax.get_ylim()[1] * 1.35)
-    ax.legend(frameon=False, ncols=2, loc="upper center")
+    ax.legend(ncols=2, loc="upper center", fontsize="small", framealpha=1)
     return ax
 
 
@@ -132,16 +130,16 @@ def error_against_bits(report: Report, *, ax: Any = None) -> Any:
     )
     ax = _axes(ax)
     ax.scatter([row["bits_per_value"] for row in rows], [row["sqnr_db"] for row in rows], zorder=3)
-    ax.margins(0.15)
+    ax.margins(0.1)
+    ax.set_xlim(right=ax.get_xlim()[1] + np.ptp(ax.get_xlim()) / 4)  # room for the labels
     width, height = np.ptp(ax.get_xlim()), np.ptp(ax.get_ylim())
     # Labels of close points are stacked, with a line to each.
     last_x = last_y = -np.inf
     for row in rows:
         x, y = row["bits_per_value"], row["sqnr_db"]
-        if abs(x - last_x) < width / 6:
-            last_x, last_y = max(x, last_x), max(y, last_y + height / 15)
-        else:
-            last_x, last_y = x, y
+        near = [r["bits_per_value"] for r in rows if abs(r["bits_per_value"] - x) < width / 8]
+        last_y = max(y, last_y + height / 15) if abs(max(near) - last_x) < width / 8 else y
+        last_x = max(near)
         line = {"arrowstyle": "-", "color": "0.7", "relpos": (0, 0.5)}
         ax.annotate(
             row["scheme"], (x, y), (last_x + width / 20, last_y), va="center", arrowprops=line

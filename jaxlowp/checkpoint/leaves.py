@@ -12,7 +12,7 @@ from jaxlowp._checks import whole_number
 from jaxlowp.checkpoint.reading import DTYPES, Stored, expect
 from jaxlowp.codec.inputs import is_float
 from jaxlowp.formats import FORMATS, FloatFormat
-from jaxlowp.quant.array import QuantizedArray, abstract
+from jaxlowp.quant.array import QuantizedArray, abstract, validate
 from jaxlowp.quant.scheme import Scheme
 
 PARTS = "data", "scales", "tensor_scale", "zero_points"
@@ -34,6 +34,11 @@ def is_key(x: Any) -> bool:
 def describe(leaf: Any) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The leaf's description, and its tensors by the part that each plays."""
     if isinstance(leaf, QuantizedArray):
+        if (
+            validate(leaf).tensor_scale is not None
+            and np.shape(leaf.tensor_scale) != leaf.shape[:-2]
+        ):
+            raise ValueError("Cannot save a tensor scale for each row; quantize whole matrices.")
         parts = {part: np.asarray(x) for part in PARTS if (x := getattr(leaf, part)) is not None}
         scheme = {name: _format_to_json(value) for name, value in vars(leaf.scheme).items()}
         entry = {"scheme": scheme, "shape": leaf.shape, "axis": leaf.axis, "dtype": leaf.dtype.name}

@@ -13,6 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from jaxlowp._checks import blame
+from jaxlowp.codec.inputs import can_compute_in
 
 MAX_JSON_BYTES = 100_000_000  # the safetensors library's limit for a header
 DTYPES = {
@@ -49,7 +50,7 @@ def to_device(x: Any) -> Any:
     """Makes JAX arrays of NumPy's, except for those that JAX would narrow or cannot hold."""
 
     def convert(leaf: Any) -> Any:
-        if not isinstance(leaf, np.ndarray) or leaf.dtype.name.startswith("float6"):
+        if not isinstance(leaf, np.ndarray) or not can_compute_in(leaf.dtype):
             return leaf
         return (
             jnp.asarray(leaf) if jax.dtypes.canonicalize_dtype(leaf.dtype) == leaf.dtype else leaf

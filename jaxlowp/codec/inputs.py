@@ -48,7 +48,7 @@ def is_float(dtype: Any) -> bool:
 
 def can_compute_in(dtype: np.dtype) -> bool:
     """Whether JAX has arrays of this dtype that work. It names FP6, but XLA cannot run it."""
-    return hasattr(jnp, dtype.name) and not dtype.name.startswith("float6")
+    return hasattr(jnp, dtype.name) and not dtype.name.startswith("float6_")
 
 
 def real_array(x: Any, what: str = "x") -> Any:

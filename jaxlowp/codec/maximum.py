@@ -3,6 +3,7 @@
 import math
 
 import jax
+import numpy as np
 from jax import lax
 
 from jaxlowp.codec.fusion import once
@@ -28,7 +29,12 @@ def largest(magnitude: jax.Array, axes: tuple[int, ...], least: int, sharded: bo
         axis = max(axes, key=stretch)
         lanes = 8 if stretch(axis) > 32 else 1  # a vector's worth of neighbours
         x = split_axis(split_axis(x, axis, lanes), axis, stretch(axis) // lanes).max(axis + 1)
-        return plain(merge_axis(once(x), axis, x.shape[axis] * lanes))
+        x = merge_axis(once(x), axis, x.shape[axis] * lanes)
+        if not sharded and axis < x.ndim - 1:
+            # Older XLA would fuse two reductions into one scalar loop, but never fuses a window.
+            window = [n if a == axis else 1 for a, n in enumerate(x.shape)]
+            x = lax.reduce_window(x, np.int32(least), lax.max, window, window, "VALID")
+        return plain(x)
 
     # Without `once`, XLA merges this reduction with later ones and runs several times slower.
     if max(map(stretch, axes), default=1) < 4:

@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxlowp._checks import whole_number
 from jaxlowp.codec.codes import code_dtype
-from jaxlowp.codec.fusion import once
+from jaxlowp.codec.fusion import hidden_one, once_on_cpu
 from jaxlowp.codec.inputs import integer_array
 
 
@@ -106,10 +106,13 @@ def _regroup(x: jax.Array, old: int, new: int, size: int, axis: int) -> jax.Arra
     if new < old and span <= 32:
         # XLA fuses a broadcast into whatever reads it, but writes a stack to memory.
         word = lax.expand_dims(part(0, span), [axis + 1])
-        if span == 24 and axis == x.ndim - 1:
-            word = once(word)  # loads three bytes apart stop vectorization
         shape = [span // new if a == axis + 1 else 1 for a in range(word.ndim)]
-        parts = word >> new * lax.broadcasted_iota(word.dtype, shape, axis + 1)
+        step: Any = new
+        if axis == x.ndim - 1:
+            # Vectorization stops if this loop joins the bytes, or a scan hoists the shifts.
+            word = once_on_cpu(word) if span > 8 else word
+            step = new * hidden_one(word)
+        parts = word >> step * lax.broadcasted_iota(word.dtype, shape, axis + 1)
     else:
         parts = jnp.stack([part(start, new) for start in range(0, span, new)], axis + 1)
     return merge_axis((parts & (1 << new) - 1).astype(code_dtype(new)), axis, size)
@@ -128,7 +131,7 @@ def _fields(groups: jax.Array, axis: int, bits: int) -> list[jax.Array]:
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def pack_axis(codes: jax.Array, bits: int, axis: int) -> jax.Array:
     if 8 % bits and axis % codes.ndim == codes.ndim - 1:
-        codes = once(codes)  # or each is computed for every byte it touches
+        codes = once_on_cpu(codes)  # or each is computed for every byte it touches
     return _regroup(codes, bits, 8, packed_size(codes.shape[axis], bits), axis)
 
 

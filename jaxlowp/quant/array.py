@@ -188,18 +188,20 @@ def dequantize(q: QuantizedArray, dtype: Any = None) -> jax.Array:
     """
     if not isinstance(q, QuantizedArray):
         raise TypeError(f"q must be a QuantizedArray, not {type(q).__name__}; see dequantize_tree.")
-    return _dequantize(q, float_dtype(q.dtype if dtype is None else dtype))
+    return decode_all(q, float_dtype(q.dtype if dtype is None else dtype))
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _dequantize(q: QuantizedArray, dtype: np.dtype) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def decode_all(q: QuantizedArray, dtype: np.dtype, subnormals: bool = True) -> jax.Array:
     blocks = Blocks(q.shape, q.scheme, q.axis)
-    return blocks.merge(decoder(scaling_of(q), q.scheme, dtype)(blocks.split(q.codes)))
+    return blocks.merge(decoder(scaling_of(q), q.scheme, dtype, subnormals)(blocks.split(q.codes)))
 
 
 def scaling_of(q: QuantizedArray) -> Scaling:
     """The scales and zero points, shaped to broadcast against the codes in split form."""
-    blocks = Blocks(q.shape, q.scheme, q.axis)
+    blocks = Blocks(
+        validate(q).shape, q.scheme, q.axis
+    )  # vmap can stack rows that tiles would span
     tensor_scale = None if q.tensor_scale is None else blocks.per_block(q.tensor_scale)
     return jax.tree.map(blocks.expand, Scaling(q.scales, tensor_scale, q.zero_points))
 
@@ -277,6 +279,9 @@ def _transpose(q: QuantizedArray, order: tuple[int, ...]) -> QuantizedArray:
         lambda leaf: jnp.transpose(leaf, order), (q.data, q.scales, q.zero_points)
     )
     axis = order.index(q.axis % q.ndim) - q.ndim
-    return dataclasses.replace(
+    result = dataclasses.replace(
         q, data=data, scales=scales, zero_points=zero_points, scheme=scheme, axis=axis
     )
+    if q.ndim == 2 and isinstance(data, jax.core.Tracer):
+        vars(result)["_transpose_of"] = q  # a hint, with which `x @ q.T` never moves the bytes
+    return result

@@ -121,8 +121,13 @@ def _integers(codes: jax.Array, fmt: IntFormat) -> jax.Array:
     return integers.values(as_int(codes), fmt)
 
 
-def decoder(scaling: Scaling, scheme: Scheme, dtype: np.dtype) -> Callable[[jax.Array], jax.Array]:
-    """Multiplies elements by their scales in float32, and rounds to `dtype`."""
+def decoder(
+    scaling: Scaling, scheme: Scheme, dtype: np.dtype, subnormals: bool = True
+) -> Callable[[jax.Array], jax.Array]:
+    """Multiplies elements by their scales in float32, and rounds to `dtype`.
+
+    Without `subnormals`, the backend may flush subnormal MX scales and results, which is faster.
+    """
     fmt = scheme.element
 
     def values(codes: jax.Array) -> Number:
@@ -132,7 +137,7 @@ def decoder(scaling: Scaling, scheme: Scheme, dtype: np.dtype) -> Callable[[jax.
         offset = _integers(codes, fmt) - _integers(scaling.zero_points, fmt)
         return from_float32(offset.astype(jnp.float32))
 
-    if scheme.scale_format == E8M0:
+    if scheme.scale_format == E8M0 and subnormals:
         return lambda codes: to_dtype(_shift_up(values(codes), scaling.scales, scheme), dtype)
     scale = once(to_float32(block_scale(scaling, scheme)))
     return lambda codes: to_dtype(from_float32(to_float32(values(codes)) * scale), dtype)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxlowp.codec.inputs import real_array
-from jaxlowp.quant.array import dequantize, is_quantized
+from jaxlowp.quant.array import decode_all, dequantize, is_quantized
 from jaxlowp.quant.blocks import Blocks
 from jaxlowp.quant.indexing import Window
 
@@ -37,6 +37,10 @@ def matmul(x: Any, q: Any, *, precision: Any = None) -> jax.Array:
         raise ValueError(f"Cannot multiply shapes {x.shape} and {q.shape}.")
     if is_quantized(x) and is_quantized(q):
         x, q = (dequantize(x), q) if x.size < q.size else (x, dequantize(q))
+    if (original := getattr(q, "_transpose_of", None)) is not None:
+        return (
+            _matmul(original, x.mT, precision).mT if x.ndim > 1 else _matmul(original, x, precision)
+        )
     return _matmul(x, q, precision)
 
 
@@ -47,7 +51,11 @@ def _matmul(a: Any, b: Any, precision: Any) -> jax.Array:
         wide = jnp.promote_types(dtype, jnp.float32)
 
     def multiply(a: Any, b: Any, operands: Any) -> jax.Array:
-        a, b = (dequantize(lax.stop_gradient(v)) if is_quantized(v) else v for v in (a, b))
+        # The product would flush subnormals anyway.
+        a, b = (
+            decode_all(lax.stop_gradient(v), v.dtype, False) if is_quantized(v) else v
+            for v in (a, b)
+        )
         a, b = a.astype(operands), b.astype(operands)
         return jnp.matmul(a, b, precision=precision, preferred_element_type=wide)
 

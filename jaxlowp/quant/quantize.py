@@ -1,9 +1,11 @@
 """Quantization of one array."""
 
 import functools
+import numbers
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxlowp.codec.inputs import Input, Words, accept, is_float, read
@@ -41,7 +43,8 @@ def quantize(
         key: A JAX random key, for stochastic rounding.
         random_bits: Instead of a key, a uniform uint8, uint16 or uint32 for each element.
         tensor_scale: For a two-level scheme, a positive scale to use instead of the one that
-            `x` would get: one number, or one for each trailing matrix.
+            `x` would get: one number, or one for each trailing matrix. Under an array's entry that
+            is not positive, the matrix decodes as NaN.
 
     Example:
         >>> lp.quantize(jnp.ones((64, 8), jnp.bfloat16), "mxfp6_e2m3", axis=0)
@@ -54,6 +57,8 @@ def quantize(
     if not is_float(x.dtype):
         raise TypeError(f"x must hold floats, not {x.dtype}.")
     axis = check_axis(axis, x.shape, scheme)
+    if isinstance(tensor_scale, numbers.Real) and not 0 < float(tensor_scale) < np.inf:
+        raise ValueError(f"tensor_scale must be positive and finite, not {tensor_scale}.")
     if tensor_scale is not None:
         tensor_scale = as_tensor_scale(tensor_scale, x.shape, scheme)
     return _quantize(x, tensor_scale, key, random_bits, scheme, axis, mode)
@@ -73,7 +78,9 @@ def _quantize(
     how = rounding_for(like, mode, key, bits)
     if how.random is not None and how.random.ndim:
         how = how._replace(random=blocks.split(how.random))
-    if scheme.tensor_scale and tensor_scale is None:
+    if tensor_scale is not None:
+        tensor_scale = jnp.where(tensor_scale >= 2.0**-126, tensor_scale, np.nan)
+    elif scheme.tensor_scale:
         tensor_scale = _own_tensor_scale(n, blocks, scheme)
     outer = None if tensor_scale is None else blocks.expand(blocks.per_block(tensor_scale))
     scaling = fit(n, measure(n, blocks.inner, scheme), blocks.inner, outer, scheme, dtype, how)

@@ -136,7 +136,8 @@ def _unscale(scale: jax.Array, grad: Any, param: Any) -> Any:
         return grad
     wide = at_least_float32(dtype_of(grad))
     dtype = dtype_of(param) if is_inexact(param) else wide
-    return (jnp.asarray(grad).astype(wide) / scale.astype(wide)).astype(dtype)
+    # XLA fuses a product into the optimizer's loops, but writes a quotient to memory.
+    return (jnp.asarray(grad).astype(wide) * (1 / scale.astype(wide))).astype(dtype)
 
 
 def _zeros(like: Any) -> Any:
@@ -168,8 +169,8 @@ def _advance(state: LossScaleState, finite: jax.Array, schedule: _Schedule) -> L
 
 def _checked(schedule: _Schedule) -> _Schedule:
     """Converts the settings. Those that `optax.inject_hyperparams` traces cannot be checked."""
-    tiny, huge = 2.0**-126, float(np.finfo(np.float32).max)
-    scale = "positive and finite in float32", lambda v: tiny <= v <= huge
+    tiny, huge = 2.0**-126, 2.0**126  # so that the reciprocal is normal too
+    scale = "from 2**-126 to 2**126", lambda v: tiny <= v <= huge
     demands: dict[str, Any] = {
         "growth_factor": ("finite and at least 1", lambda v: 1 <= v <= huge),
         "backoff_factor": ("above 0 and at most 1", lambda v: 0 < v <= 1),

@@ -69,3 +69,14 @@ def test_donation():
     q = lp.quantize(normal(8, 64), "nvfp4")
     want = np.asarray(q)
     assert_same(jax.jit(lambda q: q, donate_argnums=0)(q), want)
+
+
+def test_rows_stacked_under_scales_that_span_rows_are_refused(tmp_path):
+    tiled, two_level = (
+        jax.vmap(lambda row, name=name: lp.quantize(row, name))(normal(4, 8))
+        for name in ("fp8_block", "nvfp4")
+    )
+    with pytest.raises(ValueError, match="scales has shape"):
+        lp.dequantize(tiled)
+    with pytest.raises(ValueError, match="tensor scale for each row"):
+        lp.save(tmp_path / "q", two_level)

@@ -38,6 +38,7 @@ def test_equals_the_dense_product(scheme, axis, shape):
         assert_close(x @ q, x @ w)
     x = normal(shape[-1], 3)
     assert_close(q @ x, w @ x)
+    assert_close(jax.jit(lambda x, q: x @ q.mT)(x.T, q), x.T @ w.mT)
 
 
 def test_small_and_one_dimensional_operands():

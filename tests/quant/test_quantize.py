@@ -189,6 +189,18 @@ def test_a_given_tensor_scale_is_kept():
     q = lp.quantize(x, "nvfp4", tensor_scale=0.01)
     assert q.tensor_scale == np.float32(0.01)
     assert sqnr(x, q) > 20
+    assert np.isnan(round_trip(x, "nvfp4", tensor_scale=np.array(-0.01))).all()
+    with pytest.raises(ValueError, match="positive"):
+        lp.quantize(x, "nvfp4", tensor_scale=0)
+
+
+@pytest.mark.parametrize("name", ["mxfp4", "int8"])
+def test_float64(x64, name):
+    x = normal(4, 32)
+    y = round_trip(jax.numpy.asarray(x, "float64"), name)
+    assert y.dtype == np.float64
+    assert_same(y, round_trip(x, name))
+    assert lp.decode(1, "bf16", dtype="float64").item() == 2.0**-133
 
 
 @pytest.mark.parametrize("name", ["mxfp4", "nvfp4", "int4", "nf4"])
