@@ -4,7 +4,9 @@ import argparse
 import functools
 import importlib.util
 import itertools
+import json
 import logging
+import pathlib
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +21,7 @@ from jaxlowp.analysis.verify import device_name
 from jaxlowp.formats import FORMATS
 from jaxlowp.quant.scheme import PRESETS
 
-from timing import Job, Results, race
+from timing import SECONDS, Job, Results, race
 
 KEY = jax.random.key(0)
 
@@ -216,9 +218,18 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; default: all")
     parser.add_argument("--size", type=int, default=4096, help="the side of the matrix")
+    parser.add_argument("--save", type=pathlib.Path, help="write the times to a JSON file")
+    parser.add_argument("--against", type=pathlib.Path, help="compare with a saved run")
     args = parser.parse_args()
     for name in itertools.filterfalse(SECTIONS.get, args.sections):
         parser.error(f"there is no section {name!r}")
     print(f"{device_name()}, {args.size} × {args.size} float32\n")
     for name in args.sections or SECTIONS:
         print(SECTIONS[name](normal(args.size, args.size)), end="\n\n", flush=True)
+    if args.save:
+        args.save.write_text(json.dumps(SECONDS))
+    if args.against:
+        saved = json.loads(args.against.read_text())
+        ratios = sorted((SECONDS[work] / saved[work], work) for work in SECONDS.keys() & saved)
+        rows = [[work, f"{ratio:.2f}×"] for ratio, work in ratios[:-6:-1]]
+        print(Table(f"The slowest beside {args.against}", ["work", "time"], rows))

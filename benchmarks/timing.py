@@ -8,6 +8,7 @@ import jax
 from jaxlowp._display import Table
 
 ROUNDS = 15
+SECONDS = {}  # the time of each piece of work so far
 
 
 class Timing(NamedTuple):
@@ -53,6 +54,7 @@ class Results:
 
     def add(self, work, job, baseline_name, baseline, *, faster=None, within=None, rounds=ROUNDS):
         ours, theirs = race(job, baseline, rounds=rounds)
+        SECONDS[work] = ours.seconds
         ratio = ours.seconds / theirs.seconds
         as_speed = faster is not None or (within is None and ratio < 1)
         result = f"{1 / ratio:.2f}× as fast" if as_speed else f"{ratio:.2f}× the time"

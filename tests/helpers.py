@@ -52,9 +52,10 @@ def sqnr(x, y):
     return 10 * np.log10((x**2).sum() / ((x - y) ** 2).sum())
 
 
-def collectives(fn, *args):
-    text = jax.jit(fn).lower(*args).compile().as_text()
-    return {name for name in COLLECTIVES if name in text}
+def run_sharded(fn, *args):
+    """The result, and the collectives that were needed for it."""
+    compiled = jax.jit(fn).lower(*args).compile()
+    return compiled(*args), {name for name in COLLECTIVES if name in compiled.as_text()}
 
 
 def read_header(path):

@@ -73,8 +73,7 @@ def test_every_public_name_is_accounted_for():
 @pytest.mark.parametrize("name", CALLS)
 def test_lowering(name):
     fn = jax.jit(lambda x: jax.tree.leaves(CALLS[name](x)))
-    for platform in ("tpu", "cuda"):
-        module = export(fn, platforms=[platform])(jax.ShapeDtypeStruct((512, 512), np.float32))
-        text = re.sub(r"dense<[^>]*> : tensor<[\dx]*i64>", "", module.mlir_module())  # attributes
-        assert "callback" not in re.sub(r"loc\(.*", "", text)
-        assert not re.findall(r"tensor<(?:\d+x)*(?:f64|u?i64|u?i[24]|f[46]E\w+)>", text)
+    module = export(fn, platforms=["tpu", "cuda"])(jax.ShapeDtypeStruct((512, 512), np.float32))
+    text = re.sub(r"dense<[^>]*> : tensor<[\dx]*i64>", "", module.mlir_module())  # attributes
+    assert "callback" not in re.sub(r"loc\(.*", "", text)
+    assert not re.findall(r"tensor<(?:\d+x)*(?:f64|u?i64|u?i[24]|f[46]E\w+)>", text)

@@ -12,6 +12,8 @@ import numpy as np
 from jaxlowp._checks import blame
 from jaxlowp.checkpoint import export
 from jaxlowp.checkpoint.folder import COMPANIONS, folder_of, read_config
+from jaxlowp.checkpoint.layouts.compressed_tensors import MICROSCALED
+from jaxlowp.checkpoint.layouts.compressed_tensors_writer import EMBEDDINGS, layout_of, usable_block
 from jaxlowp.checkpoint.reading import Stored
 from jaxlowp.checkpoint.writing import replacing_files
 from jaxlowp.quant.array import is_quantized
@@ -20,7 +22,7 @@ from jaxlowp.quant.quantize import quantize
 from jaxlowp.quant.scheme import Scheme, get_scheme
 
 # Embeddings, norms, the output head and the routers of experts are small or sensitive.
-_KEPT = f"{export.EMBEDDINGS}|" + r"norm[^.]*\.weight$|(^|\.)(lm_head|output|router|gate)\.weight$"
+_KEPT = f"{EMBEDDINGS}|" + r"norm[^.]*\.weight$|(^|\.)(lm_head|output|router|gate)\.weight$"
 # Engines fuse these siblings into one product, with one tensor scale.
 _FUSED = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
 
@@ -37,11 +39,11 @@ def select(weights: dict[str, Stored], skip: Sequence[str]) -> list[str]:
 
 def plan(weights: dict[str, Stored], scheme: Scheme, skip: Sequence[str]) -> dict[str, Scheme]:
     """The scheme of each weight that the layout can hold, in the form that it holds exactly."""
-    microscaled = export.layout_of(scheme) in export.MICROSCALED
+    microscaled = layout_of(scheme) in MICROSCALED
     schemes = {}
     for name in select(weights, skip):
         spec = weights[name].spec
-        block = export.usable_block(scheme, spec.shape[-1])
+        block = usable_block(scheme, spec.shape[-1])
         if name.endswith(".weight") and spec.ndim == 2 and block:
             options = {"tensor_scale": "divide"} if scheme.tensor_scale else {}
             if not microscaled and spec.dtype.itemsize == 2:

@@ -1,7 +1,6 @@
-"""Writes the compressed-tensors layout, a shard at a time."""
+"""Writes a Hugging Face checkpoint, a shard at a time."""
 
 import json
-import math
 import os
 import pathlib
 import re
@@ -12,18 +11,12 @@ import numpy as np
 
 from jaxlowp._checks import blame
 from jaxlowp.checkpoint.folder import CONFIG, INDEX, SINGLE
-from jaxlowp.checkpoint.layouts.common import FLOAT_SCALES
-from jaxlowp.checkpoint.layouts.compressed_tensors import MICROSCALED, packs_zero_points, to_words
+from jaxlowp.checkpoint.layouts.compressed_tensors_writer import encode_weight, quantization_config
 from jaxlowp.checkpoint.reading import DTYPES
 from jaxlowp.checkpoint.writing import replacing_files, write_file
-from jaxlowp.formats import IntFormat, get_format
-from jaxlowp.quant.array import QuantizedArray, is_quantized
-from jaxlowp.quant.scheme import Scheme
+from jaxlowp.quant.array import is_quantized
 
 SHARD_BYTES = 500_000_000
-EMBEDDINGS = r"embed|(^|\.)(wte|wpe|shared|relative_attention_bias)\."
-_LEAST_GROUP = 16
-_SCALE_DTYPES = {DTYPES[code].name: DTYPES[code] for code in FLOAT_SCALES}
 
 
 def save_pretrained(folder: str | os.PathLike, weights: Mapping[str, Any], config: Mapping) -> None:
@@ -69,7 +62,7 @@ def write_model(folder: pathlib.Path, weights: Iterable[tuple[str, Any]], config
     for name, weight in weights:
         with blame(name):
             if is_quantized(weight):
-                group, tensors = _encode(name, weight)
+                group, tensors = encode_weight(name, weight)
                 groups.setdefault(json.dumps(group), []).append(name.removesuffix(".weight"))
             else:
                 tensors = {name: np.asarray(weight)}
@@ -97,117 +90,10 @@ def write_model(folder: pathlib.Path, weights: Iterable[tuple[str, Any]], config
         _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": places})
     config = {key: value for key, value in config.items() if key != "quantization_config"}
     if groups:
-        config["quantization_config"] = _quantization_config(groups, plain)
+        config["quantization_config"] = quantization_config(groups, plain)
     _write_json(folder / CONFIG, config)
 
 
 def _write_json(path: pathlib.Path, value: Any) -> None:
     with blame(path.name):
         path.write_text(json.dumps(value, indent=2) + "\n")
-
-
-def _quantization_config(groups: dict[str, list[str]], plain: list[str]) -> dict[str, Any]:
-    modules = [module for names in groups.values() for module in names]
-    by_class = len(groups) == 1 and not any(re.search(EMBEDDINGS, f"{m}.") for m in modules)
-    listed = [json.loads(g) | {"targets": ["Linear"] if by_class else m} for g, m in groups.items()]
-    formats = {group["format"] for group in listed}
-    return {
-        "quant_method": "compressed-tensors",
-        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
-        "quantization_status": "compressed",
-        "config_groups": {f"group_{i}": group for i, group in enumerate(listed)},
-        "ignore": sorted(set(plain) - set(modules)),
-    }
-
-
-def layout_of(scheme: Scheme) -> str:
-    """The layout's name for the way it stores a scheme."""
-    parts = scheme.element, scheme.block, scheme.scale_format, bool(scheme.tensor_scale)
-    for name, known in MICROSCALED.items():
-        if parts == (known.element, known.block, known.scale_format, bool(known.tensor_scale)):
-            return name
-    if _scale_dtype(scheme) is not None and not scheme.tensor_scale:
-        if isinstance(scheme.element, IntFormat) and (scheme.element.min < 0 or scheme.zero_point):
-            return "pack-quantized"
-        if scheme.element == get_format("e4m3"):
-            return "float-quantized"
-    raise ValueError(
-        f"compressed-tensors cannot hold {scheme.name}. "
-        "It holds nvfp4, mxfp4, mxfp8, fp8, fp8_block, int8 and int4."
-    )
-
-
-def _scale_dtype(scheme: Scheme) -> Any:
-    return _SCALE_DTYPES.get(getattr(scheme.scale_format, "name", "float32"))
-
-
-def usable_block(scheme: Scheme, width: int) -> Any:
-    """The layout's groups divide a row. Gives the nearest block that does, or None."""
-    if not isinstance(scheme.block, int) or width % scheme.block == 0:
-        return scheme.block
-    if layout_of(scheme) in MICROSCALED:
-        return None
-    if width < scheme.block:
-        return "axis"
-    return size if (size := math.gcd(width, scheme.block)) >= _LEAST_GROUP else None
-
-
-def _encode(name: str, q: QuantizedArray) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """The weight's config group, without targets, and its tensors."""
-    scheme, bits, layout = q.scheme, q.scheme.element.bits, layout_of(q.scheme)
-    if not name.endswith(".weight") or q.ndim != 2 or q.axis != -1:
-        raise ValueError(
-            "A quantized weight must be a matrix named <module>.weight, blocked along axis -1, "
-            f"but this is {q}."
-        )
-    if (block := usable_block(scheme, q.shape[1])) is None:
-        raise ValueError(f"Blocks of {scheme.block} do not divide rows of {q.shape[1]}.")
-    per_block = [None if x is None else np.asarray(x) for x in (q.scales, q.zero_points)]
-    if isinstance(block, int) and isinstance(scheme.block, int) and block != scheme.block:
-        columns = np.arange(0, q.shape[1], block) // scheme.block  # smaller groups repeat a scale
-        per_block = [None if x is None else x[:, columns] for x in per_block]
-    scales, zero_points = per_block
-    assert scales is not None
-
-    args = {"num_bits": bits, "type": "float", "symmetric": not scheme.zero_point, "dynamic": False}
-    if isinstance(block, str):
-        args["strategy"] = "channel" if block == "axis" else "tensor"
-        scales = scales if block == "axis" else scales.reshape(1)
-    elif isinstance(block, tuple):
-        args |= {"strategy": "block", "block_structure": block}
-    else:
-        args |= {
-            "strategy": "tensor_group" if scheme.tensor_scale else "group",
-            "group_size": block,
-        }
-
-    if layout in MICROSCALED:
-        scales = scales.view(DTYPES["F8_E4M3" if scheme.tensor_scale else "U8"])
-        args["scale_dtype"] = f"torch.{scales.dtype.name}"
-    else:
-        scales = scales.view(_scale_dtype(scheme))
-    tensors = {"_scale": scales}
-    if layout == "pack-quantized":
-        args["type"] = "int"
-        tensors |= _integer_tensors(q, zero_points)
-    elif bits == 4:
-        tensors["_packed"] = np.asarray(q.data)
-    else:
-        tensors[""] = np.asarray(q.data).view(DTYPES["F8_E4M3"])
-    if scheme.tensor_scale:
-        scale = np.asarray(q.tensor_scale).reshape(1)
-        tensors["_global_scale"] = scale if scheme.tensor_scale == "divide" else 1 / scale
-    return {"format": layout, "weights": args}, {name + end: x for end, x in tensors.items()}
-
-
-def _integer_tensors(q: QuantizedArray, zero_points: Any) -> dict[str, np.ndarray]:
-    bits = q.scheme.element.bits
-    # Unsigned codes and their zero points both move down by half the range.
-    flip = np.uint8(0 if q.scheme.element.min < 0 else 1 << bits - 1)
-    tensors = {"_packed": to_words(q.codes ^ flip, bits), "_shape": np.array(q.shape, np.int64)}
-    if zero_points is None:
-        return tensors
-    if packs_zero_points(q.scheme):
-        return tensors | {"_zero_point": to_words((zero_points ^ flip).T, bits).T}
-    signed = ((zero_points ^ flip) << 8 - bits).view(np.int8) >> 8 - bits
-    return tensors | {"_zero_point": signed.reshape(1) if q.scheme.block == "tensor" else signed}

@@ -16,6 +16,7 @@ from jaxlowp._checks import blame
 from jaxlowp.codec.inputs import can_compute_in
 
 MAX_JSON_BYTES = 100_000_000  # the safetensors library's limit for a header
+_MAX_JSON_DEPTH = 256
 DTYPES = {
     code: np.dtype(getattr(ml_dtypes, name, name))
     for code, name in {
@@ -69,12 +70,21 @@ def expect(value: Any, kind: Any, what: str) -> Any:
 
 
 def parse_json(text: bytes | str) -> dict[str, Any]:
+    too_deep = ValueError(f"The JSON is nested too deeply; the limit is {_MAX_JSON_DEPTH}.")
     try:
-        return expect(json.loads(text), dict, "The JSON")
+        level = [document := json.loads(text)]
     except RecursionError:
-        raise ValueError("The JSON is nested too deeply.") from None
+        raise too_deep from None
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise ValueError(f"Invalid JSON: {error}.") from None
+    for _ in range(_MAX_JSON_DEPTH):
+        parents = [
+            x.values() if isinstance(x, dict) else x for x in level if isinstance(x, dict | list)
+        ]
+        level = [child for children in parents for child in children]
+    if level:
+        raise too_deep
+    return expect(document, dict, "The JSON")
 
 
 def _refuse_lfs_pointer(start: bytes) -> None:

@@ -38,9 +38,8 @@ def matmul(x: Any, q: Any, *, precision: Any = None) -> jax.Array:
     if is_quantized(x) and is_quantized(q):
         x, q = (dequantize(x), q) if x.size < q.size else (x, dequantize(q))
     if (original := getattr(q, "_transpose_of", None)) is not None:
-        return (
-            _matmul(original, x.mT, precision).mT if x.ndim > 1 else _matmul(original, x, precision)
-        )
+        swapped = _matmul(original, x.mT if x.ndim > 1 else x, precision)
+        return swapped.mT if x.ndim > 1 else swapped
     return _matmul(x, q, precision)
 
 

@@ -133,6 +133,7 @@ def with_length(header):
         (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (lambda data: b"\xff" * 8 + data[8:], "over the limit"),
         (lambda data: with_length(b'{"a":' + b"[" * 100_000), "nested too deeply"),
+        (lambda data: with_length(b"[" * 300 + b"]" * 300), "nested too deeply"),
         (lambda data: data.replace(b'"shape":[1,2]', b'"shape":[2,2]', 1), "shape"),
         (lambda data: data.replace(b'version\\": 1', b'version\\": 2'), "version is 2"),
         (lambda data: safetensors.numpy.save({"a": np.ones(1)}), "load_pretrained"),

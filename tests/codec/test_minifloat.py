@@ -22,8 +22,13 @@ def exact(op, a, b):
     a, b = np.broadcast_arrays(a, b)
     result = op(a, b)  # right wherever an operand is special, or the result is zero
     plain = np.isfinite(a) & np.isfinite(b) & (a != 0) & (b != 0) & (result != 0)
-    pairs = zip(a[plain].tolist(), b[plain].tolist(), strict=True)
-    result[plain] = [oracle.stand_in(op(fraction(x), fraction(y))) for x, y in pairs]
+    # Each pair of magnitudes is worked out once, and the signs follow.
+    signs, x, y = np.sign(a[plain]), np.abs(a[plain]), b[plain] * np.sign(a[plain])
+    if op in ARITHMETIC[2:]:
+        signs, y = np.sign(y), np.abs(y)
+    pairs, back = np.unique(x + 1j * y, return_inverse=True)
+    sizes = [oracle.stand_in(op(fraction(p.real), fraction(p.imag))) for p in pairs.tolist()]
+    result[plain] = signs * np.array(sizes)[back]
     return result
 
 

@@ -5,22 +5,25 @@ from jax import NamedSharding, P
 
 import jaxlowp as lp
 
-from helpers import assert_same, assert_trees_equal, collectives, normal, round_trip
+from helpers import assert_same, assert_trees_equal, normal, round_trip, run_sharded
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 @pytest.mark.parametrize("spec", [P("d", None), P(None, "d")], ids=["rows", "columns"])
-@pytest.mark.parametrize("name", ["mxfp4", "mxfp6_e2m3", "nvfp4", "int8", "int4:mse", "fp8_block"])
+@pytest.mark.parametrize("name", ["mxfp4:mse", "mxfp6_e2m3", "nvfp4", "int8", "nf4", "fp8_block"])
 def test_arrays_stay_sharded(make_mesh, kind, spec, name):
+    axis = -2 if name == "nf4" else -1
+
     def both(x):
-        return lp.dequantize(lp.quantize(x, name))
+        return lp.dequantize(lp.quantize(x, name, axis=axis))
 
     x, mesh = normal(512, 512), make_mesh(kind)
-    want, sharded = round_trip(x, name), jax.device_put(x, NamedSharding(mesh, spec))
+    want = round_trip(x, name, axis=axis)
+    sharded = jax.device_put(x, NamedSharding(mesh, spec))
     with jax.set_mesh(mesh):
         spans_shards = name == "nvfp4" or (name == "int8" and spec[1])
-        assert collectives(both, sharded) == ({"all-reduce"} if spans_shards else set())
-        got = jax.jit(both)(sharded)
+        got, collectives = run_sharded(both, sharded)
+    assert collectives == ({"all-reduce"} if spans_shards else set())
     assert got.sharding.is_equivalent_to(sharded.sharding, 2)
     assert_same(got, want)
 
@@ -56,7 +59,7 @@ def test_partition_specs_place_a_tree(make_mesh):
     shardings = lp.partition_specs(tree, {k: NamedSharding(mesh, s) for k, s in specs.items()})
     placed = jax.device_put(tree, shardings)
     assert placed["a"].tensor_scale.sharding.spec == P("d")
-    assert not collectives(lp.dequantize_tree, placed)
+    assert not run_sharded(lp.dequantize_tree, placed)[1]
     with pytest.raises(ValueError, match=r"a: .*would cut a block"):
         lp.partition_specs({"a": lp.quantize(normal(4, 64), "mxfp4")}, shardings["b"].data)
 
@@ -69,8 +72,9 @@ def test_matmul_gathers_no_weights(make_mesh, kind, spec):
     want = x @ np.asarray(q)
     q = jax.device_put(q, lp.partition_specs(q, NamedSharding(mesh, spec)))
     with jax.set_mesh(mesh), jax.default_matmul_precision("highest"):
-        assert collectives(lp.matmul, x, q) <= {"all-reduce"}
-        np.testing.assert_allclose(lp.matmul(x, q), want, atol=1e-3)
+        got, collectives = run_sharded(lp.matmul, x, q)
+    assert collectives <= {"all-reduce"}
+    np.testing.assert_allclose(got, want, atol=1e-3)
 
 
 def test_matmul_in_shard_map(make_mesh):
