@@ -6,8 +6,6 @@ import importlib.util
 import time
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 import jaxlowp as lp
 from jaxlowp.analysis.verify import device_name
@@ -34,30 +32,6 @@ def with_qwix(params, name):
     return params | {"layers": layers}
 
 
-def with_qwix_gptq(config, params, batches):
-    """Its solver, in int4 as it takes no MX type, on Gram matrices from the float model."""
-    import qwix
-    from qwix._src.core.qarray import HowToQuantize
-    from qwix.contrib.gptq_core import quantize_weight
-
-    @jax.jit
-    def add_grams(grams, params, tokens):
-        inputs = smollm.forward(config, params, tokens)[1]
-        return {group: grams.get(group, 0) + x.mT @ x for group, x in inputs.items()}
-
-    grams = functools.reduce(lambda total, tokens: add_grams(total, params, tokens), batches, {})
-    how = HowToQuantize(qtype=jnp.int4, channelwise_axes=[0], tiled_axes={1: 64})
-    layers = dict(params["layers"])
-    for group, stacked in grams.items():
-        names = [f"{name}_proj" for name in group.split()]
-        rows = jnp.concatenate([layers[name] for name in names], 1)
-        solved = [quantize_weight(w, gram, how)[0] for w, gram in zip(rows, stacked, strict=True)]
-        ends = np.cumsum([layers[name].shape[1] for name in names[:-1]], dtype=int)
-        parts = jnp.split(jnp.stack([qwix.dequantize(q) for q in solved]), ends, 1)
-        layers.update(zip(names, parts, strict=True))
-    return params | {"layers": layers}
-
-
 def bits_a_weight(params):
     weights = [w for name, w in params["layers"].items() if "_proj" in name]
     return f"{8 * sum(w.nbytes for w in weights) / sum(w.size for w in weights):.2f}"
@@ -70,10 +44,7 @@ def main():
     parser.add_argument("--nearest", nargs="*", default=NEAREST, metavar="SCHEME")
     parser.add_argument("--calibrated", nargs="*", default=FOUR_BITS, metavar="SCHEME")
     parser.add_argument("--qwix", nargs="*", default=FOUR_BITS, metavar="SCHEME")
-    parser.add_argument("--qwix-gptq", action="store_true", help="slow; needs --valid")
     args = parser.parse_args()
-    if args.qwix_gptq and not args.valid:
-        parser.error("--qwix-gptq needs --valid")
     config, tokenizer, params = smollm.load()
     test, model = smollm.windows(tokenizer, args.test, 32), functools.partial(smollm.logits, config)
 
@@ -98,9 +69,6 @@ def main():
             lp.quantize_calibrated, model, params, valid, {"_proj": scheme}
         )
         report(scheme, "calibrated", calibrate)
-    if args.qwix_gptq:
-        valid = smollm.windows(tokenizer, args.valid, 16)
-        report("int4", "qwix GPTQ", functools.partial(with_qwix_gptq, config, params, valid))
 
 
 if __name__ == "__main__":

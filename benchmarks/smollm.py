@@ -62,11 +62,6 @@ def windows(tokenizer, path, count):
 
 def logits(config, params, tokens):
     """One sequence. Any projection may be a `QuantizedArray`."""
-    return forward(config, params, tokens)[0]
-
-
-def forward(config, params, tokens):
-    """The logits, and the inputs of each group of projections."""
     length, groups = len(tokens), config.num_key_value_heads
 
     def norm(x, weight):
@@ -87,13 +82,13 @@ def forward(config, params, tokens):
         scores = jnp.einsum("ghqd,gkd->ghqk", rotate(q.transpose(1, 2, 0, 3)), rotate(k))
         scores = jnp.where(np.tri(length, dtype=bool), scores / k.shape[-1] ** 0.5, -jnp.inf)
         mixed = jnp.einsum("ghqk,gkd->qghd", jax.nn.softmax(scores), v)
-        x += (mixed := mixed.reshape(length, -1)) @ w["o_proj"].T
+        x += mixed.reshape(length, -1) @ w["o_proj"].T
         g = norm(x, w["post_attention_layernorm"])
         wide = jax.nn.silu(g @ w["gate_proj"].T) * (g @ w["up_proj"].T)
-        return x + wide @ w["down_proj"].T, {"q k v": h, "o": mixed, "gate up": g, "down": wide}
+        return x + wide @ w["down_proj"].T, None
 
-    x, inputs = jax.lax.scan(layer, params["embedding"][tokens], params["layers"])
-    return norm(x, params["norm"]) @ params["embedding"].T, inputs
+    x, _ = jax.lax.scan(layer, params["embedding"][tokens], params["layers"])
+    return norm(x, params["norm"]) @ params["embedding"].T
 
 
 @functools.partial(jax.jit, static_argnums=0)
