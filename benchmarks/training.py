@@ -91,7 +91,7 @@ def plot(results, steps, path):
     for name, color in zip(UNDERFLOW, ("C3", "C0"), strict=True):
         right.plot(at, results[name].mean(0), color, lw=3, label=name.partition(", ")[2])
     left.set(ylabel="held-out loss over float32's, in %", title="Low-precision training")
-    right.set(ylim=(1.3, 4), ylabel="held-out loss", title="Gradients too small for float16")
+    right.set(ylabel="held-out loss", title="Gradients too small for float16")
     left.set_ylim(top=left.get_ylim()[1] * 1.6)
     for ax in (left, right):
         ax.set_xlabel("step")

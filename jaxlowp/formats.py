@@ -27,7 +27,7 @@ class FloatFormat:
         zero: Whether the lowest exponent holds zero and the subnormals. In E8M0 it does not.
         name: A label for messages. It plays no part in equality.
 
-    Example:
+    Examples:
         >>> fmt = lp.FloatFormat(3, 2, infinity=False, nan=None)
         >>> fmt.bits, fmt.max, fmt == lp.get_format("e3m2")
         (6, 28.0, True)
@@ -244,7 +244,7 @@ def get_format(spec: FormatLike) -> Format:
     Every format has `name`, `bits`, `max` and `min`. Floats also have `eps`, `smallest_normal`
     and `smallest_subnormal`. A format passes through unchanged.
 
-    Example:
+    Examples:
         >>> lp.get_format("E4M3").max, lp.get_format(jnp.bfloat16).eps
         (448.0, 0.0078125)
     """

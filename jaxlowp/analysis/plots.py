@@ -24,7 +24,7 @@ def _axes(ax: Any) -> Any:
 def format_values(*formats: FormatLike, ax: Any = None) -> Any:
     """Marks the positive finite values of each format on a logarithmic axis.
 
-    Example:
+    Examples:
         >>> ax = lp.plots.format_values("e2m1", "e3m2", "e4m3")
     """
     if not (chosen := [get_format(spec) for spec in formats]):
@@ -53,7 +53,7 @@ def gradient_range(
 
     Zeros, NaN and infinity are left out.
 
-    Example:
+    Examples:
         >>> ax = lp.plots.gradient_range({"w": jnp.logspace(-10, -2, 999)}, scale=2**16)
     """
     fmt, scale = get_format(fmt), float(scale)
@@ -96,7 +96,7 @@ def loss_scale_history(stats: Any, *, ax: Any = None) -> Any:
         stats: A list with `loss_scale_stats` of each step, or those stacked by `lax.scan`.
         ax: The Axes to draw on.
 
-    Example:
+    Examples:
         >>> tx = lp.dynamic_loss_scale()
         >>> _, state = tx.update(jnp.inf, tx.init(0.0))
         >>> ax = lp.plots.loss_scale_history([lp.loss_scale_stats(state)])
@@ -119,7 +119,7 @@ def loss_scale_history(stats: Any, *, ax: Any = None) -> Any:
 def error_against_bits(report: Report, *, ax: Any = None) -> Any:
     """Places each scheme of a `compare` report by its bits and SQNR. Exact ones are left out.
 
-    Example:
+    Examples:
         >>> w = jax.random.normal(jax.random.key(0), (16, 256))
         >>> ax = lp.plots.error_against_bits(lp.compare(w, ["mxfp4", "int8"]))
     """

@@ -99,7 +99,7 @@ def compare(
         skip: Regular expressions for the paths to leave out.
         axis: The block axis, if not the default.
 
-    Example:
+    Examples:
         >>> report = lp.compare({"w": jnp.linspace(-1, 1, 4096).reshape(16, 256)}, ["mxfp4"])
         >>> {key: round(report.totals[0][key], 2) for key in ("bits_per_value", "max_error")}
         {'bits_per_value': 4.25, 'max_error': 0.12}

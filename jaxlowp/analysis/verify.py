@@ -71,7 +71,7 @@ def verify(
         exhaustive: Whether to also round all 2**32 float32 patterns to nearest in each format.
         progress: Whether to show a progress bar.
 
-    Example:
+    Examples:
         >>> bool(lp.verify("int2"))
         True
     """

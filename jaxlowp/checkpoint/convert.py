@@ -40,15 +40,15 @@ def select(weights: dict[str, Stored], skip: Sequence[str]) -> list[str]:
 def plan(weights: dict[str, Stored], scheme: Scheme, skip: Sequence[str]) -> dict[str, Scheme]:
     """The scheme of each weight that the layout can hold, in the form that it holds exactly."""
     microscaled = layout_of(scheme) in MICROSCALED
-    schemes = {}
-    for name in select(weights, skip):
-        spec = weights[name].spec
-        block = usable_block(scheme, spec.shape[-1])
-        if name.endswith(".weight") and spec.ndim == 2 and block:
-            options = {"tensor_scale": "divide"} if scheme.tensor_scale else {}
-            if not microscaled and spec.dtype.itemsize == 2:
-                options["scale_format"] = spec.dtype  # readers hold scales in the model's dtype
-            schemes[name] = get_scheme(scheme, block=block, **options)
+    specs = {name: weights[name].spec for name in select(weights, skip) if name.endswith(".weight")}
+    specs = {n: s for n, s in specs.items() if s.ndim == 2 and usable_block(scheme, s.shape[1])}
+    widths, schemes = {spec.shape[1] for spec in specs.values()}, {}
+    for name, spec in specs.items():
+        block = usable_block(scheme, spec.shape[1], widths)
+        options = {"tensor_scale": "divide"} if scheme.tensor_scale else {}
+        if not microscaled and spec.dtype.itemsize == 2:
+            options["scale_format"] = spec.dtype  # readers hold scales in the model's dtype
+        schemes[name] = get_scheme(scheme, block=block, **options)
     if not schemes:
         raise ValueError(
             "Nothing is left to quantize: it takes float matrices named <module>.weight, "

@@ -4,7 +4,7 @@ import json
 import os
 import pathlib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -33,14 +33,15 @@ def save_pretrained(folder: str | os.PathLike, weights: Mapping[str, Any], confi
             blocked along its last axis, in NVFP4, MXFP4, MXFP8, FP8 or integers.
         config: The model's configuration. Its `quantization_config` is replaced.
 
-    Example:
+    Examples:
         >>> lp.save_pretrained("model", {"proj.weight": lp.quantize(jnp.ones((8, 32)), "fp8")}, {})
     """
     for name, value in (("weights", weights), ("config", config)):
         if not isinstance(value, Mapping):
             raise TypeError(f"{name} must be a dict, not {type(value).__name__}.")
+    widths = {w.shape[-1] for w in weights.values() if is_quantized(w)}
     with replacing_files(pathlib.Path(folder), is_weight_file) as new:
-        write_model(new, weights.items(), config)
+        write_model(new, weights.items(), config, widths)
 
 
 def is_weight_file(name: str) -> bool:
@@ -48,7 +49,12 @@ def is_weight_file(name: str) -> bool:
     return bool(re.fullmatch(pattern, name))
 
 
-def write_model(folder: pathlib.Path, weights: Iterable[tuple[str, Any]], config: Mapping) -> None:
+def write_model(
+    folder: pathlib.Path,
+    weights: Iterable[tuple[str, Any]],
+    config: Mapping,
+    widths: Collection[int] = (),
+) -> None:
     shards: list[list[str]] = []
     pending: dict[str, np.ndarray] = {}
     groups: dict[str, list[str]] = {}
@@ -62,7 +68,7 @@ def write_model(folder: pathlib.Path, weights: Iterable[tuple[str, Any]], config
     for name, weight in weights:
         with blame(name):
             if is_quantized(weight):
-                group, tensors = encode_weight(name, weight)
+                group, tensors = encode_weight(name, weight, widths)
                 groups.setdefault(json.dumps(group), []).append(name.removesuffix(".weight"))
             else:
                 tensors = {name: np.asarray(weight)}

@@ -34,10 +34,8 @@ def is_key(x: Any) -> bool:
 def describe(leaf: Any) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The leaf's description, and its tensors by the part that each plays."""
     if isinstance(leaf, QuantizedArray):
-        if (
-            validate(leaf).tensor_scale is not None
-            and np.shape(leaf.tensor_scale) != leaf.shape[:-2]
-        ):
+        outer = validate(leaf).tensor_scale
+        if outer is not None and outer.shape != leaf.shape[:-2]:
             raise ValueError("Cannot save a tensor scale for each row; quantize whole matrices.")
         parts = {part: np.asarray(x) for part in PARTS if (x := getattr(leaf, part)) is not None}
         scheme = {name: _format_to_json(value) for name, value in vars(leaf.scheme).items()}

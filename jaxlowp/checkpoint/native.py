@@ -28,7 +28,7 @@ def save(path: str | os.PathLike, tree: Any) -> None:
     Leaves are arrays, quantized arrays, random keys, numbers and strings. Of a function only its
     place is kept. An existing file is replaced in one step, or not at all.
 
-    Example:
+    Examples:
         >>> lp.save("weights.safetensors", {"w": lp.quantize(jnp.ones((2, 32)), "mxfp4")})
     """
     skeleton = _skeleton(tree, 0)
@@ -57,7 +57,7 @@ def load(path: str | os.PathLike, like: Any = None) -> Any:
             different path, shape, dtype or scheme is refused. Without it, dicts, lists and tuples
             come back as they were, and other containers as dicts.
 
-    Example:
+    Examples:
         >>> lp.save("weights.safetensors", [lp.quantize(jnp.ones((2, 32)), "mxfp4"), 7])
         >>> lp.load("weights.safetensors")
         [QuantizedArray(float32[2, 32], mxfp4, axis=-1, 4.25 bits a value), 7]

@@ -33,7 +33,7 @@ def load_pretrained(folder_or_repo_id: str | os.PathLike) -> dict[str, Any]:
     plain floats, compressed-tensors, ModelOpt NVFP4, gpt-oss MXFP4 and DeepSeek FP8; any other is
     refused. Names are the unquantized model's, so scales of activations are left out.
 
-    Example:
+    Examples:
         >>> weights = {"proj.weight": lp.quantize(jnp.ones((8, 32)), "mxfp4")}
         >>> lp.save_pretrained("model", weights, {})
         >>> lp.load_pretrained("model")

@@ -53,7 +53,7 @@ def encode(
         key: A JAX random key, for stochastic rounding.
         random_bits: Instead of a key, a uniform uint8, uint16 or uint32 for each element.
 
-    Example:
+    Examples:
         >>> lp.encode(jnp.array([1.0, -2.5, 1000.0]), "e4m3", saturate=True)
         Array([ 56, 194, 126], dtype=uint8)
     """
@@ -72,7 +72,7 @@ def decode(
     `scale` the result is the float32 product. A narrower `dtype` rounds to nearest, and
     overflows as `encode` does.
 
-    Example:
+    Examples:
         >>> lp.decode(jnp.arange(8), "e2m1").tolist()
         [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
     """
@@ -96,7 +96,7 @@ def round_to(
     NaN, infinity, zero and overflow behave as in `encode`. Gradients pass straight through to
     `x`, also where it overflows, and none reach `scale`.
 
-    Example:
+    Examples:
         >>> lp.round_to(jnp.array([0.25, 1.25, 2.5, 5.0, -7.0]), "e2m1").tolist()
         [0.0, 1.0, 2.0, 4.0, -6.0]
     """
@@ -121,7 +121,7 @@ def cast(
     NaN, infinity, zero and overflow behave as in `encode`. It differentiates as
     `(x / scale).astype(dtype)` does. FP6, NF4 and custom formats have no dtype to return.
 
-    Example:
+    Examples:
         >>> lp.cast(jnp.array([1.001, 1e9]), "float16", rounding="up", saturate=True).tolist()
         [1.001953125, 65504.0]
     """
@@ -138,7 +138,7 @@ def to_int(x: Any, dtype: Any, *, rounding: str = "nearest_even") -> jax.Array:
     Overflow and infinities saturate, and -0 gives 0. NaN gives 0, or at 64 bits the pattern
     `0x8000000000000000`, as in CUDA.
 
-    Example:
+    Examples:
         >>> lp.to_int(jnp.array([2.5, -2.7, 1e9, jnp.nan]), "int8")
         Array([  2,  -3, 127,   0], dtype=int8)
     """

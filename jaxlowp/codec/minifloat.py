@@ -78,7 +78,7 @@ class Minifloat:
         rounding: The deterministic mode of every operation.
         saturate: Whether overflow and infinite results give ±max.
 
-    Example:
+    Examples:
         >>> x = lp.Minifloat.from_values([1.0, 3.0], "e4m3", rounding="up")
         >>> x / 3 + 0.001
         Minifloat([0.375, 1.125], float8_e4m3fn, rounding='up')

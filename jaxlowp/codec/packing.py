@@ -20,7 +20,7 @@ def pack(codes: Any, bits: int) -> jax.Array:
 
     Each row becomes `ceil(size * bits / 8)` bytes, filled up with zero bits. `bits` is 1 to 16.
 
-    Example:
+    Examples:
         >>> lp.pack(jnp.uint8([1, 7, 2]), 4).tolist() == [0x71, 0x02]
         True
     """
@@ -30,7 +30,7 @@ def pack(codes: Any, bits: int) -> jax.Array:
 def unpack(packed: Any, bits: int, size: int) -> jax.Array:
     """Undoes `pack`: returns the first `size` codes of each row, as uint8, or uint16 above 8 bits.
 
-    Example:
+    Examples:
         >>> lp.unpack(jnp.uint8([0x71, 0x02]), 4, 3)
         Array([1, 7, 2], dtype=uint8)
     """

@@ -37,7 +37,7 @@ class QuantizedArray:
         dtype: The dtype that was quantized, which `dequantize` returns.
         padding: How many unused codes fit in the last byte along `axis`.
 
-    Example:
+    Examples:
         >>> q = lp.quantize(jnp.ones((4, 64)), "mxfp4")
         >>> q
         QuantizedArray(float32[4, 64], mxfp4, axis=-1, 4.25 bits a value)
@@ -73,7 +73,7 @@ class QuantizedArray:
         Codes, scales and zero points are integer codes, or arrays of their format's own dtype.
         Float32 scales are floats. A NaN scale makes its block decode as NaN.
 
-        Example:
+        Examples:
             >>> q = lp.QuantizedArray.from_codes(jnp.array([1, 7]), jnp.array([128]), "mxfp4")
             >>> lp.dequantize(q).tolist()
             [1.0, 12.0]
@@ -182,7 +182,7 @@ def dequantize(q: QuantizedArray, dtype: Any = None) -> jax.Array:
     A block that held NaN or infinity is all NaN, and zeros stay zeros. Nothing saturates, so a
     `dtype` narrower than the original can overflow to infinity.
 
-    Example:
+    Examples:
         >>> lp.dequantize(lp.quantize(jnp.array([0.3, -1.4, 6.2]), "mxfp4")).tolist()
         [0.5, -1.5, 6.0]
     """

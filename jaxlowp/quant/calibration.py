@@ -48,7 +48,7 @@ def quantize_calibrated(
         rules: As in `quantize_tree`.
         progress: Whether to show a progress bar.
 
-    Example:
+    Examples:
         >>> params, x = {"w": jnp.ones((64, 8))}, jax.random.normal(jax.random.key(0), (99, 64))
         >>> lp.quantize_calibrated(lambda p, x: x @ p["w"], params, [x], "nvfp4")
         {'w': QuantizedArray(float32[64, 8], nvfp4, axis=-2, 4.56 bits a value)}

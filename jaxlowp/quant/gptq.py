@@ -53,7 +53,7 @@ def gptq(w: Any, gram: Any, scheme: SchemeLike, *, axis: int = -1) -> QuantizedA
         scheme: Any scheme with blocks along one axis.
         axis: The axis of `w` that the product contracts.
 
-    Example:
+    Examples:
         >>> x, w = (jax.random.normal(jax.random.key(n), (n, 64)) for n in (16, 8))
         >>> error = lambda q: jnp.square(x @ w.T - x @ q.T).sum()
         >>> bool(error(lp.gptq(w, x.T @ x, "mxfp4")) < error(lp.quantize(w, "mxfp4")) / 2)

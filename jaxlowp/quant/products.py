@@ -25,7 +25,7 @@ def matmul(x: Any, q: Any, *, precision: Any = None) -> jax.Array:
     are in float32 or wider. NaN and infinity spread as they do there. It is differentiable in the
     operand that is not quantized.
 
-    Example:
+    Examples:
         >>> q = lp.quantize(jnp.ones((64, 3)), "mxfp4", axis=0)
         >>> lp.matmul(jnp.ones(64), q).tolist()
         [64.0, 64.0, 64.0]

@@ -46,7 +46,7 @@ def quantize(
             `x` would get: one number, or one for each trailing matrix. Under an array's entry that
             is not positive, the matrix decodes as NaN.
 
-    Example:
+    Examples:
         >>> lp.quantize(jnp.ones((64, 8), jnp.bfloat16), "mxfp6_e2m3", axis=0)
         QuantizedArray(bfloat16[64, 8], mxfp6_e2m3, axis=-2, 6.25 bits a value)
     """

@@ -31,7 +31,7 @@ class Scheme:
             the block scales are multiplied or divided. It extends a narrow scale format's range.
         zero_point: Whether each block of integer elements has an offset.
 
-    Example:
+    Examples:
         >>> scheme = lp.Scheme("uint4", 64, scale_format="bfloat16", zero_point=True)
         >>> lp.quantize(jnp.ones((8, 64)), scheme).bits_per_value
         4.375
@@ -151,7 +151,7 @@ def get_scheme(name: SchemeLike, **overrides: Any) -> Scheme:
     `mxint8`, `nvfp4`, `int8`, `fp8`, `int4`, `nf4` and `fp8_block`. Wherever a scheme is named,
     a scale rule may follow a colon.
 
-    Example:
+    Examples:
         >>> lp.get_scheme("mxfp4", scale_rule="floor") == lp.get_scheme("MXFP4:floor")
         True
     """

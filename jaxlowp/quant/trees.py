@@ -37,7 +37,7 @@ def quantize_tree(
         rounding: The elements' rounding mode.
         key: For stochastic rounding. Each leaf gets its own key from it.
 
-    Example:
+    Examples:
         >>> params = {"embed": jnp.ones((9, 64)), "dense": {"kernel": jnp.ones((64, 8))}}
         >>> lp.quantize_tree(params, {"embed": None, ".*": "mxfp4"})["dense"]
         {'kernel': QuantizedArray(float32[64, 8], mxfp4, axis=-2, 4.25 bits a value)}
@@ -60,7 +60,7 @@ def quantize_tree(
 def dequantize_tree(tree: Any, dtype: Any = None) -> Any:
     """Applies `dequantize` to every quantized array in a pytree, and leaves the rest alone.
 
-    Example:
+    Examples:
         >>> lp.dequantize_tree({"w": lp.quantize(jnp.ones(2), "int8"), "step": 3})
         {'step': 3, 'w': Array([1., 1.], dtype=float32)}
     """
@@ -75,7 +75,7 @@ def fake_quantize(x: Any, scheme: Rules, **options: Any) -> Any:
     For an array, the arguments and the handling of NaN, infinity and zero are `quantize`'s.
     For any other pytree they are `quantize_tree`'s.
 
-    Example:
+    Examples:
         >>> loss = lambda w: lp.fake_quantize(w, "mxfp4").sum()
         >>> jax.value_and_grad(loss)(jnp.array([0.3, 6.2]))
         (Array(6.5, dtype=float32), Array([1., 1.], dtype=float32))
@@ -103,7 +103,7 @@ def partition_specs(tree: Any, specs: Any) -> Any:
         specs: A `PartitionSpec` or `NamedSharding` for each weight, or for whole subtrees. With
             shardings, one that would cut a block is refused.
 
-    Example:
+    Examples:
         >>> q = lp.quantize(jnp.ones((8, 64)), "int8")
         >>> specs = lp.partition_specs(q, jax.P("data", "model"))
         >>> tuple(specs.data), tuple(specs.scales)

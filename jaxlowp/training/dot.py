@@ -52,7 +52,7 @@ def quantized_dot_general(
         key: Seeds stochastic rounding. A checksum of the operand is folded into it, so the bits
             change from step to step without a new key. The default is a fixed key.
 
-    Example:
+    Examples:
         >>> dot = lp.quantized_dot_general("mxfp8", weights="mxfp4")
         >>> dot(jnp.ones((1, 2)), jnp.array([[6.2], [0.3]]), (((1,), (0,)), ((), ())))
         Array([[6.5]], dtype=float32)

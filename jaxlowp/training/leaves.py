@@ -72,7 +72,7 @@ def peak(leaf: Any) -> jax.Array:
 def nonfinite_leaves(tree: Any) -> list[str]:
     """The paths of the leaves that hold NaN or infinity. It reads values, so call it outside jit.
 
-    Example:
+    Examples:
         >>> lp.nonfinite_leaves({"a": jnp.ones(2), "b": {"w": jnp.array([1.0, jnp.inf])}})
         ['b/w']
     """

@@ -72,7 +72,7 @@ def dynamic_loss_scale(
         max_scale: The upper limit.
         axis_name: In `shard_map`, the axis or axes whose shards all skip if one overflows.
 
-    Example:
+    Examples:
         >>> tx = lp.dynamic_loss_scale(optax.sgd(0.25))
         >>> params = jnp.array([1.0, 2.0])
         >>> state = tx.init(params)

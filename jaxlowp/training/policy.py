@@ -31,7 +31,7 @@ class Policy:
         param_dtype: The dtype that parameters are stored in.
         output_dtype: The dtype of the model's outputs.
 
-    Example:
+    Examples:
         >>> lp.Policy("float16").cast_to_compute({"w": jnp.ones(1), "ids": jnp.arange(1)})
         {'ids': Array([0], dtype=int32), 'w': Array([1.], dtype=float16)}
     """
@@ -51,7 +51,7 @@ class Policy:
 
         Parameters default to float32, compute to the parameters' dtype and output to compute's.
 
-        Example:
+        Examples:
             >>> lp.Policy.from_string("compute=bf16,output=f32") == lp.Policy(jnp.bfloat16)
             True
         """

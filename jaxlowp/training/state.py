@@ -51,7 +51,7 @@ def quantize_state(
         scheme: Usually `"mxfp8"`.
         key: Seeds the rounding. The default is a fixed key.
 
-    Example:
+    Examples:
         >>> state = lp.quantize_state(optax.adamw(1e-3), "mxfp8").init(jnp.ones((64, 64)))
         >>> state.inner_state[0].nu.bits_per_value
         8.25

@@ -57,7 +57,7 @@ def _scaler(opt_state: Any) -> LossScaleState:
 def loss_scale_stats(opt_state: Any) -> LossScaleStats:
     """Reads the scaler, wherever it is in `opt_state`. It works under jit.
 
-    Example:
+    Examples:
         >>> tx = lp.dynamic_loss_scale()
         >>> _, state = tx.update(jnp.inf, tx.init(0.0))
         >>> stats = lp.loss_scale_stats(state)
@@ -81,7 +81,7 @@ def loss_scale_stats(opt_state: Any) -> LossScaleStats:
 def scale_loss(loss: Any, opt_state: Any) -> jax.Array:
     """Multiplies a loss by the current scale, in float32 or wider. NaN and infinity pass through.
 
-    Example:
+    Examples:
         >>> lp.scale_loss(jnp.float16(2), lp.dynamic_loss_scale().init(()))
         Array(131072., dtype=float32)
     """
@@ -96,7 +96,7 @@ def scaled_value_and_grad(
 
     Gradients that overflow are infinite or NaN, which tells the scaler to skip the step.
 
-    Example:
+    Examples:
         >>> state = lp.dynamic_loss_scale(init_scale=8).init(())
         >>> [float(v) for v in lp.scaled_value_and_grad(jnp.square, state)(3.0)]
         [9.0, 48.0]
@@ -121,7 +121,7 @@ def unless_skipped(opt_state: Any, new: Any, old: Any) -> Any:
 
     A scaler's own state inside the trees always comes from `new`, so that its scale can fall.
 
-    Example:
+    Examples:
         >>> tx = lp.dynamic_loss_scale()
         >>> _, state = tx.update(jnp.nan, tx.init(0.0))
         >>> float(lp.unless_skipped(state, {"mean": jnp.nan}, {"mean": 0.5})["mean"])

@@ -18,7 +18,7 @@ def apply_updates(params: Any, updates: Any, *, key: jax.Array | None = None) ->
     float16, so that small updates add up instead of vanishing. A zero or None update changes
     nothing. NaN and infinity pass through, and overflow gives infinity.
 
-    Example:
+    Examples:
         >>> params, updates = jnp.ones(10_000, jnp.bfloat16), jnp.full(10_000, 0.001)
         >>> new = lp.apply_updates(params, updates, key=jax.random.key(0))
         >>> round(float(new.astype(jnp.float32).mean()), 3)

@@ -255,3 +255,11 @@ def test_a_repo_id_goes_to_the_hub(tmp_path, monkeypatch):
     assert "m.weight" in lp.load_pretrained("a/b")
     with pytest.raises(FileNotFoundError, match="not a file, a folder or a repo id"):
         lp.load_pretrained("no/such/folder")
+
+
+def test_one_scheme_makes_one_config_group(tmp_path):
+    weights = {f"{width}.weight": lp.quantize(normal(2, width), "int4") for width in (192, 256)}
+    lp.save_pretrained(tmp_path, weights, {})
+    config = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    assert [group["weights"]["group_size"] for group in config["config_groups"].values()] == [64]
+    assert_same(lp.load_pretrained(tmp_path)["256.weight"], weights["256.weight"])

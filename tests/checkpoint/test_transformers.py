@@ -36,11 +36,10 @@ def test_the_command(tmp_path, scheme):
     assert_transformers_gets(tmp_path, lp.load_pretrained(tmp_path), "bfloat16")
 
 
-def test_save_pretrained_with_mixed_schemes(tmp_path):
+@pytest.mark.parametrize("scheme", ["int4", lp.Scheme("uint4", 64, zero_point=True)], ids=str)
+def test_save_pretrained(tmp_path, scheme):
     import transformers
 
-    offset = lp.Scheme("uint4", 64, zero_point=True)
-    rules = {"[qk]_proj": "int4", "[vo]_proj": offset, "mlp": "fp8"}
-    weights = lp.quantize_tree(lp.load_pretrained(REPO), rules)
+    weights = lp.quantize_tree(lp.load_pretrained(REPO), {"_proj": scheme})
     lp.save_pretrained(tmp_path, weights, transformers.AutoConfig.from_pretrained(REPO).to_dict())
     assert_transformers_gets(tmp_path, weights, "float32")

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -54,18 +55,24 @@ def _scale_dtype(scheme: Scheme) -> Any:
     return _SCALE_DTYPES.get(getattr(scheme.scale_format, "name", "float32"))
 
 
-def usable_block(scheme: Scheme, width: int) -> Any:
-    """The layout's groups divide a row. Gives the nearest block that does, or None."""
-    if not isinstance(scheme.block, int) or width % scheme.block == 0:
+def usable_block(scheme: Scheme, width: int, widths: Collection[int] = ()) -> Any:
+    """The layout's groups divide a row. Gives the nearest block that does, or None.
+
+    It prefers one that divides all `widths`, as transformers decodes a whole model with one.
+    """
+    if not isinstance(scheme.block, int):
         return scheme.block
     if layout_of(scheme) in MICROSCALED:
-        return None
-    if width < scheme.block:
-        return "axis"
-    return size if (size := math.gcd(width, scheme.block)) >= _LEAST_GROUP else None
+        return None if width % scheme.block else scheme.block
+    for size in (math.gcd(scheme.block, width, *widths), math.gcd(scheme.block, width)):
+        if size >= min(scheme.block, _LEAST_GROUP):
+            return size
+    return "axis" if width < scheme.block else None
 
 
-def encode_weight(name: str, q: QuantizedArray) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+def encode_weight(
+    name: str, q: QuantizedArray, widths: Collection[int]
+) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The weight's config group, without targets, and its tensors."""
     scheme, bits, layout = q.scheme, q.scheme.element.bits, layout_of(q.scheme)
     if not name.endswith(".weight") or q.ndim != 2 or q.axis != -1:
@@ -73,7 +80,7 @@ def encode_weight(name: str, q: QuantizedArray) -> tuple[dict[str, Any], dict[st
             "A quantized weight must be a matrix named <module>.weight, blocked along axis -1, "
             f"but this is {q}."
         )
-    if (block := usable_block(scheme, q.shape[1])) is None:
+    if (block := usable_block(scheme, q.shape[1], widths)) is None:
         raise ValueError(f"Blocks of {scheme.block} do not divide rows of {q.shape[1]}.")
     per_block = [None if x is None else np.asarray(x) for x in (q.scales, q.zero_points)]
     if isinstance(block, int) and isinstance(scheme.block, int) and block != scheme.block:
