@@ -1,4 +1,8 @@
-"""Speed on the default device, as ratios beside baselines in the same run."""
+"""Speed on the default device, as ratios beside baselines in the same run.
+
+On a CPU, set MALLOC_MMAP_THRESHOLD_=1048576 for `growth` and `--against`, so that outputs of all
+sizes pay for fresh pages alike.
+"""
 
 import argparse
 import functools
