@@ -13,11 +13,12 @@ from jaxlowp.codec.packing import merge_axis, split_axis
 def largest(magnitude: jax.Array, axes: tuple[int, ...], least: int, sharded: bool) -> jax.Array:
     """The maximum over `axes`, which stay with size 1. `sharded` says if devices may split them."""
     shards = jax.device_count() if sharded else 1
+    explicit = any(jax.typeof(magnitude).sharding.spec)  # older JAX cannot type the stages there
 
     def stretch(axis: int) -> int:
         """How many neighbours can be reduced first without crossing a shard."""
-        size, spec = magnitude.shape[axis], jax.typeof(magnitude).sharding.spec
-        if size <= 32 or size % shards or (axis < len(spec) and spec[axis]):
+        size = magnitude.shape[axis]
+        if size <= 32 or size % shards or explicit:
             return 1
         return math.gcd(size // shards, 256 if axis == magnitude.ndim - 1 else 32)
 

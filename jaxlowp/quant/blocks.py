@@ -51,8 +51,8 @@ class Blocks:
         return x
 
     def merge(self, x: jax.Array) -> jax.Array:
-        for axis in self.sizes:
-            x = merge_axis(x, axis, self.shape[axis])
+        for axis, inner in zip(reversed(self.sizes), reversed(self.inner), strict=True):
+            x = merge_axis(x, inner - 1, self.shape[axis])
         return x
 
     def expand(self, per_block: jax.Array) -> jax.Array:
