@@ -9,11 +9,11 @@ import jax
 
 import jaxlowp as lp
 from jaxlowp.analysis.verify import device_name
+from jaxlowp.quant.scheme import PRESETS
 
 import smollm
 
-NEAREST = ["int8", "mxfp8", "mxfp6_e2m3", "nvfp4", "nvfp4:mse", "nf4", "int4"]
-NEAREST += ["mxfp4", "mxfp4:floor", "mxfp4:mse"]
+NEAREST = [*PRESETS, "nvfp4:mse", "mxfp4:floor", "mxfp4:mse"]
 FOUR_BITS = ["mxfp4", "nvfp4", "int4"]
 
 

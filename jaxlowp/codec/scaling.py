@@ -35,7 +35,7 @@ def is_narrow(fmt: Format) -> bool:
 def divide_magnitudes(top: jax.Array, bottom: jax.Array) -> jax.Array:
     """Divides float32 bits by those of a float that is not subnormal.
 
-    A subnormal dividend counts as zero, and a subnormal quotient is only known to be one or zero.
+    A subnormal dividend counts as zero. A subnormal quotient may be any subnormal, or zero.
     """
 
     def native(top: jax.Array, bottom: jax.Array) -> jax.Array:

@@ -199,9 +199,8 @@ def decode_all(q: QuantizedArray, dtype: np.dtype, subnormals: bool = True) -> j
 
 def scaling_of(q: QuantizedArray) -> Scaling:
     """The scales and zero points, shaped to broadcast against the codes in split form."""
-    blocks = Blocks(
-        validate(q).shape, q.scheme, q.axis
-    )  # vmap can stack rows that tiles would span
+    validate(q)  # vmap can stack rows that tiles would span
+    blocks = Blocks(q.shape, q.scheme, q.axis)
     tensor_scale = None if q.tensor_scale is None else blocks.per_block(q.tensor_scale)
     return jax.tree.map(blocks.expand, Scaling(q.scales, tensor_scale, q.zero_points))
 
