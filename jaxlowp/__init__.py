@@ -3,20 +3,21 @@
 from jaxlowp.analysis import plots
 from jaxlowp.analysis.report import compare
 from jaxlowp.analysis.verify import verify
+from jaxlowp.calibration.gptq import gptq
+from jaxlowp.calibration.model import quantize_calibrated
 from jaxlowp.checkpoint.export import save_pretrained
 from jaxlowp.checkpoint.native import load, save
 from jaxlowp.checkpoint.pretrained import load_pretrained
-from jaxlowp.codec.convert import cast, decode, encode, round_to, to_int
+from jaxlowp.codec.convert import decode, to_int
 from jaxlowp.codec.minifloat import Minifloat
-from jaxlowp.codec.packing import pack, unpack
 from jaxlowp.formats import FloatFormat, get_format
-from jaxlowp.quant.array import QuantizedArray, dequantize
-from jaxlowp.quant.calibration import quantize_calibrated
-from jaxlowp.quant.gptq import gptq
-from jaxlowp.quant.products import matmul
-from jaxlowp.quant.quantize import quantize
+from jaxlowp.ops.convert import cast, encode, round_to
+from jaxlowp.ops.packing import pack, unpack
+from jaxlowp.ops.products import dot_general, matmul
+from jaxlowp.ops.quantize import dequantize, quantize
+from jaxlowp.ops.trees import dequantize_tree, fake_quantize, partition_specs, quantize_tree
+from jaxlowp.quant.array import QuantizedArray
 from jaxlowp.quant.scheme import Scheme, get_scheme
-from jaxlowp.quant.trees import dequantize_tree, fake_quantize, partition_specs, quantize_tree
 from jaxlowp.training.dot import quantized_dot_general
 from jaxlowp.training.leaves import nonfinite_leaves
 from jaxlowp.training.loss_scale import dynamic_loss_scale
@@ -44,6 +45,7 @@ __all__ = [
     "decode",
     "dequantize",
     "dequantize_tree",
+    "dot_general",
     "dynamic_loss_scale",
     "encode",
     "fake_quantize",

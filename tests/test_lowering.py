@@ -46,6 +46,7 @@ CALLS = {
     "dequantize_tree": lambda x: lp.dequantize_tree([lp.quantize(x, "int8")]),
     "fake_quantize": jax.grad(lambda x: (lp.fake_quantize(x, "mxfp4") ** 2).sum()),
     "matmul": lambda x: lp.matmul(jnp.tile(x, 16), lp.quantize(jnp.tile(x, (16, 16)), "mxfp4")),
+    "dot_general": lambda x: lp.dot_general(x, lp.quantize(x, "int4"), (((1,), (1,)), ((), ()))),
     "gptq": lambda x: lp.gptq(x, x, "nvfp4"),
     "dynamic_loss_scale": lambda x: SCALER.update(x, SCALER.init(x)),
     "scale_loss": lambda x: lp.scale_loss(x, SCALER.init(x)),

@@ -1,42 +1,77 @@
 import ast
+import graphlib
 import inspect
 import pathlib
 import re
 import subprocess
 import sys
 
+import pytest
+
 import jaxlowp as lp
 
 PACKAGE = pathlib.Path(lp.__file__).parent
 LAYERS = [
-    {"_checks", "_display"},
+    {"_checks", "_compat", "_display"},
     {"formats"},
     {"codec"},
     {"quant"},
-    {"training", "checkpoint", "analysis"},
+    {"backends"},
+    {"ops"},
+    {"transform"},
+    {"calibration", "training", "checkpoint", "analysis"},
     {"__init__"},
     {"cli"},
     {"__main__"},
 ]
+LATE_IMPORT = ("jaxlowp.quant.array", "jaxlowp.ops.operators")
+SOURCES = {
+    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path.read_text("utf-8")
+    for path in PACKAGE.rglob("*.py")
+}
 
 
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+def imports(module):
+    for node in ast.walk(ast.parse(SOURCES[module])):
         if isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+            yield from (name for name in names if (module, name) != LATE_IMPORT)
         elif isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
 
 
 def test_imports_follow_the_layers():
     level = {name: i for i, names in enumerate(LAYERS) for name in names}
-    for path in PACKAGE.rglob("*.py"):
-        own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        for name in imports(path):
+    for module in SOURCES:
+        own = module.split(".")[1]
+        uses_jax = level[own] >= level["codec"] or own == "_compat"
+        for name in imports(module):
             top, other, *_ = *name.split("."), "__init__"
-            assert top != "jaxlowp" or other == own or level[other] < level[own], (path, name)
-            assert top != "jax" or (other != "_src" and level[own] >= level["codec"]), (path, name)
-            assert not name.startswith("jax.extend") or path.name == "tracing.py"
+            assert top != "jaxlowp" or other == own or level[other] < level[own], (module, name)
+            assert top != "jax" or (other != "_src" and uses_jax), (module, name)
+
+
+def test_no_files_form_a_cycle():
+    graph = {
+        module: {n if n in SOURCES else n.rpartition(".")[0] for n in imports(module)}
+        for module in SOURCES
+    }
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+@pytest.mark.parametrize(
+    ("pattern", "places"),
+    [
+        ("optimization_barrier|import pallas", "backends"),
+        ("platform_dependent", "ops.choose"),
+        (r"\.eqns", "transform"),
+        ("__version_info__", "_compat"),
+    ],
+)
+def test_each_mechanism_has_one_place(pattern, places):
+    users = [module for module, text in SOURCES.items() if re.search(pattern, text)]
+    assert users
+    assert all(module.startswith(f"jaxlowp.{places}") for module in users), users
 
 
 def test_importing_needs_no_more_than_jax_and_optax():

@@ -12,13 +12,13 @@ import numpy as np
 
 from jaxlowp._checks import blame
 from jaxlowp._display import Table, Tabular
-from jaxlowp.codec.convert import encode
 from jaxlowp.codec.number import SIGN, bits_of, float_of
-from jaxlowp.quant.array import QuantizedArray, dequantize, scaling_of
+from jaxlowp.ops.convert import encode
+from jaxlowp.ops.quantize import dequantize, quantize
+from jaxlowp.quant.array import QuantizedArray, scaling_of
 from jaxlowp.quant.blocks import Blocks
 from jaxlowp.quant.elements import decoder
 from jaxlowp.quant.paths import match, named_leaves
-from jaxlowp.quant.quantize import quantize
 from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme
 
 DEFAULT_SCHEMES = "int8", "mxfp8", "mxfp6_e2m3", "nvfp4", "nf4", "mxfp4", "int4"
@@ -155,7 +155,10 @@ def _row_sums(x: jax.Array, q: QuantizedArray) -> tuple[jax.Array, ...]:
     """Each row is measured in a unit of its own, so that squares stay within float32."""
     x, y = x.astype(jnp.float32), dequantize(q).astype(jnp.float32)
     blocks = Blocks(q.shape, q.scheme, q.axis)
-    decode, fmt = decoder(scaling_of(q), q.scheme, np.dtype(np.float32)), q.scheme.element
+    fmt, decode = (
+        q.scheme.element,
+        decoder(scaling_of(q), blocks.inner, q.scheme, np.dtype(np.float32)),
+    )
     low, high = (decode(encode(np.float32(end), fmt)) for end in (fmt.min, fmt.max))
     # A scale that maps the maximum onto the range's end is itself rounded.
     outside = blocks.split(x) * (1 - 2.0**-22)

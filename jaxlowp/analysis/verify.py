@@ -10,11 +10,11 @@ import numpy as np
 
 from jaxlowp._display import Table, Tabular, progress_bar
 from jaxlowp.analysis import reference
-from jaxlowp.codec.convert import decode, encode
+from jaxlowp.codec.convert import decode
 from jaxlowp.codec.rounding import DETERMINISTIC
 from jaxlowp.formats import E8M0, FORMATS, Format, FormatLike, get_format
-from jaxlowp.quant.array import dequantize
-from jaxlowp.quant.quantize import quantize
+from jaxlowp.ops.convert import encode
+from jaxlowp.ops.quantize import dequantize, quantize
 from jaxlowp.quant.scheme import MX_RULES, PRESETS, Scheme, get_scheme
 
 _CHUNK = 1 << 20

@@ -16,9 +16,9 @@ from jaxlowp.checkpoint.layouts.compressed_tensors import MICROSCALED
 from jaxlowp.checkpoint.layouts.compressed_tensors_writer import EMBEDDINGS, layout_of, usable_block
 from jaxlowp.checkpoint.reading import Stored
 from jaxlowp.checkpoint.writing import replacing_files
+from jaxlowp.ops.quantize import quantize
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.quant.paths import match
-from jaxlowp.quant.quantize import quantize
 from jaxlowp.quant.scheme import Scheme, get_scheme
 
 # Embeddings, norms, the output head and the routers of experts are small or sensitive.

@@ -3,9 +3,10 @@
 import argparse
 
 from jaxlowp._display import Table
-from jaxlowp.codec.convert import decode, encode
+from jaxlowp.codec.convert import decode
 from jaxlowp.codec.rounding import DETERMINISTIC
 from jaxlowp.formats import FORMATS, FloatFormat, Format, get_format
+from jaxlowp.ops.convert import encode
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -29,22 +29,26 @@ def _reciprocal(x: jax.Array) -> jax.Array:
     return 1 / x.astype(jnp.float32)
 
 
-def divide(a: Number, b: Number) -> Number:
-    a, b = normalize(a), normalize(b)
-    top, bottom = significand(a.magnitude), significand(b.magnitude)
+def divide_significands(top: jax.Array, bottom: jax.Array) -> tuple[jax.Array, ...]:
+    """The first 25 bits of the quotient, whether more follow, and 1 if it is under one."""
     smaller = as_int(top < bottom)
     top <<= smaller
-    # Estimate 25 bits of the quotient. The remainder is small, so int32's wrapping is harmless.
+    # Estimate the bits. The remainder is small, so int32's wrapping is harmless.
     inverse = _reciprocal(bottom)
-    quotient = as_int(top.astype(jnp.float32) * inverse * 2.0**24)
+    quotient = as_int(top.astype(jnp.float32) * (inverse * 2.0**24))
     remainder = (top << 24) - quotient * bottom
     # This correction is right or one short, whatever its own rounding error.
     correction = as_int(remainder.astype(jnp.float32) * inverse + 63.5) - 64
     remainder -= correction * bottom
     short = remainder >= bottom
-    quotient += correction + as_int(short)
-    inexact = remainder != pick(short, bottom, 0)
+    return quotient + correction + as_int(short), remainder != pick(short, bottom, 0), smaller
 
+
+def divide(a: Number, b: Number) -> Number:
+    a, b = normalize(a), normalize(b)
+    quotient, inexact, smaller = divide_significands(
+        significand(a.magnitude), significand(b.magnitude)
+    )
     exponent = (a.magnitude >> 23) - (b.magnitude >> 23) + 127 - smaller
     tail = as_uint(quotient << 31 | as_int(inexact))
     return override(

@@ -1,4 +1,4 @@
-"""The public conversions: argument checks around one jitted call each."""
+"""Conversions of whole arrays, each in one jitted call that is the same on every device."""
 
 import functools
 from typing import Any
@@ -14,53 +14,16 @@ from jaxlowp.codec.codes import as_native, from_codes, to_codes, to_dtype
 from jaxlowp.codec.inputs import (
     Input,
     accept,
-    can_compute_in,
     float_dtype,
     integer_array,
     is_float,
     read,
     require_x64,
 )
-from jaxlowp.codec.rounding import DETERMINISTIC, to_float32
-from jaxlowp.codec.scaling import quotient, single
-from jaxlowp.codec.stochastic import check_mode, rounding_for
-from jaxlowp.formats import FORMATS, FloatFormat, Format, FormatLike, get_format, holds
-
-
-def encode(
-    x: Any,
-    fmt: FormatLike,
-    *,
-    rounding: str = "nearest_even",
-    saturate: bool = False,
-    scale: Any = None,
-    key: jax.Array | None = None,
-    random_bits: Any = None,
-) -> jax.Array:
-    """Rounds `x` once to a format, and returns the codes as uint8, or uint16 above 8 bits.
-
-    Subnormals and the sign of zero are exact. Overflow follows IEEE 754 for the mode, giving NaN
-    where the format has no infinity and ±max where it has neither. NaN stays NaN; a float format
-    without one, and NF4, give +max. Integer formats always clamp, and give 0 for NaN.
-
-    Args:
-        x: Floats or integers of up to 64 bits.
-        fmt: A format, its name or its dtype.
-        rounding: `nearest_even`, `nearest_away`, `toward_zero`, `up`, `down`, `odd` or
-            `stochastic`.
-        saturate: Whether overflow and infinities give ±max.
-        scale: If given, the correctly rounded float32 quotient `x / scale` is encoded.
-        key: A JAX random key, for stochastic rounding.
-        random_bits: Instead of a key, a uniform uint8, uint16 or uint32 for each element.
-
-    Examples:
-        >>> lp.encode(jnp.array([1.0, -2.5, 1000.0]), "e4m3", saturate=True)
-        Array([ 56, 194, 126], dtype=uint8)
-    """
-    mode = check_mode(rounding, key, random_bits)
-    x = accept(x)
-    scale = _accept_scale(scale, x.shape)
-    return _encode(x, scale, key, random_bits, get_format(fmt), mode, bool(saturate))
+from jaxlowp.codec.rounding import DETERMINISTIC
+from jaxlowp.codec.scaling import Divider, divide_magnitudes, quotient, single
+from jaxlowp.codec.stochastic import noise_for, rounding_for
+from jaxlowp.formats import FORMATS, FloatFormat, Format, FormatLike, get_format
 
 
 def decode(
@@ -77,59 +40,9 @@ def decode(
         [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
     """
     codes = integer_array(codes, "codes")
-    return _decode(codes, _accept_scale(scale, codes.shape), get_format(fmt), float_dtype(dtype))
-
-
-def round_to(
-    x: Any,
-    fmt: FormatLike,
-    *,
-    rounding: str = "nearest_even",
-    saturate: bool = False,
-    scale: Any = None,
-    key: jax.Array | None = None,
-    random_bits: Any = None,
-) -> jax.Array:
-    """Rounds `x` to the values of a format: `encode`, then `decode`, with the same `scale`.
-
-    The result has the dtype of `x` if that holds the whole format, and is float32 otherwise.
-    NaN, infinity, zero and overflow behave as in `encode`. Gradients pass straight through to
-    `x`, also where it overflows, and none reach `scale`.
-
-    Examples:
-        >>> lp.round_to(jnp.array([0.25, 1.25, 2.5, 5.0, -7.0]), "e2m1").tolist()
-        [0.0, 1.0, 2.0, 4.0, -6.0]
-    """
-    mode = check_mode(rounding, key, random_bits)
-    x = accept(x)
-    scale = _accept_scale(scale, x.shape)
-    return _round_to(x, scale, key, random_bits, get_format(fmt), mode, bool(saturate))
-
-
-def cast(
-    x: Any,
-    fmt: FormatLike,
-    *,
-    rounding: str = "nearest_even",
-    saturate: bool = False,
-    scale: Any = None,
-    key: jax.Array | None = None,
-    random_bits: Any = None,
-) -> jax.Array:
-    """`astype` with a rounding mode: the codes of `encode`, as an array of the native dtype.
-
-    NaN, infinity, zero and overflow behave as in `encode`. It differentiates as
-    `(x / scale).astype(dtype)` does. FP6, NF4 and custom formats have no dtype to return.
-
-    Examples:
-        >>> lp.cast(jnp.array([1.001, 1e9]), "float16", rounding="up", saturate=True).tolist()
-        [1.001953125, 65504.0]
-    """
-    fmt = get_format(fmt)
-    mode = check_mode(rounding, key, random_bits)
-    x = accept(x)
-    scale = _accept_scale(scale, x.shape)
-    return _cast(x, scale, key, random_bits, fmt, mode, bool(saturate), native_dtype(fmt))
+    return decode_input(
+        codes, accept_scale(scale, codes.shape), get_format(fmt), float_dtype(dtype)
+    )
 
 
 def to_int(x: Any, dtype: Any, *, rounding: str = "nearest_even") -> jax.Array:
@@ -152,32 +65,7 @@ def to_int(x: Any, dtype: Any, *, rounding: str = "nearest_even") -> jax.Array:
     return _to_int(x, target, choose("deterministic rounding mode", rounding, DETERMINISTIC))
 
 
-def native_dtype(fmt: Format) -> np.dtype:
-    """The dtype of JAX arrays that hold `fmt`."""
-    name = next((name for name, known in FORMATS.items() if known == fmt), "")
-    name = name.removesuffix("_sym")
-    if not (hasattr(jnp, name) and can_compute_in(jnp.dtype(name))):
-        raise TypeError(
-            f"JAX {jax.__version__} cannot compute with a {fmt.name} dtype. "
-            "Use encode for the codes, or round_to for the values."
-        )
-    return jnp.dtype(name)
-
-
-@jax.custom_jvp
-def straight_through(x: jax.Array, value: jax.Array) -> jax.Array:
-    """Returns `value`, and differentiates as `x` does."""
-    return value
-
-
-@straight_through.defjvp
-def _straight_through_jvp(primals: tuple, tangents: tuple) -> tuple:
-    x, value = primals
-    tangent = jnp.broadcast_to(tangents[0], value.shape).astype(value.dtype)
-    return straight_through(x, value), tangent
-
-
-def _accept_scale(scale: Any, shape: tuple[int, ...]) -> Input | None:
+def accept_scale(scale: Any, shape: tuple[int, ...]) -> Input | None:
     if scale is None:
         return None
     scale = accept(scale, "scale")
@@ -188,52 +76,31 @@ def _accept_scale(scale: Any, shape: tuple[int, ...]) -> Input | None:
     return scale
 
 
-def _differentiable(x: Input | None) -> bool:
-    return isinstance(x, jax.Array) and is_float(x.dtype)
-
-
-@functools.partial(jax.jit, static_argnums=(4, 5, 6))
-def _encode(
-    x: Input, scale: Input | None, key: Any, bits: Any, fmt: Format, mode: str, saturate: bool
+@functools.partial(jax.jit, static_argnames=("fmt", "mode", "saturate", "divider"))
+def encode_input(
+    x: Input,
+    fmt: Format,
+    mode: str,
+    saturate: bool,
+    scale: Input | None = None,
+    key: jax.Array | None = None,
+    random_bits: jax.Array | None = None,
+    divider: Divider = divide_magnitudes,
 ) -> jax.Array:
+    """`encode`, on arguments that are checked."""
     n = read(x)
     if scale is not None:
-        n = quotient(n, read(scale), fmt)
-    return to_codes(n, fmt, rounding_for(n.magnitude, mode, key, bits), saturate)
+        n = quotient(n, read(scale), fmt, divider)
+    noise = noise_for(n.magnitude, key, random_bits)
+    return to_codes(n, fmt, rounding_for(n.magnitude.shape, mode, noise), saturate)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
-def _decode(codes: jax.Array, scale: Input | None, fmt: Format, dtype: np.dtype) -> jax.Array:
+def decode_input(codes: jax.Array, scale: Input | None, fmt: Format, dtype: np.dtype) -> jax.Array:
     if scale is None and isinstance(fmt, FloatFormat) and FORMATS.get(dtype.name) == fmt:
         return as_native(codes, dtype)  # re-encoding would quiet the signalling NaNs
     n = from_codes(codes, fmt)
     return to_dtype(n if scale is None else single(multiply(n, single(read(scale)))), dtype)
-
-
-@functools.partial(jax.jit, static_argnums=(4, 5, 6))
-def _round_to(
-    x: Any, scale: Input | None, key: Any, bits: Any, fmt: Format, mode: str, saturate: bool
-) -> jax.Array:
-    own = FORMATS.get(x.dtype.name)
-    keep = x.dtype == np.float64 or (isinstance(own, FloatFormat) and holds(own, fmt))
-    dtype = jax.dtypes.canonicalize_dtype(x.dtype if keep else np.float32)
-    value = _decode(_encode(x, scale, key, bits, fmt, mode, saturate), scale, fmt, dtype)
-    return straight_through(x, value) if _differentiable(x) else value
-
-
-@functools.partial(jax.jit, static_argnums=(4, 5, 6, 7))
-def _cast(
-    x: Any, scale: Any, key: Any, bits: Any, fmt: Format, mode: str, saturate: bool, dtype: np.dtype
-) -> jax.Array:
-    value = as_native(_encode(x, scale, key, bits, fmt, mode, saturate), dtype)
-    if not is_float(dtype):
-        return value
-    if scale is not None:
-        x, scale = (
-            v.astype(jnp.float32) if _differentiable(v) else to_float32(read(v)) for v in (x, scale)
-        )
-        x = x / scale
-    return straight_through(x, value) if _differentiable(x) else value
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

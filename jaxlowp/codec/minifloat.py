@@ -17,7 +17,7 @@ import numpy as np
 from jaxlowp._checks import choose
 from jaxlowp.codec import arithmetic
 from jaxlowp.codec.codes import code_dtype, from_codes, to_codes
-from jaxlowp.codec.convert import decode, encode, to_int
+from jaxlowp.codec.convert import decode, encode_input, to_int
 from jaxlowp.codec.inputs import accept, integer_array, is_float, read
 from jaxlowp.codec.number import ZERO, Number, normalize, pick
 from jaxlowp.codec.rounding import DETERMINISTIC, Rounding
@@ -110,7 +110,7 @@ class Minifloat:
         """Rounds numbers, or another `Minifloat`, as `encode` does."""
         mode = choose("deterministic rounding mode", rounding, DETERMINISTIC)
         x = x.astype(jnp.float32) if isinstance(x, Minifloat) else x
-        codes = encode(x, fmt, rounding=mode, saturate=saturate)
+        codes = encode_input(accept(x), get_format(fmt), mode, bool(saturate))
         return cls.from_codes(codes, fmt, rounding=mode, saturate=saturate)
 
     @property
@@ -256,4 +256,4 @@ def _results(
         results = apply(values, _odd_double(other))
         for i in np.flatnonzero(np.isfinite(values) & (values != 0)):
             results[i] = _odd_double(apply(Fraction(values[i]), other))
-        return np.asarray(encode(results, fmt, rounding=mode, saturate=saturate))
+        return np.asarray(encode_input(accept(results), fmt, mode, saturate))

@@ -1,25 +1,25 @@
 """Division by a scale: float32's correctly rounded quotient, on every backend."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from jaxlowp.codec.arithmetic import divide, ldexp, to_nearest
+from jaxlowp.codec.arithmetic import divide, divide_significands, ldexp
 from jaxlowp.codec.number import (
     IMPLICIT,
     INF,
     NAN,
-    SIGN,
     Number,
-    bits_of,
-    float_of,
     from_float32,
     normalize,
     pick,
-    positive,
+    significand,
 )
 from jaxlowp.codec.rounding import to_float32
 from jaxlowp.formats import Format, least_positive
+
+Divider = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 def single(n: Number) -> Number:
@@ -32,25 +32,27 @@ def is_narrow(fmt: Format) -> bool:
     return least_positive(fmt) >= 2.0**-90
 
 
-def divide_magnitudes(top: jax.Array, bottom: jax.Array) -> jax.Array:
-    """Divides float32 bits by those of a float that is not subnormal.
+def divide_finite(top: jax.Array, bottom: jax.Array) -> jax.Array:
+    """Divides the bits of two positive, finite float32s, to nearest.
 
-    A subnormal dividend counts as zero. A subnormal quotient may be any subnormal, or zero.
+    A subnormal operand counts as zero, and zero over anything is zero. A subnormal quotient may be
+    any subnormal, or zero.
     """
-
-    def native(top: jax.Array, bottom: jax.Array) -> jax.Array:
-        return bits_of(float_of(top) / float_of(bottom)) & ~SIGN
-
-    def corrected(top: jax.Array, bottom: jax.Array) -> jax.Array:
-        exact = divide(positive(top, False), positive(bottom, False))
-        return jnp.maximum(to_nearest(exact).magnitude, 0)
-
-    # As the divisor now depends on the dividend, XLA cannot multiply by its reciprocal instead.
-    bottom = pick(top < IMPLICIT, INF, bottom)
-    return lax.platform_dependent(top, bottom, cpu=native, default=corrected)
+    digits, _, smaller = divide_significands(significand(top), significand(bottom))
+    below = pick(bottom < IMPLICIT, -255, bottom >> 23) - 126
+    exponent = jnp.clip((top >> 23) - below - smaller, -1, 254)
+    # No quotient of two floats lies halfway between two others. The implicit bit adds a binade.
+    magnitude = (exponent << 23) + ((digits + 1) >> 1)
+    return pick(top < IMPLICIT, 0, jnp.minimum(magnitude, INF))
 
 
-def quotient(a: Number, b: Number, fmt: Format) -> Number:
+def divide_magnitudes(top: jax.Array, bottom: jax.Array) -> jax.Array:
+    """`divide_finite` for a dividend that is not zero, with infinity and NaN as IEEE 754 has it."""
+    finite = pick(top >= INF, top, divide_finite(top, bottom))
+    return pick(bottom < INF, finite, pick((bottom == INF) & (top < INF), 0, NAN))
+
+
+def quotient(a: Number, b: Number, fmt: Format, divider: Divider = divide_magnitudes) -> Number:
     """The float32 quotient of `a` and `b` as float32, as closely as rounding to `fmt` can tell."""
     a, b = single(a), normalize(single(b))
     if not is_narrow(fmt):
@@ -59,7 +61,7 @@ def quotient(a: Number, b: Number, fmt: Format) -> Number:
     special = b.is_zero | (b.magnitude >= INF)
     shift = pick(special, 0, 126 - (b.magnitude >> 23))
     top, bottom = ldexp(a, shift).magnitude, jnp.maximum(ldexp(b, shift).magnitude, 0)
-    magnitude = divide_magnitudes(jnp.maximum(top, IMPLICIT), bottom)
+    magnitude = divider(jnp.maximum(top, IMPLICIT), bottom)
     vanishes = a.is_zero | (top <= bottom - (150 << 23))
     of_zero = pick(b.is_zero | b.is_nan, NAN, 0)
     magnitude = pick(vanishes & (top < INF), of_zero, jnp.minimum(magnitude, NAN))

@@ -1,14 +1,17 @@
 """Random bits for stochastic rounding: a keyed hash of each element's index."""
 
+import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.export import is_symbolic_dim
 
 from jaxlowp._checks import choose
+from jaxlowp._compat import manual_axes
 from jaxlowp.codec.number import as_uint
 from jaxlowp.codec.rounding import MODES, Rounding
 
@@ -37,20 +40,38 @@ def check_key(key: Any) -> None:
         raise TypeError(f"key must be one JAX random key, such as jax.random.key(0), not {key!r}.")
 
 
-def rounding_for(
-    like: jax.Array, mode: str, key: jax.Array | None, random_bits: jax.Array | None = None
-) -> Rounding:
-    """The rounding for an array, from arguments that passed `check_mode`."""
-    if key is not None:
-        return Rounding(mode, hash_indices(key, like))
-    if random_bits is None:
+class Seed(NamedTuple):
+    """The two uint32 words of a mixed key."""
+
+    first: Any
+    second: Any
+
+
+Noise = Seed | jax.Array | None  # where random bits come from: a hash, the caller, or nowhere
+
+
+def noise_for(like: jax.Array, key: jax.Array | None, random_bits: Any = None) -> Noise:
+    """The source of an array's random bits, from arguments that passed `check_mode`."""
+    if key is None:
+        if random_bits is not None and random_bits.shape not in (like.shape, ()):
+            raise ValueError(f"random_bits has shape {random_bits.shape}, but x has {like.shape}.")
+        return random_bits
+    words = list(jax.random.key_data(key))
+    # In shard_map the indices restart on each shard, and a shared key would repeat its bits.
+    words += [as_uint(lax.axis_index(a)) for a in sorted(manual_axes(like) - manual_axes(key))]
+    # Keys such as (0, 0) and (0, 1) differ in one bit, so they are mixed first.
+    return functools.reduce(_mix, words, Seed(np.uint32(0x9E3779B9), np.uint32(0x7F4A7C15)))
+
+
+def rounding_for(shape: tuple[int, ...], mode: str, noise: Noise) -> Rounding:
+    if noise is None:
         return Rounding(mode)
-    if random_bits.shape not in (like.shape, ()):
-        raise ValueError(f"random_bits has shape {random_bits.shape}, but x has {like.shape}.")
-    return Rounding(mode, as_uint(random_bits) << 32 - 8 * random_bits.dtype.itemsize)
+    if isinstance(noise, Seed):
+        return Rounding(mode, hash_indices(noise, shape))
+    return Rounding(mode, as_uint(noise) << 32 - 8 * noise.dtype.itemsize)
 
 
-def _hash(x: jax.Array, first: Any, second: Any) -> jax.Array:
+def keyed_hash(x: jax.Array, first: Any, second: Any) -> jax.Array:
     """A keyed permutation of uint32: Chris Wellons' public-domain triple32, with two keys added."""
     x = x + first
     x = (x ^ x >> 17) * np.uint32(0xED5AD4BB) ^ second
@@ -59,30 +80,22 @@ def _hash(x: jax.Array, first: Any, second: Any) -> jax.Array:
     return x ^ x >> 14
 
 
-def _manual_axes(x: jax.Array) -> set[str]:
-    """The `shard_map` axes along which `x` differs."""
-    kind = jax.typeof(x)
-    return set(kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else kind.vma)
+def _mix(seed: Seed, word: jax.Array) -> Seed:
+    first = keyed_hash(word, *seed)
+    return Seed(first, keyed_hash(first, seed.second, word))
 
 
-def hash_indices(key: jax.Array, like: jax.Array) -> jax.Array:
-    """A uniform uint32 for each element of `like`, which depends on its row-major index alone."""
-    words = list(jax.random.key_data(key))
-    # In shard_map the indices restart on each shard, and a shared key would repeat its bits.
-    words += [as_uint(lax.axis_index(a)) for a in sorted(_manual_axes(like) - _manual_axes(key))]
-    index = jnp.zeros((1,) * like.ndim, jnp.uint32)
-    for axis, size in enumerate(like.shape):
-        shape = [size if a == axis else 1 for a in range(like.ndim)]
-        position = lax.broadcasted_iota(jnp.uint32, shape, axis)
-        stride = math.prod(like.shape[axis + 1 :])
-        if stride * size > 1 << 32:
-            words.append(position)  # the index would wrap, so this axis varies the key instead
+def hash_indices(seed: Seed, shape: tuple[int, ...]) -> jax.Array:
+    """A uniform uint32 for each element of an array, which depends on its row-major index alone."""
+    index = jnp.zeros((1,) * len(shape), jnp.uint32)
+    for axis, size in enumerate(shape):
+        line = [size if a == axis else 1 for a in range(len(shape))]
+        position = lax.broadcasted_iota(jnp.uint32, line, axis)
+        stride = math.prod(shape[axis + 1 :])
+        if is_symbolic_dim(stride * size):
+            index += position * as_uint(jnp.asarray(stride))
+        elif stride * size > 1 << 32:
+            seed = _mix(seed, position)  # the index would wrap, so this axis varies the key instead
         else:
             index += position * np.uint32(stride % (1 << 32))
-    # Keys such as (0, 0) and (0, 1) differ in one bit, so they are mixed first.
-    first: Any = np.uint32(0x9E3779B9)
-    second: Any = np.uint32(0x7F4A7C15)
-    for word in words:
-        first = _hash(word, first, second)
-        second = _hash(first, second, word)
-    return _hash(index, first, second)
+    return keyed_hash(index, *seed)

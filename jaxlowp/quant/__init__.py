@@ -1,1 +1,1 @@
-"""Block-scaled quantization of arrays and trees."""
+"""What quantized data means: schemes, scale rules, elements and the array that holds them."""

@@ -1,20 +1,19 @@
 """The quantized array: packed codes and their scales, as one pytree."""
 
 import dataclasses
-import functools
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxlowp.codec.codes import code_dtype, from_native
 from jaxlowp.codec.inputs import float_dtype, integer_array, is_float, real_array
-from jaxlowp.codec.packing import pack_axis, packed_size, unpack_axis
+from jaxlowp.codec.packing import group_size, packed_size
 from jaxlowp.formats import FORMATS, FloatFormat, Format
 from jaxlowp.quant.blocks import Blocks, check_axis, spans_matrix
-from jaxlowp.quant.elements import decoder
 from jaxlowp.quant.scales import Scaling
 from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme
 
@@ -92,7 +91,7 @@ class QuantizedArray:
             zero_points = _as_codes(zero_points, scheme.element, "zero_points")
         if tensor_scale is not None:
             tensor_scale = as_tensor_scale(tensor_scale, codes.shape, scheme)
-        data = pack_axis(codes, scheme.element.bits, axis)
+        data = _operators().pack_along(codes, scheme.element.bits, axis)
         leaves = data, scales, tensor_scale, zero_points
         return validate(assemble(leaves, codes.shape, scheme, axis, float_dtype(dtype)))
 
@@ -126,7 +125,8 @@ class QuantizedArray:
     @property
     def codes(self) -> jax.Array:
         """The element codes, unpacked to the array's shape."""
-        return unpack_axis(self.data, self.scheme.element.bits, self.shape[self.axis], self.axis)
+        bits, size = self.scheme.element.bits, self.shape[self.axis]
+        return _operators().unpack_along(self.data, bits, size, self.axis)
 
     @property
     def T(self) -> "QuantizedArray":
@@ -143,29 +143,23 @@ class QuantizedArray:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError("A QuantizedArray cannot be viewed as floats without a copy.")
-        return np.array(dequantize(self), dtype)
+        return np.array(_operators().dequantize(self), dtype)
 
     def __len__(self) -> int:
         return self.shape[0]
 
     def __iter__(self) -> Any:
-        return iter(dequantize(self))
+        return iter(_operators().dequantize(self))
 
     def __getitem__(self, index: Any) -> jax.Array:
         """Decodes `array[index]`. Integers or a slice on the first axis decode only those rows."""
-        from jaxlowp.quant.indexing import get_item
-
-        return get_item(self, index)
+        return _operators().get_item(self, index)
 
     def __matmul__(self, other: Any) -> jax.Array:
-        from jaxlowp.quant.products import matmul
-
-        return matmul(self, other)
+        return _operators().matmul(self, other)
 
     def __rmatmul__(self, other: Any) -> jax.Array:
-        from jaxlowp.quant.products import matmul
-
-        return matmul(other, self)
+        return _operators().matmul(other, self)
 
     def __repr__(self) -> str:
         if not all(hasattr(leaf, "dtype") for leaf in (self.data, self.scales)):
@@ -176,33 +170,37 @@ class QuantizedArray:
         )
 
 
-def dequantize(q: QuantizedArray, dtype: Any = None) -> jax.Array:
-    """Decodes a quantized array, by default to the dtype that was quantized.
+def _operators() -> Any:
+    """Imported late, since the operations are built on the class whose operators call them."""
+    from jaxlowp.ops import operators
 
-    A block that held NaN or infinity is all NaN, and zeros stay zeros. Nothing saturates, so a
-    `dtype` narrower than the original can overflow to infinity.
-
-    Examples:
-        >>> lp.dequantize(lp.quantize(jnp.array([0.3, -1.4, 6.2]), "mxfp4")).tolist()
-        [0.5, -1.5, 6.0]
-    """
-    if not isinstance(q, QuantizedArray):
-        raise TypeError(f"q must be a QuantizedArray, not {type(q).__name__}; see dequantize_tree.")
-    return decode_all(q, float_dtype(q.dtype if dtype is None else dtype))
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def decode_all(q: QuantizedArray, dtype: np.dtype, subnormals: bool = True) -> jax.Array:
-    blocks = Blocks(q.shape, q.scheme, q.axis)
-    return blocks.merge(decoder(scaling_of(q), q.scheme, dtype, subnormals)(blocks.split(q.codes)))
+    return operators
 
 
 def scaling_of(q: QuantizedArray) -> Scaling:
-    """The scales and zero points, shaped to broadcast against the codes in split form."""
     validate(q)  # vmap can stack rows that tiles would span
     blocks = Blocks(q.shape, q.scheme, q.axis)
     tensor_scale = None if q.tensor_scale is None else blocks.per_block(q.tensor_scale)
-    return jax.tree.map(blocks.expand, Scaling(q.scales, tensor_scale, q.zero_points))
+    return Scaling(q.scales, tensor_scale, q.zero_points)
+
+
+def window(q: QuantizedArray, axis: int, start: Any, size: int) -> QuantizedArray:
+    """`size` elements along an axis. `start` may be traced, and lies on a block and a byte."""
+    blocks, bits = Blocks(q.shape, q.scheme, q.axis), q.scheme.element.bits
+
+    def part(x: Any, numerator: int = 1, denominator: int = 1) -> Any:
+        length = -(-size * numerator // denominator)
+        return lax.dynamic_slice_in_dim(x, start // denominator * numerator, length, axis)
+
+    group = group_size(bits)
+    data = part(q.data, packed_size(group, bits), group) if axis == blocks.axis else part(q.data)
+    scales, zero_points, tensor_scale = q.scales, q.zero_points, q.tensor_scale
+    if block := blocks.nominal.get(axis, 1):
+        scales, zero_points = jax.tree.map(lambda x: part(x, 1, block), (scales, zero_points))
+    if tensor_scale is not None and axis < tensor_scale.ndim:
+        tensor_scale = part(tensor_scale)
+    shape = (*q.shape[:axis], size, *q.shape[axis + 1 :])
+    return assemble((data, scales, tensor_scale, zero_points), shape, q.scheme, q.axis, q.dtype)
 
 
 def is_quantized(x: Any) -> bool:
@@ -278,9 +276,6 @@ def _transpose(q: QuantizedArray, order: tuple[int, ...]) -> QuantizedArray:
         lambda leaf: jnp.transpose(leaf, order), (q.data, q.scales, q.zero_points)
     )
     axis = order.index(q.axis % q.ndim) - q.ndim
-    result = dataclasses.replace(
+    return dataclasses.replace(
         q, data=data, scales=scales, zero_points=zero_points, scheme=scheme, axis=axis
     )
-    if q.ndim == 2 and isinstance(data, jax.core.Tracer):
-        vars(result)["_transpose_of"] = q  # a hint, with which `x @ q.T` never moves the bytes
-    return result

@@ -55,13 +55,6 @@ class Blocks:
             x = merge_axis(x, inner - 1, self.shape[axis])
         return x
 
-    def expand(self, per_block: jax.Array) -> jax.Array:
-        """Makes an array of the scales' shape broadcast against the split form."""
-        return lax.expand_dims(per_block, self.inner)
-
-    def squeeze(self, per_block: jax.Array) -> jax.Array:
-        return lax.squeeze(per_block, self.inner)
-
     def per_block(self, per_matrix: jax.Array) -> jax.Array:
         """Makes a tensor scale broadcast against the scales."""
         x = lax.expand_dims(per_matrix, range(per_matrix.ndim, len(self.shape)))

@@ -1,15 +1,16 @@
 """Element codes under given scales. Each direction does its work for the blocks once, up front."""
 
+import functools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxlowp.codec import floats, integers
 from jaxlowp.codec.arithmetic import divide, ldexp
-from jaxlowp.codec.codes import code_dtype, from_codes, to_codes, to_dtype
-from jaxlowp.codec.fusion import once
+from jaxlowp.codec.codes import from_codes, to_codes, to_dtype
 from jaxlowp.codec.number import (
     IMPLICIT,
     INF,
@@ -28,45 +29,54 @@ from jaxlowp.codec.number import (
     positive,
 )
 from jaxlowp.codec.rounding import TRUNCATE, Rounding, clamp, to_float32
-from jaxlowp.codec.scaling import divide_magnitudes, is_narrow, quotient
+from jaxlowp.codec.scaling import is_narrow, quotient
 from jaxlowp.formats import E8M0, FloatFormat, IntFormat, TableFormat, get_format, least_positive
-from jaxlowp.quant.scales import Scaling, block_scale, inverse_scale, scale_exponent
+from jaxlowp.quant.scales import Scaling, block_scale, float_scale, inverse_scale, scale_exponent
+from jaxlowp.quant.schedule import PLAIN, Axes, Schedule
 from jaxlowp.quant.scheme import Scheme
 
 
 def encoder(
-    scaling: Scaling, scheme: Scheme, dtype: np.dtype
+    scaling: Scaling, axes: Axes, scheme: Scheme, dtype: np.dtype, schedule: Schedule = PLAIN
 ) -> Callable[[Number, Rounding], jax.Array]:
-    """Divides by the scales and rounds, saturating where the value would overflow `dtype`."""
-    fmt, unscale = scheme.element, _unscaler(scaling, scheme)
-    upper = once(_limit(scaling, scheme, dtype, negative=False))
-    lower = once(_limit(scaling, scheme, dtype, True)) if isinstance(fmt, TableFormat) else None
+    """Divides by the scales and rounds to int32 codes, which decode finite in `dtype`.
+
+    Each block's elements run along `axes`, which the scales lack.
+    """
+    fmt, unscale = scheme.element, _unscaler(scaling, axes, scheme, schedule)
+    upper = lower = schedule.spread(_limit(scaling, scheme, dtype, negative=False), axes)
+    if isinstance(fmt, TableFormat):
+        lower = schedule.spread(_limit(scaling, scheme, dtype, negative=True), axes)
 
     def encode(n: Number, how: Rounding) -> jax.Array:
-        n = unscale(n, upper if lower is None else pick(n.negative, lower, upper), how.mode)
+        n = unscale(n, upper if lower is upper else pick(n.negative, lower, upper), how.mode)
         if isinstance(fmt, IntFormat) and (scheme.zero_point or fmt.min < 0):
             value = integers.round_in_range(n, *_steps(fmt, scheme), how)
             if scheme.zero_point:
-                value = jnp.clip(value + _integers(scaling.zero_points, fmt), fmt.min, fmt.max)
-            return (value & (1 << fmt.bits) - 1).astype(jnp.uint8)
+                value = jnp.clip(value + _offsets(scaling, axes, fmt), fmt.min, fmt.max)
+            return value & (1 << fmt.bits) - 1
         if isinstance(fmt, FloatFormat) and fmt.signed:
-            return floats.encode_in_range(n, fmt, how).astype(code_dtype(fmt.bits))
-        return to_codes(n, fmt, how, saturate=True)
+            return floats.encode_in_range(n, fmt, how)
+        return as_int(to_codes(n, fmt, how, saturate=True))
 
     return encode
 
 
-def _unscaler(scaling: Scaling, scheme: Scheme) -> Callable[[Number, jax.Array, str], Number]:
+def _unscaler(
+    scaling: Scaling, axes: Axes, scheme: Scheme, schedule: Schedule
+) -> Callable[[Number, jax.Array, str], Number]:
     """Divides a number by the scales, and clamps it to a limit."""
     if scheme.scale_format == E8M0:
-        exponent = scale_exponent(scaling.scales, scheme)
+        exponent = lax.expand_dims(scale_exponent(scaling.scales, scheme), axes)
         return lambda n, limit, mode: _shift_down(n, exponent, limit, mode)
     scale = block_scale(scaling, scheme)
     if not is_narrow(scheme.element):
+        scale = positive(schedule.spread(scale.magnitude, axes), scale.normalized)
         return lambda n, limit, mode: clamp(quotient(n, scale, scheme.element), limit)
     # NVFP4 multiplies, in torchao's order. For elements below 4 its factor could be subnormal.
     multiplies = scheme.tensor_scale == "multiply" and scheme.element.max >= 4
-    factor = once(to_float32(inverse_scale(scaling, scheme) if multiplies else scale))
+    factor = to_float32(inverse_scale(scaling, scheme) if multiplies else scale)
+    factor = schedule.spread(factor, axes)
 
     def unscale(n: Number, limit: jax.Array, mode: str) -> Number:
         # Float scales are large enough for subnormals to count as zero.
@@ -74,7 +84,7 @@ def _unscaler(scaling: Scaling, scheme: Scheme) -> Callable[[Number, jax.Array, 
         if multiplies:
             magnitude = bits_of(float_of(pick(x < IMPLICIT, 0, x)) * factor) & ~SIGN
         else:
-            magnitude = divide_magnitudes(x, bits_of(factor))
+            magnitude = schedule.divide(x, bits_of(factor))
         if not mode.startswith("nearest"):
             magnitude = pick(n.is_zero, 0, jnp.maximum(magnitude, IMPLICIT))
         return clamp(Number(n.negative, magnitude), jnp.maximum(limit, 0))
@@ -117,30 +127,43 @@ def _steps(fmt: IntFormat, scheme: Scheme) -> tuple[int, int]:
     return (fmt.min - fmt.max, fmt.max - fmt.min) if scheme.zero_point else (fmt.min, fmt.max)
 
 
-def _integers(codes: jax.Array, fmt: IntFormat) -> jax.Array:
-    return integers.values(as_int(codes), fmt)
+def _offsets(scaling: Scaling, axes: Axes, fmt: IntFormat) -> jax.Array:
+    return lax.expand_dims(integers.values(as_int(scaling.zero_points), fmt), axes)
+
+
+def element_values(codes: jax.Array, scaling: Scaling, axes: Axes, scheme: Scheme) -> Number:
+    """The multiples of the scale that codes stand for."""
+    fmt = scheme.element
+    if not scheme.zero_point:
+        return from_codes(codes, fmt)
+    assert isinstance(fmt, IntFormat)
+    steps = integers.values(as_int(codes), fmt) - _offsets(scaling, axes, fmt)
+    return from_float32(steps.astype(jnp.float32))
 
 
 def decoder(
-    scaling: Scaling, scheme: Scheme, dtype: np.dtype, subnormals: bool = True
+    scaling: Scaling, axes: Axes, scheme: Scheme, dtype: np.dtype, schedule: Schedule = PLAIN
 ) -> Callable[[jax.Array], jax.Array]:
-    """Multiplies elements by their scales in float32, and rounds to `dtype`.
+    """Multiplies elements by their scales in float32, and rounds to `dtype`."""
+    values = functools.partial(element_values, scaling=scaling, axes=axes, scheme=scheme)
+    if scheme.scale_format == E8M0:
+        scales = lax.expand_dims(as_int(scaling.scales), axes)
+        return lambda codes: to_dtype(_shift_up(values(codes), scales, scheme), dtype)
+    factor = schedule.spread(float_scale(scaling, scheme), axes)
+    return lambda codes: to_dtype(from_float32(to_float32(values(codes)) * factor), dtype)
 
-    Without `subnormals`, the backend may flush subnormal MX scales and results, which is faster.
-    """
-    fmt = scheme.element
 
-    def values(codes: jax.Array) -> Number:
-        if not scheme.zero_point:
-            return from_codes(codes, fmt)
-        assert isinstance(fmt, IntFormat)
-        offset = _integers(codes, fmt) - _integers(scaling.zero_points, fmt)
-        return from_float32(offset.astype(jnp.float32))
+def quick_decoder(
+    scaling: Scaling, axes: Axes, scheme: Scheme, dtype: np.dtype, schedule: Schedule = PLAIN
+) -> Callable[[jax.Array], jax.Array]:
+    """`decoder` for a product, which would flush subnormals anyway, and keeps no NaN's payload."""
+    factor = schedule.spread(float_scale(scaling, scheme), axes)
 
-    if scheme.scale_format == E8M0 and subnormals:
-        return lambda codes: to_dtype(_shift_up(values(codes), scaling.scales, scheme), dtype)
-    scale = once(to_float32(block_scale(scaling, scheme)))
-    return lambda codes: to_dtype(from_float32(to_float32(values(codes)) * scale), dtype)
+    def decode(codes: jax.Array) -> jax.Array:
+        value = to_float32(element_values(codes, scaling, axes, scheme)) * factor
+        return value.astype(dtype) if dtype.itemsize > 1 else to_dtype(from_float32(value), dtype)
+
+    return decode
 
 
 def _shift_up(n: Number, scales: jax.Array, scheme: Scheme) -> Number:

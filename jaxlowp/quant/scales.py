@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jaxlowp.codec import integers
 from jaxlowp.codec.arithmetic import add, divide, ldexp, multiply, to_nearest
 from jaxlowp.codec.codes import from_codes, to_codes
-from jaxlowp.codec.maximum import largest
 from jaxlowp.codec.number import (
     INF,
     MANTISSA,
@@ -17,6 +16,7 @@ from jaxlowp.codec.number import (
     Number,
     as_int,
     constant,
+    float_of,
     from_float32,
     normalize,
     pick,
@@ -24,11 +24,12 @@ from jaxlowp.codec.number import (
 )
 from jaxlowp.codec.rounding import NEAREST, Rounding, to_float32
 from jaxlowp.formats import E8M0, FloatFormat, IntFormat, least_positive
+from jaxlowp.quant.schedule import Axes, Schedule
 from jaxlowp.quant.scheme import Scheme, default_rule
 
 
 class Scaling(NamedTuple):
-    """A `QuantizedArray`'s other leaves, shaped to broadcast against its codes."""
+    """A `QuantizedArray`'s other leaves, with the tensor scale shaped like the block scales."""
 
     scales: jax.Array
     tensor_scale: Any = None
@@ -42,12 +43,11 @@ class Extent(NamedTuple):
     below: Number | None = None
 
 
-def measure(n: Number, axes: tuple[int, ...], scheme: Scheme) -> Extent:
+def measure(n: Number, axes: Axes, scheme: Scheme, schedule: Schedule) -> Extent:
     zero = constant(0, n.normalized)
 
     def top(magnitude: jax.Array) -> Number:
-        result = largest(magnitude, axes, zero, sharded=isinstance(scheme.block, str))
-        return normalize(positive(result, n.normalized))
+        return normalize(positive(schedule.largest(magnitude, axes, zero), n.normalized))
 
     if not scheme.zero_point:
         return Extent(top(n.sticky))
@@ -173,6 +173,14 @@ def block_scale(scaling: Scaling, scheme: Scheme) -> Number:
     if scheme.scale_format == E8M0 and _fraction_bits(scheme):
         return ldexp(scale, jnp.int32(-_fraction_bits(scheme)))
     return scale
+
+
+def float_scale(scaling: Scaling, scheme: Scheme) -> jax.Array:
+    """`block_scale` as a float32. An E8M0 scale that would be subnormal is zero."""
+    if scheme.scale_format != E8M0:
+        return to_float32(block_scale(scaling, scheme))
+    codes = as_int(scaling.scales)
+    return float_of(pick(codes == 255, NAN, jnp.maximum(codes - _fraction_bits(scheme), 0) << 23))
 
 
 def inverse_scale(scaling: Scaling, scheme: Scheme) -> Number:

@@ -6,27 +6,28 @@ import numpy as np
 from jax import lax
 
 from jaxlowp.codec.arithmetic import ldexp
-from jaxlowp.codec.fusion import once
 from jaxlowp.codec.inputs import read
 from jaxlowp.codec.number import INF, Number, as_int, bits_of, constant, float_of, pick
 from jaxlowp.codec.rounding import NEAREST, Rounding, to_float32
 from jaxlowp.formats import E8M0, FloatFormat
 from jaxlowp.quant.elements import decoder, encoder
-from jaxlowp.quant.scales import Extent, Scaling, choose_scales, least_stored, with_zero_points
+from jaxlowp.quant.scales import Scaling, choose_scales, least_stored, measure, with_zero_points
+from jaxlowp.quant.schedule import Axes, Schedule
 from jaxlowp.quant.scheme import Scheme
 
 
 def fit(
     n: Number,
-    extent: Extent,
-    axes: tuple[int, ...],
+    axes: Axes,
     tensor_scale: jax.Array | None,
     scheme: Scheme,
     dtype: np.dtype,
-    how: Rounding = NEAREST,
+    how: Rounding,
+    schedule: Schedule,
 ) -> Scaling:
     """The scales and zero points of the blocks that run along `axes`."""
-    default = once(choose_scales(extent, tensor_scale, scheme))
+    extent = measure(n, axes, scheme, schedule)
+    default = schedule.once(choose_scales(extent, tensor_scale, scheme))
 
     def complete(scales: jax.Array) -> Scaling:
         return with_zero_points(Scaling(scales, tensor_scale), extent, scheme)
@@ -37,13 +38,14 @@ def fit(
     how = how if how.random is None else NEAREST  # choosing by the draw would bias it
     spoiled = extent.size.magnitude >= INF
     # Errors are measured relative to the block, so that their squares stay in range.
-    exponent = jnp.clip(127 - (extent.size.magnitude >> 23), -128, 150)
+    exponent = lax.expand_dims(jnp.clip(127 - (extent.size.magnitude >> 23), -128, 150), axes)
     target = to_float32(ldexp(n, exponent))
 
     def error(scales: jax.Array, upper: bool) -> jax.Array:
         scaling = complete(scales)
-        codes = encoder(scaling, scheme, dtype)(n, how)
-        decoded = to_float32(ldexp(read(decoder(scaling, scheme, dtype)(codes)), exponent))
+        codes = encoder(scaling, axes, scheme, dtype, schedule)(n, how)
+        values = decoder(scaling, axes, scheme, dtype, schedule)(codes)
+        decoded = to_float32(ldexp(read(values), exponent))
         return _bound_sum(jnp.square(decoded - target), axes, upper)
 
     def step(best: tuple, offset: jax.Array) -> tuple:
@@ -77,7 +79,7 @@ def neighbour(scales: jax.Array, offset: jax.Array, scheme: Scheme) -> jax.Array
     return jnp.clip(as_int(scales) + offset, lowest, fmt.max_code).astype(scales.dtype)
 
 
-def _bound_sum(terms: jax.Array, axes: tuple[int, ...], upper: bool) -> jax.Array:
+def _bound_sum(terms: jax.Array, axes: Axes, upper: bool) -> jax.Array:
     """A close bound on a sum of squares. Unlike a float sum, no order of adding changes it."""
     for axis in axes:
         top = bits_of(terms).max(axis, keepdims=True, initial=0) >> 23
@@ -87,4 +89,4 @@ def _bound_sum(terms: jax.Array, axes: tuple[int, ...], upper: bool) -> jax.Arra
         total = counts.sum(axis, keepdims=True, dtype=jnp.int32).astype(jnp.float32)
         outward = pick(total > 0, 1 if upper else -1, 0)  # past the conversion's own rounding
         terms = float_of(bits_of(total) + outward) * float_of(127 - power << 23)
-    return terms
+    return lax.squeeze(terms, axes)

@@ -14,8 +14,7 @@ from jaxlowp._checks import blame, choose
 from jaxlowp.codec.number import as_uint, bits_of
 from jaxlowp.codec.rounding import MODES
 from jaxlowp.codec.stochastic import check_key
-from jaxlowp.quant.array import dequantize
-from jaxlowp.quant.quantize import quantize
+from jaxlowp.ops.quantize import dequantize, quantize
 from jaxlowp.quant.scheme import Scheme, get_scheme
 
 _PRESETS = {

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxlowp.codec.maximum import largest
 from jaxlowp.codec.number import SIGN, bits_of, float_of
+from jaxlowp.ops.choose import scheduled
 from jaxlowp.quant.paths import named_leaves
 
 
@@ -66,7 +66,8 @@ def peak(leaf: Any) -> jax.Array:
     if x.dtype == np.float64:
         return jnp.where(jnp.isfinite(x).all(), jnp.abs(x).max(initial=0), np.nan)
     magnitude = bits_of(x.astype(jnp.float32)) & ~SIGN
-    return float_of(largest(magnitude, tuple(range(x.ndim)), 0, sharded=True).reshape(()))
+    axes = tuple(range(x.ndim))
+    return float_of(scheduled(lambda backend, bits: backend.largest(bits, axes, 0), magnitude))
 
 
 def nonfinite_leaves(tree: Any) -> list[str]:

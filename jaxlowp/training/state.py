@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxlowp.codec.packing import pack_axis
-from jaxlowp.codec.stochastic import check_key, hash_indices
+from jaxlowp.codec.stochastic import check_key, hash_indices, noise_for
 from jaxlowp.formats import least_positive
-from jaxlowp.quant.array import QuantizedArray, dequantize, is_quantized
+from jaxlowp.ops.packing import pack_along
+from jaxlowp.ops.quantize import dequantize, quantize
+from jaxlowp.quant.array import QuantizedArray, is_quantized
 from jaxlowp.quant.blocks import Blocks, spans_matrix
 from jaxlowp.quant.paths import is_float_array, leaves_with_paths
-from jaxlowp.quant.quantize import quantize
 from jaxlowp.quant.scheme import Scheme, SchemeLike, default_rule, get_scheme
 from jaxlowp.training.leaves import (
     as_transformation,
@@ -120,8 +120,10 @@ def _store(x: jax.Array, key: jax.Array, scheme: Scheme) -> QuantizedArray:
     below, above = (quantize(stored, scheme, axis=axis, rounding=mode) for mode in ("down", "up"))
     # Drawing between the loaded values keeps the state unbiased, also where it holds roots.
     low, high = _load(below), _load(above)
-    draw = ((hash_indices(key, x) >> 8).astype(jnp.float32) * 2.0**-24).astype(x.dtype)
+    draw = ((hash_indices(noise_for(x, key), x.shape) >> 8).astype(jnp.float32) * 2.0**-24).astype(
+        x.dtype
+    )
     # A second moment of zero under a first that is not would make an enormous step.
     goes_up = (draw * (high - low) < x - low) | (low == 0) & (x >= 0).all()
     codes = jnp.where(goes_up, above.codes, below.codes)
-    return dataclasses.replace(below, data=pack_axis(codes, scheme.element.bits, axis))
+    return dataclasses.replace(below, data=pack_along(codes, scheme.element.bits, axis))

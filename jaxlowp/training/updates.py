@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxlowp.codec.convert import cast
 from jaxlowp.codec.stochastic import check_key
+from jaxlowp.ops.convert import cast
 from jaxlowp.training.leaves import at_least_float32, dtype_of, is_inexact
 
 

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import jaxlowp as lp
+from jaxlowp.backends.xla import Xla
 from jaxlowp.codec import arithmetic
+from jaxlowp.ops import choose
 
 import oracle
 from helpers import assert_same, assert_trees_equal, normal, random_floats
@@ -21,6 +23,7 @@ def division(request, monkeypatch):
             return ((1 / x.astype(jnp.float32)).view(jnp.int32) + request.param).view(jnp.float32)
 
         monkeypatch.setattr(arithmetic, "_reciprocal", estimate)
+        monkeypatch.setattr(choose, "backend_for", lambda *_: Xla())
         monkeypatch.setattr(jax.lax, "platform_dependent", lambda *a, cpu, default: default(*a))
     jax.clear_caches()
     yield

@@ -8,7 +8,8 @@ import numpy as np
 from jaxlowp._checks import blame, whole_number
 from jaxlowp.checkpoint.layouts.common import FLOAT_SCALES, Tensors, quantized, setting
 from jaxlowp.checkpoint.reading import Stored, expect
-from jaxlowp.codec.packing import pack_axis, packed_size, unpack_axis
+from jaxlowp.codec.packing import packed_size
+from jaxlowp.ops.packing import pack_along, unpack_along
 from jaxlowp.quant.array import abstract
 from jaxlowp.quant.scheme import Scheme, get_scheme
 
@@ -130,7 +131,7 @@ def to_words(codes: Any, bits: int) -> np.ndarray:
     """Rows of codes as the library's int32 bit stream."""
     offset = np.asarray(codes) ^ np.uint8(1 << bits - 1)
     padded = np.pad(offset, [(0, 0), (0, -offset.shape[1] % (32 // bits))])
-    return np.asarray(pack_axis(padded, bits, -1), order="C").view(np.int32)
+    return np.asarray(pack_along(padded, bits, -1), order="C").view(np.int32)
 
 
 def _take_words(tensors: Tensors, name: str, shape: tuple[int, ...], bits: int) -> Any:
@@ -147,6 +148,6 @@ def _take_zero_points(tensors: Tensors, name: str, spec: Any, packed: bool) -> A
 
     def read() -> np.ndarray:
         data = _flip_signs(np.ascontiguousarray(words().T).view(np.uint8), bits)
-        return np.asarray(unpack_axis(data, bits, rows, -1)).T
+        return np.asarray(unpack_along(data, bits, rows, -1)).T
 
     return read

@@ -1,4 +1,4 @@
-"""Quantization of one array."""
+"""One array to and from a block scheme."""
 
 import functools
 import numbers
@@ -8,16 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlowp.codec.inputs import Input, Words, accept, is_float, read
-from jaxlowp.codec.number import INF, Number, constant, pick, positive
-from jaxlowp.codec.packing import pack_axis
-from jaxlowp.codec.stochastic import check_mode, rounding_for
-from jaxlowp.quant.array import QuantizedArray, as_tensor_scale, assemble
+from jaxlowp.codec.inputs import Input, Words, accept, float_dtype, is_float
+from jaxlowp.codec.stochastic import check_mode, noise_for
+from jaxlowp.ops.choose import scheduled
+from jaxlowp.quant.array import QuantizedArray, as_tensor_scale, validate
 from jaxlowp.quant.blocks import Blocks, check_axis
-from jaxlowp.quant.elements import encoder
-from jaxlowp.quant.scales import choose_tensor_scale, measure
 from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme
-from jaxlowp.quant.search import fit
 
 
 def quantize(
@@ -64,35 +60,34 @@ def quantize(
     return _quantize(x, tensor_scale, key, random_bits, scheme, axis, mode)
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+@functools.partial(jax.jit, static_argnames=("scheme", "axis", "mode"))
 def _quantize(
     x: Input, tensor_scale: Any, key: Any, bits: Any, scheme: Scheme, axis: int, mode: str
 ) -> QuantizedArray:
     like = x.high if isinstance(x, Words) else x
-    dtype = np.dtype(jax.dtypes.canonicalize_dtype(x.dtype))
-    blocks = Blocks(x.shape, scheme, axis)
     sharding = jax.typeof(like).sharding
-    blocks.check_shards(sharding.spec, sharding.mesh)
-
-    n = read(jax.tree.map(blocks.split, x))
-    how = rounding_for(like, mode, key, bits)
-    if how.random is not None and how.random.ndim:
-        how = how._replace(random=blocks.split(how.random))
+    Blocks(x.shape, scheme, axis).check_shards(sharding.spec, sharding.mesh)
     if tensor_scale is not None:
         tensor_scale = jnp.where(tensor_scale >= 2.0**-126, tensor_scale, np.nan)
-    elif scheme.tensor_scale:
-        tensor_scale = _own_tensor_scale(n, blocks, scheme)
-    outer = None if tensor_scale is None else blocks.expand(blocks.per_block(tensor_scale))
-    scaling = fit(n, measure(n, blocks.inner, scheme), blocks.inner, outer, scheme, dtype, how)
-    codes = blocks.merge(encoder(scaling, scheme, dtype)(n, how))
-
-    data = pack_axis(codes, scheme.element.bits, axis)
-    scales, zero_points = jax.tree.map(blocks.squeeze, (scaling.scales, scaling.zero_points))
-    return assemble((data, scales, tensor_scale, zero_points), x.shape, scheme, axis, dtype)
+    arrays = x, tensor_scale, noise_for(like, key, bits)
+    return scheduled(lambda backend, *v: backend.quantize(*v, scheme, axis, mode), *arrays)
 
 
-def _own_tensor_scale(n: Number, blocks: Blocks, scheme: Scheme) -> jax.Array:
-    """The tensor scale of an array in split form, from its finite values."""
-    finite = n._replace(magnitude=pick(n.magnitude < INF, n.magnitude, constant(0, n.normalized)))
-    sizes = blocks.squeeze(measure(finite, blocks.inner, scheme).size.magnitude)
-    return choose_tensor_scale(positive(blocks.matrix_max(sizes)), scheme)
+def dequantize(q: QuantizedArray, dtype: Any = None) -> jax.Array:
+    """Decodes a quantized array, by default to the dtype that was quantized.
+
+    A block that held NaN or infinity is all NaN, and zeros stay zeros. Nothing saturates, so a
+    `dtype` narrower than the original can overflow to infinity.
+
+    Examples:
+        >>> lp.dequantize(lp.quantize(jnp.array([0.3, -1.4, 6.2]), "mxfp4")).tolist()
+        [0.5, -1.5, 6.0]
+    """
+    if not isinstance(q, QuantizedArray):
+        raise TypeError(f"q must be a QuantizedArray, not {type(q).__name__}; see dequantize_tree.")
+    return _dequantize(q, float_dtype(q.dtype if dtype is None else dtype))
+
+
+@functools.partial(jax.jit, static_argnames="dtype")
+def _dequantize(q: QuantizedArray, dtype: np.dtype) -> jax.Array:
+    return scheduled(lambda backend, q: backend.dequantize(q, dtype), validate(q))

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlowp.quant.tracing import Product
+from jaxlowp.transform.tracing import Product
 
 
 class Arrangement(NamedTuple):

@@ -11,13 +11,13 @@ import numpy as np
 
 from jaxlowp._checks import blame
 from jaxlowp._display import progress_bar
-from jaxlowp.quant import gptq
+from jaxlowp.calibration import gptq
+from jaxlowp.calibration.uses import Arrangement, Use, find_uses
+from jaxlowp.ops.quantize import quantize
 from jaxlowp.quant.array import QuantizedArray, is_quantized
 from jaxlowp.quant.blocks import check_axis, spans_matrix
 from jaxlowp.quant.paths import Rules, match, named_leaves
-from jaxlowp.quant.quantize import quantize
-from jaxlowp.quant.tracing import Program, Run
-from jaxlowp.quant.uses import Arrangement, Use, find_uses
+from jaxlowp.transform.tracing import Program, Run
 
 # How much of the error in its inputs a weight makes up for. All of it overfits the samples.
 _CORRECTION = 0.5

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,13 +12,16 @@ from jax import lax
 
 from jaxlowp.codec.inputs import real_array
 from jaxlowp.codec.number import from_float32
-from jaxlowp.codec.packing import pack_axis, resize
+from jaxlowp.codec.packing import resize
 from jaxlowp.codec.rounding import NEAREST
+from jaxlowp.ops.choose import scheduled
+from jaxlowp.ops.packing import pack_along
+from jaxlowp.ops.quantize import quantize
 from jaxlowp.quant.array import QuantizedArray
 from jaxlowp.quant.blocks import Blocks, spans_matrix
 from jaxlowp.quant.elements import decoder, encoder
-from jaxlowp.quant.quantize import quantize
 from jaxlowp.quant.scales import Scaling, choose_scales, measure, with_zero_points
+from jaxlowp.quant.schedule import Schedule
 from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme
 from jaxlowp.quant.search import neighbour, search_offsets
 
@@ -104,7 +108,7 @@ def from_columns(columns: Columns, like: QuantizedArray) -> QuantizedArray:
     codes, scales, _, points = jax.tree.map(
         lambda leaf: jnp.moveaxis(leaf.reshape(len(leaf), *others), 0, like.axis), columns
     )
-    data = pack_axis(codes, like.scheme.element.bits, like.axis)
+    data = pack_along(codes, like.scheme.element.bits, like.axis)
     return dataclasses.replace(like, data=data, scales=scales, zero_points=points)
 
 
@@ -119,20 +123,30 @@ def improve(
     w: jax.Array, gram: jax.Array, nearest: Columns, scheme: Scheme, dtype: np.dtype
 ) -> tuple[Columns, jax.Array]:
     """Each column of `w` by GPTQ or as in `nearest`, whichever is better, and its values."""
+    return scheduled(functools.partial(_improve, scheme=scheme, dtype=dtype), w, gram, nearest)
+
+
+def _improve(
+    schedule: Schedule,
+    w: jax.Array,
+    gram: jax.Array,
+    nearest: Columns,
+    scheme: Scheme,
+    dtype: np.dtype,
+) -> tuple[Columns, jax.Array]:
     gram, blocks = gram.astype(jnp.float32), Blocks(w.shape, scheme, -2)
     hessian, mean = damped(gram)
     unit = jnp.maximum(jnp.abs(w).max(0), 2.0**-100)  # keeps squared errors within range
 
     def decode(columns: Columns) -> jax.Array:
-        scaling = jax.tree.map(blocks.expand, columns.scaling)
-        values = decoder(scaling, scheme, dtype)(blocks.split(columns.codes))
-        return blocks.merge(values).astype(jnp.float32)
+        decode = decoder(columns.scaling, blocks.inner, scheme, dtype, schedule)
+        return blocks.merge(decode(blocks.split(columns.codes))).astype(jnp.float32)
 
     def loss(values: jax.Array) -> jax.Array:
         error = (w - values) / unit
         return (error * dot(gram / mean, error)).sum(0)
 
-    fed_back = _feed_back(w, hessian, unit, nearest, scheme, dtype)
+    fed_back = _feed_back(w, hessian, unit, nearest, scheme, dtype, schedule)
     new, old = decode(fed_back), decode(nearest)
     wins = loss(new) < loss(old) * 0.999  # by more than the sums' own rounding
     return jax.tree.map(lambda a, b: jnp.where(wins, a, b), (fed_back, new), (nearest, old))
@@ -148,7 +162,13 @@ def _order(hessian: jax.Array, run: int, keep_runs: bool) -> tuple[jax.Array, ja
 
 
 def _feed_back(
-    w: jax.Array, hessian: jax.Array, unit: Any, nearest: Columns, scheme: Scheme, dtype: np.dtype
+    w: jax.Array,
+    hessian: jax.Array,
+    unit: Any,
+    nearest: Columns,
+    scheme: Scheme,
+    dtype: np.dtype,
+    schedule: Schedule,
 ) -> Columns:
     rows, one_block = len(w), len(nearest.scales) == 1
     run = min(_RUN, rows) if one_block else int(scheme.block)  # type: ignore[arg-type]
@@ -160,23 +180,26 @@ def _feed_back(
     # With hessian = root.T @ root and root lower triangular, the loss is |root @ error|².
     # So row i's term involves only the rows up to i, and its own rounding can cancel theirs.
     root = jnp.linalg.cholesky(hessian[order[::-1]][:, order[::-1]])[::-1, ::-1].T
-    outer = None if nearest.tensor_scale is None else nearest.tensor_scale[:1]
+    outer = None if nearest.tensor_scale is None else nearest.tensor_scale[0]
+
+    def coders(scaling: Scaling) -> tuple[Callable, Callable]:
+        settings = scaling, (0,), scheme, dtype, schedule
+        return encoder(*settings), decoder(*settings)
 
     def search(target: jax.Array, root: jax.Array) -> Scaling:
         n = from_float32(target)
-        extent = measure(n, (0,), scheme)
+        extent = measure(n, (0,), scheme, schedule)
         default = choose_scales(extent, outer, scheme)
 
         def complete(scales: jax.Array) -> Scaling:
             return with_zero_points(Scaling(scales, outer), extent, scheme)
 
         def error(scales: jax.Array) -> jax.Array:
-            scaling = complete(scales)
+            encode, decode = coders(complete(scales))
             if len(target) <= _RUN:  # short enough to try the feedback itself under each scale
-                values = _round_run(target, root, scaling, scheme, dtype)[1]
+                values = _round_run(target, root, encode, decode)[1]
                 return jnp.square(dot(root, (target - values) / unit)).sum(0)
-            values = decoder(scaling, scheme, dtype)(encoder(scaling, scheme, dtype)(n, NEAREST))
-            errors = (target - values.astype(jnp.float32)) / unit
+            errors = (target - decode(encode(n, NEAREST)).astype(jnp.float32)) / unit
             return dot(jnp.square(jnp.diagonal(root)), jnp.square(errors))
 
         offsets = np.r_[0, search_offsets(scheme)].astype(np.int32)
@@ -190,23 +213,22 @@ def _feed_back(
         own = lax.dynamic_slice_in_dim(band, start, run, axis=1)
         target = original + jax.scipy.linalg.solve_triangular(own, dot(band, errors), lower=True)
         scaling = fixed or search(target, own)
-        codes, values = _round_run(target, own, scaling, scheme, dtype)
+        codes, values = _round_run(target, own, *coders(scaling))
         errors = lax.dynamic_update_slice_in_dim(errors, original - values, start, axis=0)
         return errors, (codes, scaling.scales, scaling.zero_points)
 
     results: Any = lax.scan(step, jnp.zeros_like(w), jnp.arange(0, padded, run))[1]
     codes, *per_run = results
     back = slice(1) if one_block else jnp.argsort(runs)
-    scales, points = jax.tree.map(lambda x: x[back, 0], per_run)
-    codes = codes.reshape(w.shape)[jnp.argsort(order)[:rows]]
+    scales, points = jax.tree.map(lambda x: x[back], per_run)
+    codes = codes.astype(nearest.codes.dtype).reshape(w.shape)[jnp.argsort(order)[:rows]]
     return Columns(codes, scales, nearest.tensor_scale, points)
 
 
 def _round_run(
-    target: jax.Array, root: jax.Array, scaling: Scaling, scheme: Scheme, dtype: np.dtype
+    target: jax.Array, root: jax.Array, encode: Callable, decode: Callable
 ) -> tuple[jax.Array, jax.Array]:
     """The codes and values of a run of rows, each row taking up the errors of those above it."""
-    encode, decode = encoder(scaling, scheme, dtype), decoder(scaling, scheme, dtype)
     feedback = root / jnp.diagonal(root)[:, None]
 
     def step(errors: jax.Array, i: jax.Array) -> tuple:

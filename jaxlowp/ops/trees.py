@@ -8,12 +8,12 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxlowp._checks import blame
-from jaxlowp.codec.convert import straight_through
 from jaxlowp.codec.stochastic import check_mode
-from jaxlowp.quant.array import QuantizedArray, assemble, dequantize, is_quantized
+from jaxlowp.ops.convert import straight_through
+from jaxlowp.ops.quantize import dequantize, quantize
+from jaxlowp.quant.array import QuantizedArray, assemble, is_quantized
 from jaxlowp.quant.blocks import Blocks
 from jaxlowp.quant.paths import Rules, match, named_leaves
-from jaxlowp.quant.quantize import quantize
 
 
 def quantize_tree(

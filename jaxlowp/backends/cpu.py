@@ -1,0 +1,168 @@
+"""Forms for XLA's CPU backend, which repeats fused work and only vectorizes simple loops."""
+
+import dataclasses
+import functools
+import math
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.export import is_symbolic_dim
+
+from jaxlowp._compat import CPU_DROPS_BARRIERS
+from jaxlowp.backends.xla import Xla, is_native, sum_dtype
+from jaxlowp.codec.codes import code_dtype, from_codes
+from jaxlowp.codec.number import IMPLICIT, INF, SIGN, bits_of, float_of, pick
+from jaxlowp.codec.packing import merge_axis, packed_size, resize, split_axis, split_fields
+from jaxlowp.codec.rounding import to_float32
+from jaxlowp.formats import FloatFormat
+from jaxlowp.quant.array import QuantizedArray, window
+from jaxlowp.quant.blocks import Blocks
+from jaxlowp.quant.contraction import Product
+from jaxlowp.quant.schedule import Axes
+
+_TILE = 1 << 20  # values that are decoded at a time, so that they stay in cache
+_SMALL = 1 << 17  # a weight that is not worth a loop
+_FEW_ROWS = 32
+
+
+def divide(top: jax.Array, bottom: jax.Array) -> jax.Array:
+    """`divide_magnitudes`, which a CPU's own division gives exactly."""
+    # As the divisor now depends on the dividend, XLA cannot multiply by its reciprocal instead.
+    bottom = pick(top < IMPLICIT, INF, bottom)
+    return bits_of(float_of(top) / float_of(bottom)) & ~SIGN
+
+
+@dataclasses.dataclass(frozen=True)
+class Cpu(Xla):
+    """`whole` says that no operand is split among devices, so that any axis can be cut up."""
+
+    whole: bool
+
+    def once(self, per_block: jax.Array) -> jax.Array:
+        x = lax.optimization_barrier(per_block)
+        if not CPU_DROPS_BARRIERS:
+            return x
+        # XLA never repeats a division.
+        bits = lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
+        return lax.bitcast_convert_type(lax.div(bits, _hidden_one(bits)), x.dtype)
+
+    def divide(self, top: jax.Array, bottom: jax.Array) -> jax.Array:
+        return divide(top, bottom)
+
+    def largest(self, magnitude: jax.Array, axes: Axes, least: int) -> jax.Array:
+        """In stages, since XLA copies its input to reduce over more than 32 elements."""
+        x, last = magnitude, magnitude.ndim - 1
+
+        def stretch(axis: int) -> int:
+            size = x.shape[axis]
+            if not self.whole or is_symbolic_dim(size) or size <= 32:
+                return 1
+            return math.gcd(size, 256 if axis == last else 32)
+
+        if max(map(stretch, axes), default=1) >= 4:
+            axis = max(axes, key=stretch)
+            lanes = 8 if stretch(axis) > 32 else 1  # a vector's worth of neighbours
+            x = split_axis(split_axis(x, axis, lanes), axis, stretch(axis) // lanes).max(axis + 1)
+            x = merge_axis(self.once(x), axis, x.shape[axis] * lanes)
+            if axis < last:
+                # Older XLA would fuse two reductions into one scalar loop, but never a window.
+                sizes = [n if a == axis else 1 for a, n in enumerate(x.shape)]
+                x = lax.reduce_window(x, np.int32(least), lax.max, sizes, sizes, "VALID")
+        # Without `once`, XLA merges this reduction with later ones and runs several times slower.
+        return self.once(super().largest(x, axes, least))
+
+    def pack(self, codes: jax.Array, bits: int, axis: int) -> jax.Array:
+        span, axis = math.lcm(bits, 8), axis % codes.ndim
+        if bits == 8 or span > 32:
+            return super().pack(codes, bits, axis)
+        size, codes = packed_size(codes.shape[axis], bits), codes.astype(code_dtype(bits))
+        if span > 8 and axis == codes.ndim - 1:
+            codes = self.once(codes)  # or each is computed for every byte that it touches
+        words = _join(codes, bits, span // bits, axis)
+        parts = [(words >> shift).astype(jnp.uint8) for shift in range(0, span, 8)]
+        return merge_axis(jnp.stack(parts, axis + 1), axis, size)
+
+    def unpack(self, data: jax.Array, bits: int, size: int, axis: int) -> jax.Array:
+        span, axis = math.lcm(bits, 8), axis % data.ndim
+        if bits >= 8 or span > 32:
+            return super().unpack(data, bits, size, axis)
+        last = axis == data.ndim - 1
+        if last and span == 8 and data.shape[axis] % 128 == 0:
+            span = 32  # a whole word at a time fills the vector lanes
+        words, step = _join(data.astype(jnp.uint8), 8, span // 8, axis), None
+        if last:
+            # Vectorization stops if this loop joins the bytes, or a scan hoists the shifts.
+            words = self.once(words) if span > 8 else words
+            step = bits * _hidden_one(words)[..., None]
+        return resize(split_fields(words, bits, span // bits, axis, step), axis, size)
+
+    def elements(self, q: QuantizedArray) -> jax.Array:
+        if is_native(q) and isinstance(q.scheme.element, FloatFormat):
+            return to_float32(from_codes(q.data, q.scheme.element))  # faster than XLA's cast
+        return super().elements(q)
+
+    def weight_product(self, x: jax.Array, q: QuantizedArray, how: Product) -> jax.Array:
+        """Decodes a tile at a time."""
+        wide = how._replace(dtype=sum_dtype(x.dtype, how))
+        x = x.astype(wide.dtype)  # a CPU has no fast 16-bit product
+
+        def multiply(x: jax.Array, q: QuantizedArray) -> jax.Array:
+            return super(Cpu, self).weight_product(x, q, wide)
+
+        if not self.whole or (tiles := _tiles(x, q, how)) is None:
+            return multiply(x, q).astype(how.dtype)
+        (axis, size), (x_summed, q_summed) = tiles, how.axes.summed
+        count, rest = divmod(q.shape[axis], size)
+
+        def step(out: jax.Array, start: Any, size: int) -> jax.Array:
+            part = window(q, axis, start, size)
+            if axis in q_summed:
+                rows = lax.dynamic_slice_in_dim(x, start, size, x_summed[q_summed.index(axis)])
+                return out + multiply(rows, part)
+            place = how.axes.places(1)[how.axes.free(1).index(axis)]
+            return lax.dynamic_update_slice_in_dim(out, multiply(x, part), start, place)
+
+        out = jnp.zeros_like(multiply(x, q))  # only its type is used
+        out = lax.fori_loop(0, count, lambda i, out: step(out, i * size, size), out)
+        return (step(out, count * size, rest) if rest else out).astype(how.dtype)
+
+
+def _tiles(x: jax.Array, q: QuantizedArray, how: Product) -> tuple[int, int] | None:
+    """The axis of `q` to cut and the length of a tile, if it is worth cutting."""
+    if is_symbolic_dim(q.size) or q.size <= _SMALL or 0 in x.shape:
+        return None
+    # Tiles along the first axes are contiguous. Along a summed axis each adds to the whole
+    # result, which only pays while that is small.
+    rows = math.prod(x.shape[a] for a in how.axes.free(0))
+    few = not is_symbolic_dim(rows) and rows <= _FEW_ROWS
+    free, summed = how.axes.free(1), how.axes.summed[1]
+    blocks, tile = Blocks(q.shape, q.scheme, q.axis), min(_TILE, q.size // 16)
+    cuts = []
+    for axis in sorted(free + summed) if few else free + summed:
+        unit = blocks.unit(axis)
+        size = max(tile * q.shape[axis] // (q.size * unit), 1) * unit
+        cuts.append((axis, size))
+    fine = [(axis, size) for axis, size in cuts if q.shape[axis] >= 8 * size]
+    return next(iter(fine + [(a, size) for a, size in cuts if q.shape[a] >= 2 * size]), None)
+
+
+def _join(x: jax.Array, bits: int, count: int, axis: int) -> jax.Array:
+    """`join_fields` without a reduction, which would not be vectorized."""
+    groups, mask = split_axis(x, axis, count), (1 << bits) - 1
+    if axis == x.ndim - 1 and x.dtype == np.uint8 and count in (2, 4):
+        # One wide load is much faster than strided ones.
+        word = lax.bitcast_convert_type(groups, np.dtype(f"uint{8 * count}")).astype(jnp.uint32)
+        fields = [word >> 8 * i for i in range(count)]
+    else:
+        wide = groups.astype(jnp.uint32)
+        fields = [lax.index_in_dim(wide, i, axis + 1, keepdims=False) for i in range(count)]
+    return functools.reduce(operator.or_, [(f & mask) << bits * i for i, f in enumerate(fields)])
+
+
+def _hidden_one(x: jax.Array) -> jax.Array:
+    """Ones that XLA takes to depend on the integers `x`. The compiler after it folds them."""
+    return (x | 1) & 1

@@ -1,0 +1,170 @@
+"""The portable forms: plain XLA, which partitions and exports. Each device's file refines them."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.export import is_symbolic_dim
+
+from jaxlowp.codec.codes import code_dtype
+from jaxlowp.codec.inputs import Input, read
+from jaxlowp.codec.number import INF, Number, constant, pick, positive
+from jaxlowp.codec.packing import pack_axis, unpack_axis
+from jaxlowp.codec.rounding import to_float32
+from jaxlowp.codec.stochastic import Noise, rounding_for
+from jaxlowp.formats import FORMATS, FloatFormat, IntFormat, holds
+from jaxlowp.quant.array import QuantizedArray, assemble, is_quantized, scaling_of
+from jaxlowp.quant.blocks import Blocks
+from jaxlowp.quant.contraction import Contraction, Product
+from jaxlowp.quant.elements import decoder, element_values, encoder, quick_decoder
+from jaxlowp.quant.scales import choose_tensor_scale, float_scale, measure
+from jaxlowp.quant.schedule import Schedule
+from jaxlowp.quant.scheme import Scheme
+from jaxlowp.quant.search import fit
+
+# The elements that devices can multiply as they are stored.
+NATIVE = {
+    FORMATS[name]: jnp.dtype(name.removesuffix("_sym"))
+    for name in ("int8", "int8_sym", "float8_e4m3fn", "float8_e5m2")
+}
+_LONGEST_INT8_SUM = (2**31 - 1) // 128**2
+
+
+@dataclasses.dataclass(frozen=True)
+class Xla(Schedule):
+    """Computes the operations. A subclass may change how, and never the codes or the scales."""
+
+    def pack(self, codes: jax.Array, bits: int, axis: int) -> jax.Array:
+        return pack_axis(codes, bits, axis)
+
+    def unpack(self, data: jax.Array, bits: int, size: int, axis: int) -> jax.Array:
+        return unpack_axis(data, bits, size, axis)
+
+    def codes(self, q: QuantizedArray) -> jax.Array:
+        return self.unpack(q.data, q.scheme.element.bits, q.shape[q.axis], q.axis)
+
+    def quantize(
+        self, x: Input, tensor_scale: Any, noise: Noise, scheme: Scheme, axis: int, mode: str
+    ) -> QuantizedArray:
+        dtype, bits = np.dtype(jax.dtypes.canonicalize_dtype(x.dtype)), scheme.element.bits
+        blocks = Blocks(x.shape, scheme, axis)
+        n, how = read(jax.tree.map(blocks.split, x)), rounding_for(x.shape, mode, noise)
+        if how.random is not None and how.random.ndim:
+            how = how._replace(random=blocks.split(how.random))
+        if scheme.tensor_scale and tensor_scale is None:
+            tensor_scale = self.tensor_scale(n, blocks, scheme)
+        outer = None if tensor_scale is None else blocks.per_block(tensor_scale)
+        scaling = fit(n, blocks.inner, outer, scheme, dtype, how, self)
+        codes = encoder(scaling, blocks.inner, scheme, dtype, self)(n, how)
+        data = self.pack(blocks.merge(codes.astype(code_dtype(bits))), bits, axis)
+        leaves = data, scaling.scales, tensor_scale, scaling.zero_points
+        return assemble(leaves, x.shape, scheme, axis, dtype)
+
+    def tensor_scale(self, n: Number, blocks: Blocks, scheme: Scheme) -> jax.Array:
+        """The tensor scale of an array in split form, from its finite values."""
+        zero = constant(0, n.normalized)
+        finite = n._replace(magnitude=pick(n.magnitude < INF, n.magnitude, zero))
+        sizes = measure(finite, blocks.inner, scheme, self).size.magnitude
+        return choose_tensor_scale(positive(blocks.matrix_max(sizes)), scheme)
+
+    def dequantize(self, q: QuantizedArray, dtype: np.dtype) -> jax.Array:
+        blocks = Blocks(q.shape, q.scheme, q.axis)
+        decode = decoder(scaling_of(q), blocks.inner, q.scheme, dtype, self)
+        return blocks.merge(decode(blocks.split(self.codes(q))))
+
+    def weights(self, q: QuantizedArray) -> jax.Array:
+        """`dequantize` for a product, which may flush subnormals."""
+        blocks = Blocks(q.shape, q.scheme, q.axis)
+        decode = quick_decoder(scaling_of(q), blocks.inner, q.scheme, q.dtype, self)
+        return blocks.merge(decode(blocks.split(self.codes(q))))
+
+    def elements(self, q: QuantizedArray) -> jax.Array:
+        """The multiples of the scales that `q` holds, as stored if devices can read that."""
+        if is_native(q):
+            return lax.bitcast_convert_type(q.data, NATIVE[q.scheme.element])
+        blocks = Blocks(q.shape, q.scheme, q.axis)
+        values = element_values(blocks.split(self.codes(q)), scaling_of(q), blocks.inner, q.scheme)
+        return blocks.merge(to_float32(values))
+
+    def product(self, x: Any, q: QuantizedArray, how: Product) -> jax.Array:
+        """`x` is quantized too, or has the dtype in which to multiply."""
+        if not is_quantized(x):
+            return self.weight_product(x, q, how)
+        if not self.multiplies_natively(x, q, how):
+            return self.weight_product(self.weights(x).astype(operand_dtype(x, q)), q, how)
+        # At the default precision, a GPU would sum FP8 products in fewer bits than float32's.
+        integers = isinstance(q.scheme.element, IntFormat)
+        precision, wide = (None, jnp.int32) if integers else ("highest", jnp.float32)
+        total = lax.dot_general(
+            self.elements(x), self.elements(q), how.axes.numbers, precision, wide
+        )
+        a, b = output_scale(x, how.axes, 0), output_scale(q, how.axes, 1)
+        # With the smaller scale first, nothing overflows on the way to a finite result.
+        small, large = jnp.minimum(a, b), jnp.maximum(a, b)
+        return (total.astype(jnp.float32) * small * large).astype(how.dtype)
+
+    def multiplies_natively(self, x: QuantizedArray, q: QuantizedArray, how: Product) -> bool:
+        pairs = zip((x, q), how.axes.summed, strict=True)
+        if not all(is_native(v) and scales_factor_out(v, axes) for v, axes in pairs):
+            return False
+        if sum_dtype(operand_dtype(x, q), how) != np.float32:
+            return False
+        kinds = {type(v.scheme.element) for v in (x, q)}
+        length = math.prod(q.shape[a] for a in how.axes.summed[1])
+        short = not is_symbolic_dim(length) and length <= _LONGEST_INT8_SUM
+        return kinds == {FloatFormat} or (kinds == {IntFormat} and short)
+
+    def weight_product(self, x: jax.Array, q: QuantizedArray, how: Product) -> jax.Array:
+        """Floats times a quantized array."""
+        if not scales_the_output(x.dtype, q, how):
+            return self.block_product(x, q, how)
+        total = dot(x, self.elements(q), how)
+        return (total * output_scale(q, how.axes, 1).astype(total.dtype)).astype(how.dtype)
+
+    def block_product(self, x: jax.Array, q: QuantizedArray, how: Product) -> jax.Array:
+        """The same, where each element has to meet its scale before the sum."""
+        return dot(x, self.weights(q), how).astype(how.dtype)
+
+
+def dot(x: jax.Array, w: jax.Array, how: Product) -> jax.Array:
+    """Multiplies in the dtype of `x`, and returns the wide sums."""
+    wide = sum_dtype(x.dtype, how)
+    return lax.dot_general(x, w.astype(x.dtype), how.axes.numbers, how.precision, wide)
+
+
+def operand_dtype(a: Any, b: Any) -> np.dtype:
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(a.dtype, b.dtype)
+
+
+def sum_dtype(operands: np.dtype, how: Product) -> np.dtype:
+    return np.dtype(np.float64 if np.float64 in (operands, how.dtype) else np.float32)
+
+
+def is_native(q: QuantizedArray) -> bool:
+    return q.scheme.element in NATIVE and not q.scheme.zero_point
+
+
+def scales_factor_out(q: QuantizedArray, summed: tuple[int, ...]) -> bool:
+    """Whether the scales are constant along the sum, and broadcast against the other axes."""
+    sizes = enumerate(zip(q.scales.shape, q.shape, strict=True))
+    return all(count == 1 or (count == size and a not in summed) for a, (count, size) in sizes)
+
+
+def scales_the_output(operands: np.dtype, q: QuantizedArray, how: Product) -> bool:
+    """Whether a product can read the bare elements of `q`, without rounding them."""
+    narrow = FORMATS.get(operands.name)
+    exact = not isinstance(narrow, FloatFormat) or holds(narrow, q.scheme.element)
+    return exact and scales_factor_out(q, how.axes.summed[1])
+
+
+def output_scale(q: QuantizedArray, axes: Contraction, side: int) -> jax.Array:
+    """The scales of an operand, shaped to broadcast against the result."""
+    order = axes.batch[side] + axes.free(side) + axes.summed[side]
+    scale = float_scale(scaling_of(q), q.scheme).transpose(order)
+    scale = lax.squeeze(scale, range(q.ndim - len(axes.summed[side]), q.ndim))
+    return lax.expand_dims(scale, axes.places(1 - side))

@@ -1,0 +1,1 @@
+"""Quantization that learns from sample inputs."""

@@ -1,0 +1,148 @@
+"""The one chooser: which backend computes an operation, and whether it may use kernels.
+
+While a function is traced, JAX does not yet know its platform, whether it will be partitioned, or
+whether it is being exported. So an operation is a primitive, and is chosen when it is lowered.
+"""
+
+import functools
+import os
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxlowp._checks import choose
+from jaxlowp._compat import has_triton, quiet_triton
+from jaxlowp.backends import cpu, gpu, tpu
+from jaxlowp.backends.xla import Xla
+from jaxlowp.codec.scaling import divide_magnitudes
+
+SWITCH = "JAXLOWP_KERNELS"
+_SETTINGS = {"1": True, "on": True, "true": True, "0": False, "off": False, "false": False}
+
+Form = Callable[..., Any]  # of a backend, then pytrees of arrays
+
+
+def backend_for(platform: str | None, whole: bool, exported: bool = False) -> Xla:
+    """`whole` says that each device holds its operands whole, as XLA cannot partition a kernel."""
+    if platform == "cpu":
+        return cpu.Cpu(whole)
+    switched_on = _SETTINGS[choose(SWITCH, os.environ.get(SWITCH) or "1", _SETTINGS)]
+    # An exported program may run on any device of its platform. Kernels index in 32 bits.
+    allowed = switched_on and whole and not exported and not jax.config.jax_enable_x64
+    if platform == "tpu":
+        return tpu.Tpu(allowed and _devices_are(tpu.KINDS))
+    if platform == "cuda":
+        return gpu.Gpu(allowed and _devices_are(gpu.KINDS) and has_triton())
+    return Xla()
+
+
+def _devices() -> Sequence[Any]:
+    """The device that the program says it is for, or else those that it could run on."""
+    described = jax.sharding.get_abstract_mesh().abstract_device
+    return [described] if described else jax.local_devices()
+
+
+def _devices_are(kinds: str) -> bool:
+    return all(re.search(kinds, device.device_kind) for device in _devices())
+
+
+def _likely_backend(leaves: Sequence[jax.Array]) -> Xla:
+    """A guess while tracing. If lowering agrees, it need not trace again."""
+    kind = _devices()[0].device_kind
+    platform = {"cpu": "cpu", "TPU": "tpu"}.get(kind.split()[0], "cuda")
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in leaves)]
+    return backend_for(platform, all(_is_whole(mesh, mesh.manual_axes) for mesh in meshes))
+
+
+def _is_whole(mesh: Any, manual_axes: Any) -> bool:
+    return set(manual_axes) == set(mesh.axis_names) or (mesh.size == 1 and not manual_axes)
+
+
+def divider(top: jax.Array, bottom: jax.Array) -> jax.Array:
+    """The codec's division. It is no primitive of ours, so that users' kernels can call it."""
+    return lax.platform_dependent(top, bottom, cpu=cpu.divide, default=divide_magnitudes)
+
+
+def operation(name: str, lowering: Callable[..., Any]) -> Primitive:
+    """A primitive for `bind`. `lowering` takes a backend, then what JAX gives a lowering rule."""
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(lambda *_, likely, **__: likely.out_avals)
+
+    @primitive.def_impl
+    def run_eagerly(*leaves: jax.Array, **params: Any) -> Any:
+        with jax.disable_jit(False):
+            return jax.jit(functools.partial(primitive.bind, **params))(*leaves)
+
+    def lower(platform: str | None, ctx: Any, *values: Any, **params: Any) -> Any:
+        axes, options = ctx.module_context.axis_context, ctx.module_context.lowering_parameters
+        if isinstance(axes, mlir.SPMDAxisContext):
+            whole = _is_whole(axes.mesh, axes.manual_axes)
+        else:
+            whole = isinstance(axes, mlir.ShardingContext) and axes.num_devices == 1
+        with quiet_triton():
+            return lowering(
+                backend_for(platform, whole, options.for_export), ctx, *values, **params
+            )
+
+    for platform in (None, "cpu", "tpu", "cuda"):
+        # JAX would wrap a cached rule in a function, and hide where its operands come from.
+        rule = functools.partial(lower, platform)
+        mlir.register_lowering(primitive, rule, platform, cacheable=False)
+    return primitive
+
+
+def bind(primitive: Primitive, form: Form, *args: Any, **params: Any) -> Any:
+    """Stages `form(backend, *args)`, for the backend that lowering will choose."""
+    leaves, structure = jax.tree.flatten(args)
+    flat = jax.jit(lambda backend, *v: form(backend, *structure.unflatten(v)), static_argnums=0)
+    guess = functools.partial(flat, _likely_backend(leaves))
+    likely, result = jax.make_jaxpr(guess, return_shape=True)(*leaves)
+    outputs = primitive.bind(*leaves, form=flat, likely=likely, **params)
+    return jax.tree.structure(result).unflatten(outputs)
+
+
+def lower_form(backend: Xla, ctx: Any, *values: Any, form: Form, **_: Any) -> Any:
+    return mlir.lower_fun(lambda *v: jax.tree.leaves(form(backend, *v)))(ctx, *values)
+
+
+def scheduled(form: Form, *args: Any) -> Any:
+    """`form(backend, *args)`, on whichever backend the program gets. It passes no gradient."""
+
+    def typed(backend: Xla, *args: Any) -> Any:
+        return on_auto_axes(functools.partial(form, backend), functools.partial(form, Xla()), *args)
+
+    return bind(_scheduled, typed, *args)
+
+
+def on_auto_axes(fn: Callable[..., Any], plain: Callable[..., Any], *args: Any) -> Any:
+    """On an Explicit mesh, only plain forms can be typed. So `fn` borrows the types of `plain`."""
+    if not any(jax.typeof(x).sharding.mesh.explicit_axes for x in jax.tree.leaves(args)):
+        return fn(*args)
+    program, result = jax.make_jaxpr(plain, return_shape=True)(*args)
+    shardings = jax.tree.structure(result).unflatten([out.sharding for out in program.out_avals])
+    mesh = program.out_avals[0].sharding.mesh
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=shardings)(*args)
+
+
+def without_gradient(outputs: Sequence[jax.Array]) -> tuple[Any, list[Any]]:
+    return outputs, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in outputs]
+
+
+def _map(leaves: Sequence[jax.Array], axes: Sequence[Any], *, form: Form, **_: Any) -> Any:
+    def mapped(backend: Xla, *leaves: jax.Array) -> Any:
+        return jax.vmap(functools.partial(form, backend), tuple(axes))(*leaves)
+
+    outputs = jax.tree.leaves(bind(_scheduled, mapped, *leaves))
+    return outputs, [0] * len(outputs)
+
+
+_scheduled = operation("jaxlowp_scheduled", lower_form)
+ad.primitive_jvps[_scheduled] = lambda x, _, **p: without_gradient(_scheduled.bind(*x, **p))
+batching.primitive_batchers[_scheduled] = _map

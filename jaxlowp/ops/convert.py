@@ -1,0 +1,171 @@
+"""The public conversions that round, and may first divide by a scale."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlowp.codec.codes import as_native
+from jaxlowp.codec.convert import accept_scale, decode_input, encode_input
+from jaxlowp.codec.inputs import (
+    Input,
+    accept,
+    can_compute_in,
+    is_float,
+    read,
+)
+from jaxlowp.codec.rounding import to_float32
+from jaxlowp.codec.stochastic import check_mode
+from jaxlowp.formats import FORMATS, FloatFormat, Format, FormatLike, get_format, holds
+from jaxlowp.ops.choose import divider
+
+
+def encode(
+    x: Any,
+    fmt: FormatLike,
+    *,
+    rounding: str = "nearest_even",
+    saturate: bool = False,
+    scale: Any = None,
+    key: jax.Array | None = None,
+    random_bits: Any = None,
+) -> jax.Array:
+    """Rounds `x` once to a format, and returns the codes as uint8, or uint16 above 8 bits.
+
+    Subnormals and the sign of zero are exact. Overflow follows IEEE 754 for the mode, giving NaN
+    where the format has no infinity and ±max where it has neither. NaN stays NaN; a float format
+    without one, and NF4, give +max. Integer formats always clamp, and give 0 for NaN.
+
+    Args:
+        x: Floats or integers of up to 64 bits.
+        fmt: A format, its name or its dtype.
+        rounding: `nearest_even`, `nearest_away`, `toward_zero`, `up`, `down`, `odd` or
+            `stochastic`.
+        saturate: Whether overflow and infinities give ±max.
+        scale: If given, the correctly rounded float32 quotient `x / scale` is encoded.
+        key: A JAX random key, for stochastic rounding.
+        random_bits: Instead of a key, a uniform uint8, uint16 or uint32 for each element.
+
+    Examples:
+        >>> lp.encode(jnp.array([1.0, -2.5, 1000.0]), "e4m3", saturate=True)
+        Array([ 56, 194, 126], dtype=uint8)
+    """
+    mode = check_mode(rounding, key, random_bits)
+    x = accept(x)
+    scale = accept_scale(scale, x.shape)
+    return _encode(x, scale, key, random_bits, get_format(fmt), mode, bool(saturate))
+
+
+def round_to(
+    x: Any,
+    fmt: FormatLike,
+    *,
+    rounding: str = "nearest_even",
+    saturate: bool = False,
+    scale: Any = None,
+    key: jax.Array | None = None,
+    random_bits: Any = None,
+) -> jax.Array:
+    """Rounds `x` to the values of a format: `encode`, then `decode`, with the same `scale`.
+
+    The result has the dtype of `x` if that holds the whole format, and is float32 otherwise.
+    NaN, infinity, zero and overflow behave as in `encode`. Gradients pass straight through to
+    `x`, also where it overflows, and none reach `scale`.
+
+    Examples:
+        >>> lp.round_to(jnp.array([0.25, 1.25, 2.5, 5.0, -7.0]), "e2m1").tolist()
+        [0.0, 1.0, 2.0, 4.0, -6.0]
+    """
+    mode = check_mode(rounding, key, random_bits)
+    x = accept(x)
+    scale = accept_scale(scale, x.shape)
+    return _round_to(x, scale, key, random_bits, get_format(fmt), mode, bool(saturate))
+
+
+def cast(
+    x: Any,
+    fmt: FormatLike,
+    *,
+    rounding: str = "nearest_even",
+    saturate: bool = False,
+    scale: Any = None,
+    key: jax.Array | None = None,
+    random_bits: Any = None,
+) -> jax.Array:
+    """`astype` with a rounding mode: the codes of `encode`, as an array of the native dtype.
+
+    NaN, infinity, zero and overflow behave as in `encode`. It differentiates as
+    `(x / scale).astype(dtype)` does. FP6, NF4 and custom formats have no dtype to return.
+
+    Examples:
+        >>> lp.cast(jnp.array([1.001, 1e9]), "float16", rounding="up", saturate=True).tolist()
+        [1.001953125, 65504.0]
+    """
+    fmt = get_format(fmt)
+    mode = check_mode(rounding, key, random_bits)
+    x = accept(x)
+    scale = accept_scale(scale, x.shape)
+    return _cast(x, scale, key, random_bits, fmt, mode, bool(saturate), native_dtype(fmt))
+
+
+def native_dtype(fmt: Format) -> np.dtype:
+    """The dtype of JAX arrays that hold `fmt`."""
+    name = next((name for name, known in FORMATS.items() if known == fmt), "")
+    name = name.removesuffix("_sym")
+    if not (hasattr(jnp, name) and can_compute_in(jnp.dtype(name))):
+        raise TypeError(
+            f"JAX {jax.__version__} cannot compute with a {fmt.name} dtype. "
+            "Use encode for the codes, or round_to for the values."
+        )
+    return jnp.dtype(name)
+
+
+@jax.custom_jvp
+def straight_through(x: jax.Array, value: jax.Array) -> jax.Array:
+    """Returns `value`, and differentiates as `x` does."""
+    return value
+
+
+@straight_through.defjvp
+def _straight_through_jvp(primals: tuple, tangents: tuple) -> tuple:
+    x, value = primals
+    tangent = jnp.broadcast_to(tangents[0], value.shape).astype(value.dtype)
+    return straight_through(x, value), tangent
+
+
+def _differentiable(x: Input | None) -> bool:
+    return isinstance(x, jax.Array) and is_float(x.dtype)
+
+
+def _encode(
+    x: Input, scale: Input | None, key: Any, bits: Any, fmt: Format, mode: str, saturate: bool
+) -> jax.Array:
+    return encode_input(x, fmt, mode, saturate, scale, key, bits, divider)
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+def _round_to(
+    x: Any, scale: Input | None, key: Any, bits: Any, fmt: Format, mode: str, saturate: bool
+) -> jax.Array:
+    own = FORMATS.get(x.dtype.name)
+    keep = x.dtype == np.float64 or (isinstance(own, FloatFormat) and holds(own, fmt))
+    dtype = jax.dtypes.canonicalize_dtype(x.dtype if keep else np.float32)
+    value = decode_input(_encode(x, scale, key, bits, fmt, mode, saturate), scale, fmt, dtype)
+    return straight_through(x, value) if _differentiable(x) else value
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5, 6, 7))
+def _cast(
+    x: Any, scale: Any, key: Any, bits: Any, fmt: Format, mode: str, saturate: bool, dtype: np.dtype
+) -> jax.Array:
+    value = as_native(_encode(x, scale, key, bits, fmt, mode, saturate), dtype)
+    if not is_float(dtype):
+        return value
+    if scale is not None:
+        x, scale = (
+            v.astype(jnp.float32) if _differentiable(v) else to_float32(read(v)) for v in (x, scale)
+        )
+        x = x / scale
+    return straight_through(x, value) if _differentiable(x) else value

@@ -1,0 +1,51 @@
+"""Parts of a quantized array, without decoding the rest."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlowp.codec.packing import group_size, packed_size, unpack_axis
+from jaxlowp.ops.quantize import dequantize
+from jaxlowp.quant.array import QuantizedArray, scaling_of
+from jaxlowp.quant.blocks import Blocks
+from jaxlowp.quant.elements import decoder
+
+
+def get_item(q: QuantizedArray, index: Any) -> jax.Array:
+    first, *rest = index if isinstance(index, tuple) and index else (index,)
+    if all(i is None or i is ... or isinstance(i, slice) for i in rest) and len(q):
+        if isinstance(first, slice):
+            return _take_rows(q, np.arange(len(q))[first])[:, *rest]
+        if isinstance(first, int | np.integer) and not -len(q) <= first < len(q):
+            raise IndexError(f"Index {first} is out of range for shape {q.shape}.")
+        is_array = isinstance(first, int | list | np.integer | np.ndarray | jax.Array)
+        if is_array and jnp.issubdtype((ids := jnp.asarray(first)).dtype, jnp.integer):
+            return _take_rows(q, ids)[(slice(None),) * ids.ndim + tuple(rest)]
+    return dequantize(q)[index]
+
+
+@jax.jit
+def _take_rows(q: QuantizedArray, ids: jax.Array) -> jax.Array:
+    bits, axis = q.scheme.element.bits, q.axis % q.ndim
+    rows_a_scale = Blocks(q.shape, q.scheme, q.axis).sizes.get(0, 1)
+    blocks = Blocks((1, *q.shape[1:]), q.scheme, q.axis)
+
+    def row(i: jax.Array) -> jax.Array:
+        if axis == 0:
+            group, width = group_size(bits), packed_size(group_size(bits), bits)
+            data = q.data[i // group * width + jnp.arange(width, dtype=i.dtype)]
+            codes = unpack_axis(data, bits, group, 0)[i % group][None]
+        else:
+            codes = unpack_axis(q.data[i][None], bits, q.shape[axis], axis)
+        scaling = jax.tree.map(lambda leaf: leaf[i // rows_a_scale][None], scaling_of(q))
+        decode = decoder(scaling, blocks.inner, q.scheme, q.dtype)
+        return blocks.merge(decode(blocks.split(codes)))[0]
+
+    # As in JAX's own indexing, negative ids count from the end and others are clamped.
+    ids = ids.astype(jnp.int32)
+    ids = jnp.clip(jnp.where(ids < 0, ids + len(q), ids), 0, len(q) - 1)
+    for _ in ids.shape:
+        row = jax.vmap(row)
+    return row(ids)

@@ -1,0 +1,8 @@
+"""What `QuantizedArray`'s methods call."""
+
+from jaxlowp.ops.indexing import get_item
+from jaxlowp.ops.packing import pack_along, unpack_along
+from jaxlowp.ops.products import matmul
+from jaxlowp.ops.quantize import dequantize
+
+__all__ = ["dequantize", "get_item", "matmul", "pack_along", "unpack_along"]

@@ -1,0 +1,59 @@
+"""Codes to and from dense bytes."""
+
+import functools
+from typing import Any
+
+import jax
+
+from jaxlowp._checks import whole_number
+from jaxlowp.codec.inputs import integer_array
+from jaxlowp.codec.packing import packed_size
+from jaxlowp.ops.choose import scheduled
+
+
+def pack(codes: Any, bits: int) -> jax.Array:
+    """Packs the low `bits` of each code along the last axis, the first code lowest.
+
+    Each row becomes `ceil(size * bits / 8)` bytes, filled up with zero bits. `bits` is 1 to 16.
+
+    Examples:
+        >>> lp.pack(jnp.uint8([1, 7, 2]), 4).tolist() == [0x71, 0x02]
+        True
+    """
+    return pack_along(_rows(codes, "codes"), whole_number("bits", bits, 1, 16), -1)
+
+
+def unpack(packed: Any, bits: int, size: int) -> jax.Array:
+    """Undoes `pack`: returns the first `size` codes of each row, as uint8, or uint16 above 8 bits.
+
+    Examples:
+        >>> lp.unpack(jnp.uint8([0x71, 0x02]), 4, 3)
+        Array([1, 7, 2], dtype=uint8)
+    """
+    packed = _rows(packed, "packed")
+    if packed.dtype.itemsize != 1:
+        raise TypeError(f"packed must hold bytes (uint8), not {packed.dtype}.")
+    bits, size = whole_number("bits", bits, 1, 16), whole_number("size", size, 0)
+    if packed_size(size, bits) > packed.shape[-1]:
+        raise ValueError(
+            f"size={size} codes of {bits} bits take {packed_size(size, bits)} bytes, "
+            f"but the rows of packed have {packed.shape[-1]}."
+        )
+    return unpack_along(packed, bits, size, -1)
+
+
+def _rows(x: Any, what: str) -> jax.Array:
+    array = integer_array(x, what)
+    if array.ndim == 0:
+        raise ValueError(f"{what} is a scalar, but needs an axis to pack along.")
+    return array
+
+
+@functools.partial(jax.jit, static_argnames=("bits", "axis"))
+def pack_along(codes: jax.Array, bits: int, axis: int) -> jax.Array:
+    return scheduled(lambda backend, codes: backend.pack(codes, bits, axis), codes)
+
+
+@functools.partial(jax.jit, static_argnames=("bits", "size", "axis"))
+def unpack_along(data: jax.Array, bits: int, size: int, axis: int) -> jax.Array:
+    return scheduled(lambda backend, data: backend.unpack(data, bits, size, axis), data)

@@ -1,0 +1,115 @@
+"""The product as a JAX primitive, with its gradient, its vmap and its lowering."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.interpreters import ad, batching
+
+from jaxlowp.backends.xla import Xla, operand_dtype
+from jaxlowp.ops.choose import bind, lower_form, on_auto_axes, operation, without_gradient
+from jaxlowp.quant.array import QuantizedArray, is_quantized
+from jaxlowp.quant.contraction import Product, inverse
+
+
+def product(x: Any, q: QuantizedArray, how: Product, sharding: Any = None) -> jax.Array:
+    """`x` times `q`, as the backend does it. `sharding` is the result's, on an Explicit mesh."""
+    x = x if is_quantized(x) else x.astype(operand_dtype(x, q))
+    form = functools.partial(_multiply, how=how, sharding=sharding)
+    operands = jax.tree.structure((x, q))
+    return bind(_product, form, x, q, operands=operands, how=how, sharding=sharding)
+
+
+def _multiply(backend: Xla, x: Any, q: QuantizedArray, how: Product, sharding: Any) -> jax.Array:
+    def plain(*operands: Any) -> jax.Array:
+        a, b = ((Xla().weights(v) if is_quantized(v) else v).astype(how.dtype) for v in operands)
+        return lax.dot_general(a, b, how.axes.numbers, out_sharding=sharding)
+
+    return on_auto_axes(functools.partial(backend.product, how=how), plain, x, q)
+
+
+def _lower(backend: Xla, ctx: Any, *values: Any, operands: Any, how: Product, **params: Any) -> Any:
+    """Folds a transposed weight into the axes, as XLA does for its own products.
+
+    XLA cannot see into a kernel or a loop, so for `x @ q.T` it would move all the weight's bytes.
+    """
+    if not _is_transposed(operands.unflatten(values)[1].data):
+        return lower_form(backend, ctx, *values, **params)
+
+    def form(backend: Xla, *leaves: jax.Array) -> jax.Array:
+        x, q = operands.unflatten(leaves)
+        axes, order = how.axes.transposed()
+        sharding = reordered(params["sharding"], inverse(order))
+        return _multiply(backend, x, q.mT, how._replace(axes=axes), sharding).transpose(order)
+
+    return lower_form(backend, ctx, *values, form=form)
+
+
+def _is_transposed(value: Any) -> bool:
+    """Whether a lowered array comes from swapping the last two axes of another."""
+    if (
+        getattr(source := getattr(value.owner, "operation", None), "name", "")
+        != "stablehlo.transpose"
+    ):
+        return False
+    *leading, row, column = source.attributes["permutation"]
+    return [*leading, column, row] == list(range(len(leading) + 2))
+
+
+def reordered(sharding: Any, order: Sequence[int]) -> Any:
+    """The sharding of a transposed array."""
+    if sharding is None:
+        return None
+    spec = (*sharding.spec, *[None] * len(order))
+    return sharding.update(spec=jax.P(*(spec[axis] for axis in order)))
+
+
+def _jvp(leaves: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -> Any:
+    outputs = _product.bind(*leaves, **params)
+    if is_quantized(params["operands"].unflatten(leaves)[0]) or isinstance(tangents[0], ad.Zero):
+        return without_gradient(outputs)
+    return outputs, _product.bind(tangents[0], *leaves[1:], **params)
+
+
+def _transpose(
+    gradients: Sequence[Any], *leaves: Any, operands: Any, how: Product, **_: Any
+) -> Any:
+    """The gradient is another product with the same weight, so it too sums in float32."""
+    (x, q), (axes, order) = operands.unflatten(leaves), how.axes.pulled_back()
+    explicit = x.aval.sharding.mesh.explicit_axes
+    sharding = reordered(x.aval.sharding, inverse(order)) if explicit else None
+    gradient = ad.instantiate_zeros(gradients[0])
+    back = product(gradient, q, Product(axes, how.precision, x.aval.dtype), sharding)
+    return [back.transpose(order), *[None] * (len(leaves) - 1)]
+
+
+def _map(
+    leaves: Sequence[Any], axes: Sequence[Any], *, operands: Any, how: Product, **params: Any
+) -> Any:
+    """A mapped axis is one more axis of the product, so a batch decodes its weight once."""
+    sample, axis = next((x, a) for x, a in zip(leaves, axes, strict=True) if a is not None)
+    count = operands.children()[0].num_leaves
+    left, right = (any(a is not None for a in part) for part in (axes[:count], axes[count:]))
+
+    def to_front(leaf: jax.Array, axis: int | None, mapped: bool) -> jax.Array:
+        if axis is not None:
+            return jnp.moveaxis(leaf, axis, 0)
+        return lax.broadcast(leaf, (size,)) if mapped else leaf
+
+    size, sides = sample.shape[axis], [left] * count + [right] * (len(leaves) - count)
+    x, q = operands.unflatten(list(map(to_front, leaves, axes, sides)))
+    wider, place = how.axes.mapped(left, right)
+    if (sharding := params["sharding"]) is not None:
+        spec = [*sharding.spec, *[None] * (place - len(sharding.spec))]
+        spec.insert(place, jax.typeof(sample).sharding.spec[axis])
+        sharding = sharding.update(spec=jax.P(*spec))
+    return [product(x, q, how._replace(axes=wider), sharding)], [place]
+
+
+_product = operation("jaxlowp_product", _lower)
+ad.primitive_jvps[_product] = _jvp
+ad.primitive_transposes[_product] = _transpose
+batching.primitive_batchers[_product] = _map

@@ -1,0 +1,135 @@
+"""Products with quantized operands. All of them end in `dot_general`."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.export import is_symbolic_dim
+
+from jaxlowp._compat import manual_axes, vary
+from jaxlowp.backends.xla import operand_dtype
+from jaxlowp.codec.inputs import float_dtype, real_array
+from jaxlowp.ops.product_rules import product, reordered
+from jaxlowp.ops.quantize import dequantize
+from jaxlowp.quant.array import is_quantized, validate
+from jaxlowp.quant.blocks import spans_matrix
+from jaxlowp.quant.contraction import Contraction, Product, inverse
+
+
+def dot_general(
+    lhs: Any,
+    rhs: Any,
+    dimension_numbers: Any,
+    precision: Any = None,
+    preferred_element_type: Any = None,
+    *,
+    out_sharding: Any = None,
+) -> jax.Array:
+    """`lax.dot_general`, with either or both operands quantized.
+
+    The result is the product of the dequantized operands, up to the order of the sums, which are
+    in float32 or wider, in the backward pass too. Scales that are constant along the contraction
+    multiply the result instead of the elements. Two such int8 operands multiply as integers, and
+    two FP8 ones as FP8 where the device can. NaN and infinity spread as in `lax.dot_general`, and
+    subnormals may count as zero. Quantized operands get no gradient.
+
+    Args:
+        lhs: An array or a `QuantizedArray`.
+        rhs: The same.
+        dimension_numbers: `((lhs_contracting, rhs_contracting), (lhs_batch, rhs_batch))`.
+        precision: As in `lax.dot_general`.
+        preferred_element_type: The result's float dtype. By default, that of the two operands.
+        out_sharding: On an Explicit mesh, the result's sharding.
+
+    Examples:
+        >>> experts = lp.quantize(jnp.ones((2, 64, 3)), "mxfp4", axis=1)
+        >>> lp.dot_general(jnp.ones((2, 64)), experts, (((1,), (1,)), ((0,), (0,)))).tolist()
+        [[64.0, 64.0, 64.0], [64.0, 64.0, 64.0]]
+    """
+    lhs, rhs = _operands("dot_general", lhs=lhs, rhs=rhs)
+    axes, dtype = Contraction.of(dimension_numbers, lhs, rhs), preferred_element_type
+    dtype = None if dtype is None else float_dtype(dtype, "preferred_element_type")
+    if isinstance(out_sharding, jax.P):
+        out_sharding = jax.NamedSharding(jax.sharding.get_abstract_mesh(), out_sharding)
+    precision = tuple(precision) if isinstance(precision, list) else precision
+    return _dot_general(lhs, rhs, axes, precision, dtype, out_sharding)
+
+
+def matmul(x: Any, q: Any, *, precision: Any = None) -> jax.Array:
+    """`x @ q`, with either or both operands quantized: `dot_general` with `jnp.matmul`'s axes.
+
+    NaN, infinity and gradients behave as in `dot_general`.
+
+    Examples:
+        >>> q = lp.quantize(jnp.ones((64, 3)), "mxfp4", axis=0)
+        >>> lp.matmul(jnp.ones(64), q).tolist()
+        [64.0, 64.0, 64.0]
+    """
+    x, q = _operands("matmul", x=x, q=q)
+    pairs = zip(x.shape[-3::-1], q.shape[-3::-1], strict=False)
+    fit = x.ndim and q.ndim and x.shape[-1] == q.shape[max(q.ndim - 2, 0)]
+    if not fit or any(a != b and 1 not in (a, b) for a, b in pairs):
+        raise ValueError(f"Cannot multiply shapes {x.shape} and {q.shape}.")
+    return _matmul(x, q, tuple(precision) if isinstance(precision, list) else precision)
+
+
+def _operands(name: str, **operands: Any) -> list[Any]:
+    if not any(map(is_quantized, operands.values())):
+        raise TypeError(
+            f"{name} needs a QuantizedArray; for two plain arrays use JAX's own {name}."
+        )
+    return [validate(v) if is_quantized(v) else real_array(v, k) for k, v in operands.items()]
+
+
+# These are inlined, so that lowering sees a transposition that the caller made.
+@functools.partial(jax.jit, static_argnames="precision", inline=True)
+def _matmul(a: Any, b: Any, precision: Any) -> jax.Array:
+    # Axes are named by their place from the end. One that broadcasts is free, and dropped after.
+    stacks = [dict(enumerate(v.shape[:-2], -v.ndim)) for v in (a, b)]
+    shared = [i for i, size in stacks[0].items() if stacks[1].get(i) == size]
+    summed = (a.ndim - 1,), (max(b.ndim - 2, 0),)
+    batch = tuple(i + a.ndim for i in shared), tuple(i + b.ndim for i in shared)
+    axes = Contraction(summed, batch, (a.ndim, b.ndim))
+    out = _dot_general(a, b, axes, precision, None, None)
+    names = shared + [i - a.ndim for i in axes.free(0)] + [i - b.ndim for i in axes.free(1)]
+    spare = [n for n, i in enumerate(names) if names.count(i) > 1 and out.shape[n] == 1]
+    kept = [i for n, i in enumerate(names) if n not in spare]
+    return lax.squeeze(out, spare).transpose(np.argsort(kept).tolist())
+
+
+@functools.partial(jax.jit, static_argnames=("axes", "precision", "dtype", "sharding"), inline=True)
+def _dot_general(
+    a: Any, b: Any, axes: Contraction, precision: Any, dtype: np.dtype | None, sharding: Any
+) -> jax.Array:
+    operands = operand_dtype(a, b)
+    dtype = operands if dtype is None else dtype
+    precision = jax.config.jax_default_matmul_precision if precision is None else precision
+    # A stack of vectors, as vmap makes, would look like a matrix that their scales span.
+    a, b = (
+        dequantize(v) if is_quantized(v) and v.ndim == 1 and spans_matrix(v.scheme) else v
+        for v in (a, b)
+    )
+    if not (is_quantized(a) or is_quantized(b)):
+        a, b, wide = (
+            a.astype(operands),
+            b.astype(operands),
+            jnp.promote_types(operands, jnp.float32),
+        )
+        return lax.dot_general(a, b, axes.numbers, precision, wide, out_sharding=sharding).astype(
+            dtype
+        )
+    varying = frozenset().union(*map(manual_axes, jax.tree.leaves((a, b))))
+    a, b = (v if is_quantized(v) else vary(v, varying) for v in (a, b))
+    if is_quantized(b) and not (is_quantized(a) and _is_larger(a, b)):
+        return product(a, b, Product(axes, precision, dtype), sharding)
+    # Backends take the weight on the right.
+    swapped, order = axes.swapped()
+    how = Product(swapped, precision[::-1] if isinstance(precision, tuple) else precision, dtype)
+    return product(b, a, how, reordered(sharding, inverse(order))).transpose(order)
+
+
+def _is_larger(a: Any, b: Any) -> bool:
+    return not any(is_symbolic_dim(v.size) for v in (a, b)) and a.size > b.size

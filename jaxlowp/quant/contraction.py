@@ -1,0 +1,105 @@
+"""The axes of a product: which are summed, which are shared, and where the rest end up."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxlowp.quant.schedule import Axes
+
+
+class Contraction(NamedTuple):
+    """`lax.dot_general`'s dimension numbers, for operands of known rank. Pairs are (left, right).
+
+    The result has the batch axes, then the left operand's free axes, then the right one's.
+    """
+
+    summed: tuple[Axes, Axes]
+    batch: tuple[Axes, Axes]
+    ranks: tuple[int, int]
+
+    @classmethod
+    def of(cls, dimension_numbers: Any, left: Any, right: Any) -> "Contraction":
+        """Checks dimension numbers against two arrays."""
+        try:
+            (a, b), (c, d) = (
+                [tuple(map(int, axes)) for axes in pair] for pair in dimension_numbers
+            )
+        except (TypeError, ValueError):
+            raise TypeError(
+                "dimension_numbers must be ((lhs_contracting, rhs_contracting), "
+                f"(lhs_batch, rhs_batch)), each a sequence of axes, not {dimension_numbers!r}."
+            ) from None
+        sides = (left.shape, a + c), (right.shape, b + d)
+        distinct = all(len(set(axes) & set(range(len(s)))) == len(axes) for s, axes in sides)
+        sizes = [[s[axis] for axis in axes] for s, axes in sides] if distinct else None
+        if not sizes or len(a) != len(b) or sizes[0] != sizes[1]:
+            raise ValueError(
+                f"dimension_numbers {dimension_numbers} do not pair up distinct axes of equal size "
+                f"in shapes {left.shape} and {right.shape}."
+            )
+        return cls((a, b), (c, d), (len(left.shape), len(right.shape)))
+
+    @property
+    def numbers(self) -> tuple[tuple[Axes, Axes], tuple[Axes, Axes]]:
+        return self.summed, self.batch
+
+    def free(self, side: int) -> Axes:
+        used = self.summed[side] + self.batch[side]
+        return tuple(a for a in range(self.ranks[side]) if a not in used)
+
+    def places(self, side: int) -> Axes:
+        """The axes of the result that an operand's free axes become."""
+        start = len(self.batch[0]) + side * len(self.free(0))
+        return tuple(range(start, start + len(self.free(side))))
+
+    def swapped(self) -> tuple["Contraction", Axes]:
+        """The product with its operands exchanged, and the order that restores this result."""
+        other = Contraction(self.summed[::-1], self.batch[::-1], self.ranks[::-1])
+        return other, (*range(len(self.batch[0])), *other.places(1), *other.places(0))
+
+    def transposed(self) -> tuple["Contraction", Axes]:
+        """The same with the right operand's last two axes swapped, and the restoring order."""
+        last = self.ranks[1] - 1
+
+        def moved(axes: Axes) -> Axes:
+            return tuple({last: last - 1, last - 1: last}.get(a, a) for a in axes)
+
+        summed, batch = ((left, moved(right)) for left, right in self.numbers)
+        other = Contraction(summed, batch, self.ranks)
+        places = dict(zip(other.free(1), other.places(1), strict=True))
+        before = range(len(self.batch[0] + self.free(0)))
+        return other, (*before, *(places[a] for a in moved(self.free(1))))
+
+    def pulled_back(self) -> tuple["Contraction", Axes]:
+        """The result's gradient times the right operand, and the order that gives the left's."""
+        shared = tuple(range(len(self.batch[0])))
+        rank = len(shared + self.places(0) + self.places(1))
+        summed = self.places(1), self.free(1)
+        back = Contraction(summed, (shared, self.batch[1]), (rank, self.ranks[1]))
+        by_right = [a for _, a in sorted(zip(self.summed[1], self.summed[0], strict=True))]
+        return back, inverse((*self.batch[0], *self.free(0), *by_right))
+
+    def mapped(self, left: bool, right: bool) -> tuple["Contraction", int]:
+        """The product with a new first axis in either operand, and its place in the result."""
+        summed, batch = (
+            (tuple(a + left for a in pair[0]), tuple(a + right for a in pair[1]))
+            for pair in self.numbers
+        )
+        ranks = self.ranks[0] + left, self.ranks[1] + right
+        if left and right:
+            return Contraction(summed, ((0, *batch[0]), (0, *batch[1])), ranks), 0
+        wider = Contraction(summed, batch, ranks)
+        return wider, wider.places(int(right))[0]
+
+
+class Product(NamedTuple):
+    """A product's axes, its `lax.dot_general` precision, and the dtype of its result."""
+
+    axes: Contraction
+    precision: Any
+    dtype: np.dtype
+
+
+def inverse(order: Axes) -> Axes:
+    """The transposition that undoes another."""
+    return tuple(sorted(range(len(order)), key=order.__getitem__))

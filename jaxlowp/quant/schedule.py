@@ -1,0 +1,34 @@
+"""The steps of element code that a backend may replace, without changing a bit."""
+
+import dataclasses
+
+import jax
+from jax import lax
+
+from jaxlowp.codec.scaling import divide_finite
+
+Axes = tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """The plain steps, which XLA and kernels can both run."""
+
+    def once(self, per_block: jax.Array) -> jax.Array:
+        """Marks a result that is better computed once than again for each element."""
+        return per_block
+
+    def spread(self, per_block: jax.Array, axes: Axes) -> jax.Array:
+        """Makes a value for each block broadcast against the elements, which run along `axes`."""
+        return lax.expand_dims(self.once(per_block), axes)
+
+    def largest(self, magnitude: jax.Array, axes: Axes, least: int) -> jax.Array:
+        """The maximum on the bits. There NaN is the largest; a float maximum can lose it."""
+        return magnitude.max(axes, initial=least)
+
+    def divide(self, top: jax.Array, bottom: jax.Array) -> jax.Array:
+        """`divide_finite`."""
+        return divide_finite(top, bottom)
+
+
+PLAIN = Schedule()

@@ -1,0 +1,1 @@
+"""Transformations of functions. Nothing else reads jaxprs."""
