@@ -62,7 +62,7 @@ def test_no_files_form_a_cycle():
 @pytest.mark.parametrize(
     ("pattern", "places"),
     [
-        ("optimization_barrier|import pallas", "backends"),
+        (r"lax\.optimization_barrier|import pallas", "backends"),
         ("platform_dependent", "ops.choose"),
         (r"\.eqns", "transform"),
         ("__version_info__", "_compat"),

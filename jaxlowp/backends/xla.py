@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,12 +16,13 @@ from jaxlowp.codec.inputs import Input, read
 from jaxlowp.codec.number import INF, Number, constant, pick, positive
 from jaxlowp.codec.packing import pack_axis, unpack_axis
 from jaxlowp.codec.rounding import to_float32
-from jaxlowp.codec.stochastic import Noise, rounding_for
+from jaxlowp.codec.stochastic import rounding_for
 from jaxlowp.formats import FORMATS, FloatFormat, IntFormat, holds
 from jaxlowp.quant.array import QuantizedArray, assemble, is_quantized, scaling_of
 from jaxlowp.quant.blocks import Blocks
 from jaxlowp.quant.contraction import Contraction, Product
-from jaxlowp.quant.elements import decoder, element_values, encoder, quick_decoder
+from jaxlowp.quant.elements import decoder, element_values, encoder, keep_positive, quick_decoder
+from jaxlowp.quant.request import Request
 from jaxlowp.quant.scales import choose_tensor_scale, float_scale, measure
 from jaxlowp.quant.schedule import Schedule
 from jaxlowp.quant.scheme import Scheme
@@ -47,28 +49,32 @@ class Xla(Schedule):
     def codes(self, q: QuantizedArray) -> jax.Array:
         return self.unpack(q.data, q.scheme.element.bits, q.shape[q.axis], q.axis)
 
-    def quantize(
-        self, x: Input, tensor_scale: Any, noise: Noise, scheme: Scheme, axis: int, mode: str
-    ) -> QuantizedArray:
-        dtype, bits = np.dtype(jax.dtypes.canonicalize_dtype(x.dtype)), scheme.element.bits
-        blocks = Blocks(x.shape, scheme, axis)
-        n, how = read(jax.tree.map(blocks.split, x)), rounding_for(x.shape, mode, noise)
+    def labelled(self, label: str) -> "Xla":
+        """The same backend, whose kernels carry a label in a profile."""
+        return self
+
+    def quantize(self, x: Input, request: Request) -> QuantizedArray:
+        scheme, axis, tensor_scale = request.scheme, request.axis, request.tensor_scale
+        blocks, bits = Blocks(x.shape, scheme, axis), scheme.element.bits
+        dtype = np.dtype(jax.dtypes.canonicalize_dtype(x.dtype))
+        n = read(jax.tree.map(blocks.split, x))
+        how = rounding_for(x.shape, request.mode, request.noise)
         if how.random is not None and how.random.ndim:
             how = how._replace(random=blocks.split(how.random))
         if scheme.tensor_scale and tensor_scale is None:
-            tensor_scale = self.tensor_scale(n, blocks, scheme)
+            tensor_scale = self.tensor_scale(x, blocks, scheme)
         outer = None if tensor_scale is None else blocks.per_block(tensor_scale)
         scaling = fit(n, blocks.inner, outer, scheme, dtype, how, self)
         codes = encoder(scaling, blocks.inner, scheme, dtype, self)(n, how)
-        data = self.pack(blocks.merge(codes.astype(code_dtype(bits))), bits, axis)
+        codes = keep_positive(codes, n, request.keeps_positive).astype(code_dtype(bits))
+        data = self.pack(blocks.merge(codes), bits, axis)
         leaves = data, scaling.scales, tensor_scale, scaling.zero_points
         return assemble(leaves, x.shape, scheme, axis, dtype)
 
-    def tensor_scale(self, n: Number, blocks: Blocks, scheme: Scheme) -> jax.Array:
-        """The tensor scale of an array in split form, from its finite values."""
-        zero = constant(0, n.normalized)
-        finite = n._replace(magnitude=pick(n.magnitude < INF, n.magnitude, zero))
-        sizes = measure(finite, blocks.inner, scheme, self).size.magnitude
+    def tensor_scale(self, x: Input, blocks: Blocks, scheme: Scheme) -> jax.Array:
+        """From the largest extent of any block. XLA finds these along with the blocks' own."""
+        n = finite_part(read(jax.tree.map(blocks.split, x)))
+        sizes = measure(n, blocks.inner, scheme, self).size.magnitude
         return choose_tensor_scale(positive(blocks.matrix_max(sizes)), scheme)
 
     def dequantize(self, q: QuantizedArray, dtype: np.dtype) -> jax.Array:
@@ -130,6 +136,10 @@ class Xla(Schedule):
         return dot(x, self.weights(q), how).astype(how.dtype)
 
 
+def finite_part(n: Number) -> Number:
+    return n._replace(magnitude=pick(n.magnitude < INF, n.magnitude, constant(0, n.normalized)))
+
+
 def dot(x: jax.Array, w: jax.Array, how: Product) -> jax.Array:
     """Multiplies in the dtype of `x`, and returns the wide sums."""
     wide = sum_dtype(x.dtype, how)
@@ -168,3 +178,21 @@ def output_scale(q: QuantizedArray, axes: Contraction, side: int) -> jax.Array:
     scale = float_scale(scaling_of(q), q.scheme).transpose(order)
     scale = lax.squeeze(scale, range(q.ndim - len(axes.summed[side]), q.ndim))
     return lax.expand_dims(scale, axes.places(1 - side))
+
+
+def is_matrix_product(x: jax.Array, how: Product) -> bool:
+    """Whether a kernel can take it: a stack of weight matrices, at the device's usual precision."""
+    (_, summed), (_, batch), (_, rank) = how.axes
+    usual = how.precision in (None, "default", lax.Precision.DEFAULT)
+    # Only an algorithm would change how 16-bit floats are multiplied.
+    same = x.dtype.itemsize == 2 and how.precision in (*lax.Precision, "high", "highest")
+    known = not is_symbolic_dim(x.size) and 0 < x.size < 2**31
+    return (usual or same) and known and len(summed) == 1 and batch == tuple(range(rank - 2))
+
+
+def as_matrices(x: jax.Array, axes: Contraction) -> tuple[jax.Array, Callable]:
+    """The left operand as (stack, rows, summed), and what gives such a product its own shape."""
+    batch, free, summed = axes.batch[0], axes.free(0), axes.summed[0]
+    stack, rows = ([x.shape[a] for a in group] for group in (batch, free))
+    matrices = x.transpose(batch + free + summed).reshape(math.prod(stack), math.prod(rows), -1)
+    return matrices, lambda out: out.reshape(*stack, *rows, -1)

@@ -11,11 +11,15 @@ from jax import lax
 from jaxlowp.codec.number import (
     IMPLICIT,
     INF,
+    MANTISSA,
     TINY,
     Number,
     as_int,
     as_uint,
+    bits_of,
     compose,
+    constant,
+    float_of,
     normalize,
     override,
     pick,
@@ -51,12 +55,27 @@ def divide(a: Number, b: Number) -> Number:
     )
     exponent = (a.magnitude >> 23) - (b.magnitude >> 23) + 127 - smaller
     tail = as_uint(quotient << 31 | as_int(inexact))
-    return override(
-        compose(a.negative ^ b.negative, exponent, quotient >> 1, tail),
-        zero=a.is_zero | b.is_inf,
-        inf=a.is_inf | b.is_zero,
-        nan=a.is_nan | b.is_nan | (a.is_zero & b.is_zero) | (a.is_inf & b.is_inf),
-    )
+    return _special_quotients(compose(a.negative ^ b.negative, exponent, quotient >> 1, tail), a, b)
+
+
+def nearest_quotient(a: Number, b: Number) -> Number:
+    """`to_nearest(divide(a, b))` in fewer steps."""
+    a, b = normalize(a), normalize(b)
+    digits, _, smaller = divide_significands(significand(a.magnitude), significand(b.magnitude))
+    exponent = (a.magnitude >> 23) - (b.magnitude >> 23) + 127 - smaller
+    # No quotient of two floats lies halfway between two others, or rounds up to a power of two.
+    n = _bounded(a.negative ^ b.negative, exponent, (digits + 1) >> 1)
+    return _special_quotients(n, a, b)
+
+
+def _special_quotients(n: Number, a: Number, b: Number) -> Number:
+    nan = a.is_nan | b.is_nan | (a.is_zero & b.is_zero) | (a.is_inf & b.is_inf)
+    return override(n, zero=a.is_zero | b.is_inf, inf=a.is_inf | b.is_zero, nan=nan)
+
+
+def _bounded(negative: jax.Array, exponent: jax.Array, mantissa: jax.Array) -> Number:
+    magnitude = (jnp.maximum(exponent, TINY >> 23) << 23) | (mantissa & MANTISSA)
+    return Number(negative, pick(exponent > 254, INF, magnitude), None, True)
 
 
 def multiply(a: Number, b: Number) -> Number:
@@ -71,9 +90,21 @@ def multiply(a: Number, b: Number) -> Number:
     tail = as_uint(pick(full, low, low << 1))
 
     exponent = (a.magnitude >> 23) + (b.magnitude >> 23) - 127 + as_int(full)
+    return _special_products(compose(a.negative ^ b.negative, exponent, mantissa, tail), a, b)
+
+
+def nearest_product(a: Number, b: Number) -> Number:
+    """`to_nearest(multiply(a, b))` in fewer steps: from 1 to 4, every device rounds it alike."""
+    a, b = normalize(a), normalize(b)
+    x, y = (float_of((n.magnitude & MANTISSA) | constant(1.0)) for n in (a, b))
+    bits = bits_of(x * y)
+    exponent = (a.magnitude >> 23) + (b.magnitude >> 23) + (bits >> 23) - 2 * 127
+    return _special_products(_bounded(a.negative ^ b.negative, exponent, bits), a, b)
+
+
+def _special_products(n: Number, a: Number, b: Number) -> Number:
     zero, inf = a.is_zero | b.is_zero, a.is_inf | b.is_inf
-    product = compose(a.negative ^ b.negative, exponent, mantissa, tail)
-    return override(product, zero=zero, inf=inf, nan=a.is_nan | b.is_nan | (zero & inf))
+    return override(n, zero=zero, inf=inf, nan=a.is_nan | b.is_nan | (zero & inf))
 
 
 def add(a: Number, b: Number, mode: str) -> Number:

@@ -1,6 +1,8 @@
 """Dense storage of codes as a little-endian bit stream."""
 
+import functools
 import math
+import operator
 from typing import Any
 
 import jax
@@ -44,10 +46,9 @@ def merge_axis(x: jax.Array, axis: int, size: int) -> jax.Array:
 
 def join_fields(x: jax.Array, bits: int, count: int, axis: int) -> jax.Array:
     """Puts each `count` neighbours of `bits` bits into one uint32, the first lowest."""
-    groups = split_axis(x.astype(code_dtype(bits)), axis, count).astype(jnp.uint32)
-    inner = axis % x.ndim + 1
-    fields = groups & (1 << bits) - 1
-    return (fields << bits * positions(groups.ndim, inner, count)).sum(inner, dtype=jnp.uint32)
+    groups = split_axis(x, axis, count).astype(jnp.uint32) & (1 << bits) - 1
+    fields = [lax.index_in_dim(groups, i, axis % x.ndim + 1, False) for i in range(count)]
+    return functools.reduce(operator.or_, [field << bits * i for i, field in enumerate(fields)])
 
 
 def split_fields(words: jax.Array, bits: int, count: int, axis: int, step: Any = None) -> jax.Array:

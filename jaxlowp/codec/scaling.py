@@ -41,7 +41,7 @@ def divide_finite(top: jax.Array, bottom: jax.Array) -> jax.Array:
     digits, _, smaller = divide_significands(significand(top), significand(bottom))
     below = pick(bottom < IMPLICIT, -255, bottom >> 23) - 126
     exponent = jnp.clip((top >> 23) - below - smaller, -1, 254)
-    # No quotient of two floats lies halfway between two others. The implicit bit adds a binade.
+    # As in `nearest_quotient`, there are no ties. The implicit bit adds a binade.
     magnitude = (exponent << 23) + ((digits + 1) >> 1)
     return pick(top < IMPLICIT, 0, jnp.minimum(magnitude, INF))
 

@@ -52,10 +52,12 @@ Noise = Seed | jax.Array | None  # where random bits come from: a hash, the call
 
 def noise_for(like: jax.Array, key: jax.Array | None, random_bits: Any = None) -> Noise:
     """The source of an array's random bits, from arguments that passed `check_mode`."""
-    if key is None:
-        if random_bits is not None and random_bits.shape not in (like.shape, ()):
-            raise ValueError(f"random_bits has shape {random_bits.shape}, but x has {like.shape}.")
-        return random_bits
+    if random_bits is not None and random_bits.shape not in (like.shape, ()):
+        raise ValueError(f"random_bits has shape {random_bits.shape}, but x has {like.shape}.")
+    return random_bits if key is None else seed_for(like, key)
+
+
+def seed_for(like: jax.Array, key: jax.Array) -> Seed:
     words = list(jax.random.key_data(key))
     # In shard_map the indices restart on each shard, and a shared key would repeat its bits.
     words += [as_uint(lax.axis_index(a)) for a in sorted(manual_axes(like) - manual_axes(key))]

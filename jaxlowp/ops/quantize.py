@@ -13,6 +13,7 @@ from jaxlowp.codec.stochastic import check_mode, noise_for
 from jaxlowp.ops.choose import scheduled
 from jaxlowp.quant.array import QuantizedArray, as_tensor_scale, validate
 from jaxlowp.quant.blocks import Blocks, check_axis
+from jaxlowp.quant.request import Request
 from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme
 
 
@@ -65,12 +66,15 @@ def _quantize(
     x: Input, tensor_scale: Any, key: Any, bits: Any, scheme: Scheme, axis: int, mode: str
 ) -> QuantizedArray:
     like = x.high if isinstance(x, Words) else x
-    sharding = jax.typeof(like).sharding
-    Blocks(x.shape, scheme, axis).check_shards(sharding.spec, sharding.mesh)
     if tensor_scale is not None:
         tensor_scale = jnp.where(tensor_scale >= 2.0**-126, tensor_scale, np.nan)
-    arrays = x, tensor_scale, noise_for(like, key, bits)
-    return scheduled(lambda backend, *v: backend.quantize(*v, scheme, axis, mode), *arrays)
+    return quantize_as(x, Request(scheme, axis, mode, noise_for(like, key, bits), tensor_scale))
+
+
+def quantize_as(x: Input, request: Request, label: str = "") -> QuantizedArray:
+    sharding = jax.typeof(jax.tree.leaves(x)[0]).sharding
+    Blocks(x.shape, request.scheme, request.axis).check_shards(sharding.spec, sharding.mesh)
+    return scheduled(lambda backend, *args: backend.labelled(label).quantize(*args), x, request)
 
 
 def dequantize(q: QuantizedArray, dtype: Any = None) -> jax.Array:

@@ -62,6 +62,13 @@ def encoder(
     return encode
 
 
+def keep_positive(codes: jax.Array, n: Number, wanted: jax.Array | None) -> jax.Array:
+    """If `wanted` is 1, gives a float format's least positive code to what rounded down to 0."""
+    if wanted is None:
+        return codes
+    return pick((codes == 0) & ~n.is_zero & ~n.negative, wanted, codes)
+
+
 def _unscaler(
     scaling: Scaling, axes: Axes, scheme: Scheme, schedule: Schedule
 ) -> Callable[[Number, jax.Array, str], Number]:
@@ -115,11 +122,18 @@ def _limit(scaling: Scaling, scheme: Scheme, dtype: np.dtype, negative: bool) ->
         room = ldexp(positive(jnp.int32(bound)), -scale_exponent(scaling.scales, scheme))
     else:
         room = divide(positive(jnp.int32(bound)), scale)
-    room = Number(jnp.asarray(negative), pick(scale.is_nan, ZERO, room.magnitude), None, True)
+    magnitude = pick(scale.is_nan, ZERO, room.magnitude)
+    if isinstance(fmt, TableFormat):
+        room = Number(jnp.asarray(negative), magnitude, None, True)
+        return normalize(from_codes(to_codes(room, fmt, TRUNCATE), fmt)).magnitude
     if isinstance(fmt, IntFormat):
-        steps = integers.round_within(room, 0, max(map(abs, _steps(fmt, scheme))), TRUNCATE)
-        return normalize(from_float32(steps.astype(jnp.float32))).magnitude
-    return normalize(from_codes(to_codes(room, fmt, TRUNCATE, saturate=True), fmt)).magnitude
+        top, precision, finest = max(map(abs, _steps(fmt, scheme))), 23, 0
+    else:
+        top, precision, finest = fmt.max, fmt.mantissa_bits, fmt.min_exponent - fmt.mantissa_bits
+    # Drop the bits that lie below the element's precision, or below its finest step.
+    magnitude = jnp.minimum(magnitude, constant(top, True))
+    dropped = jnp.maximum(23 + 127 + finest - (magnitude >> 23), 23 - precision)
+    return pick(dropped > 23, ZERO, magnitude & (-1 << jnp.minimum(dropped, 23)))
 
 
 def _steps(fmt: IntFormat, scheme: Scheme) -> tuple[int, int]:
@@ -149,7 +163,7 @@ def decoder(
     if scheme.scale_format == E8M0:
         scales = lax.expand_dims(as_int(scaling.scales), axes)
         return lambda codes: to_dtype(_shift_up(values(codes), scales, scheme), dtype)
-    factor = schedule.spread(float_scale(scaling, scheme), axes)
+    factor = schedule.spread(to_float32(block_scale(scaling, scheme)), axes)
     return lambda codes: to_dtype(from_float32(to_float32(values(codes)) * factor), dtype)
 
 

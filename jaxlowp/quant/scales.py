@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxlowp.codec import integers
-from jaxlowp.codec.arithmetic import add, divide, ldexp, multiply, to_nearest
+from jaxlowp.codec.arithmetic import add, ldexp, nearest_product, nearest_quotient, to_nearest
 from jaxlowp.codec.codes import from_codes, to_codes
 from jaxlowp.codec.number import (
     INF,
@@ -60,14 +60,6 @@ def _number(value: float) -> Number:
     return positive(jnp.int32(constant(min(value, 3e38), True)))
 
 
-def _quotient(a: Number, b: Number) -> Number:
-    return to_nearest(divide(a, b))
-
-
-def _product(a: Number, b: Number) -> Number:
-    return to_nearest(multiply(a, b))
-
-
 def _reach(scheme: Scheme) -> float:
     """The element value onto which a block's extent is mapped."""
     fmt = scheme.element
@@ -99,9 +91,9 @@ def choose_tensor_scale(top: Number, scheme: Scheme) -> jax.Array:
     span = _number(_reach(scheme) * scheme.scale_format.max)
     least = _least_scale(scheme) / scheme.scale_format.smallest_subnormal
     if scheme.tensor_scale == "multiply":
-        magnitude = jnp.clip(_quotient(top, span).magnitude, constant(least), INF - 1)
+        magnitude = jnp.clip(nearest_quotient(top, span).magnitude, constant(least), INF - 1)
     else:
-        inverse = _product(_quotient(_number(1), top), span)
+        inverse = nearest_product(nearest_quotient(_number(1), top), span)
         magnitude = jnp.clip(inverse.magnitude, constant(2.0**-126), constant(1 / least))
     return to_float32(positive(magnitude, False))
 
@@ -111,9 +103,9 @@ def choose_scales(extent: Extent, tensor_scale: Any, scheme: Scheme) -> jax.Arra
     fmt, spoiled = scheme.scale_format, extent.size.magnitude >= INF
     if fmt == E8M0:
         return pick(spoiled, 255, _exponent_code(extent.size, scheme)).astype(jnp.uint8)
-    scale = _quotient(extent.size, _number(_reach(scheme)))
+    scale = nearest_quotient(extent.size, _number(_reach(scheme)))
     if scheme.tensor_scale:
-        undo = _quotient if scheme.tensor_scale == "multiply" else _product
+        undo = nearest_quotient if scheme.tensor_scale == "multiply" else nearest_product
         scale = undo(scale, from_float32(tensor_scale))
     magnitude = jnp.clip(scale.magnitude, constant(least_stored(scheme), True), INF - 1)
     scale = positive(pick(spoiled, NAN, magnitude))
@@ -154,7 +146,7 @@ def with_zero_points(scaling: Scaling, extent: Extent, scheme: Scheme) -> Scalin
         return scaling
     fmt = scheme.element
     assert isinstance(fmt, IntFormat)
-    steps = _quotient(extent.below, block_scale(scaling, scheme))
+    steps = nearest_quotient(extent.below, block_scale(scaling, scheme))
     points = fmt.min + integers.round_within(steps, 0, fmt.max - fmt.min, NEAREST)
     return scaling._replace(zero_points=(points & (1 << fmt.bits) - 1).astype(jnp.uint8))
 
@@ -168,7 +160,7 @@ def block_scale(scaling: Scaling, scheme: Scheme) -> Number:
     """What an element of each block is multiplied by."""
     scale = _stored(scaling.scales, scheme)
     if scheme.tensor_scale:
-        apply = _product if scheme.tensor_scale == "multiply" else _quotient
+        apply = nearest_product if scheme.tensor_scale == "multiply" else nearest_quotient
         return apply(scale, from_float32(scaling.tensor_scale))
     if scheme.scale_format == E8M0 and _fraction_bits(scheme):
         return ldexp(scale, jnp.int32(-_fraction_bits(scheme)))
@@ -176,7 +168,9 @@ def block_scale(scaling: Scaling, scheme: Scheme) -> Number:
 
 
 def float_scale(scaling: Scaling, scheme: Scheme) -> jax.Array:
-    """`block_scale` as a float32. An E8M0 scale that would be subnormal is zero."""
+    """`block_scale` as a float32, for a product: one that is subnormal may be zero."""
+    if scheme.tensor_scale == "multiply":
+        return to_float32(_stored(scaling.scales, scheme)) * scaling.tensor_scale
     if scheme.scale_format != E8M0:
         return to_float32(block_scale(scaling, scheme))
     codes = as_int(scaling.scales)
@@ -185,5 +179,5 @@ def float_scale(scaling: Scaling, scheme: Scheme) -> jax.Array:
 
 def inverse_scale(scaling: Scaling, scheme: Scheme) -> Number:
     """`(1 / tensor_scale) / scale`, by which torchao multiplies NVFP4's inputs."""
-    inverse = _quotient(_number(1), from_float32(scaling.tensor_scale))
-    return _quotient(inverse, _stored(scaling.scales, scheme))
+    inverse = nearest_quotient(_number(1), from_float32(scaling.tensor_scale))
+    return nearest_quotient(inverse, _stored(scaling.scales, scheme))

@@ -10,13 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxlowp.codec.stochastic import check_key, hash_indices, noise_for
+from jaxlowp.codec.number import as_int
+from jaxlowp.codec.stochastic import check_key, hash_indices, seed_for
 from jaxlowp.formats import least_positive
+from jaxlowp.ops.choose import scheduled
 from jaxlowp.ops.packing import pack_along
-from jaxlowp.ops.quantize import dequantize, quantize
+from jaxlowp.ops.quantize import quantize, quantize_as
 from jaxlowp.quant.array import QuantizedArray, is_quantized
 from jaxlowp.quant.blocks import Blocks, spans_matrix
 from jaxlowp.quant.paths import is_float_array, leaves_with_paths
+from jaxlowp.quant.request import Request
 from jaxlowp.quant.scheme import Scheme, SchemeLike, default_rule, get_scheme
 from jaxlowp.training.leaves import (
     as_transformation,
@@ -67,9 +70,9 @@ def quantize_state(
 
     def store(state: Any, wanted: list[bool], steps: jax.Array) -> QuantizedState:
         step_key = jax.random.fold_in(jax.random.key(0) if key is None else key, steps)
-        _, leaves, structure = leaves_with_paths(state)
+        paths, leaves, structure = leaves_with_paths(state)
         for i in np.flatnonzero(wanted):
-            leaves[i] = _store(leaves[i], jax.random.fold_in(step_key, i), storage)
+            leaves[i] = _store(leaves[i], jax.random.fold_in(step_key, i), storage, _kind(paths[i]))
         return QuantizedState(steps, structure.unflatten(leaves))
 
     def init(params: Any) -> QuantizedState:
@@ -82,8 +85,9 @@ def quantize_state(
         return store(state, wanted, jnp.zeros((), jnp.uint32))
 
     def update(grads: Any, state: QuantizedState, params: Any = None, **extra: Any) -> Any:
-        _, stored, structure = leaves_with_paths(state.inner_state)
-        old = structure.unflatten([_load(x) if is_quantized(x) else x for x in stored])
+        paths, stored, structure = leaves_with_paths(state.inner_state)
+        pairs = zip(stored, map(_kind, paths), strict=True)
+        old = structure.unflatten([_load(x, kind) if is_quantized(x) else x for x, kind in pairs])
         wide_grads, wide_params = retype((grads, params), at_least_float32)
         updates, new = inner.update(wide_grads, old, wide_params, **extra)
         if leaves_with_paths(updates)[2] == leaves_with_paths(grads)[2]:
@@ -104,26 +108,34 @@ def _takes_roots(scheme: Scheme) -> bool:
     return scheme.element.max / least_positive(scheme.element) < 2**12
 
 
-@jax.jit
-def _load(q: QuantizedArray) -> jax.Array:
-    x = dequantize(q)
+def _kind(path: tuple[str, ...]) -> str:
+    """What a leaf of the state is, such as `mu`, to tell the kernels apart in a profile."""
+    return next((name for name in path if name.isascii() and name.isidentifier()), "state")
+
+
+@functools.partial(jax.jit, static_argnames="kind")
+def _load(q: QuantizedArray, kind: str) -> jax.Array:
+    x = scheduled(lambda backend, q: backend.labelled(kind).dequantize(q, q.dtype), q)
     return x * jnp.abs(x) if _takes_roots(q.scheme) else x
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _store(x: jax.Array, key: jax.Array, scheme: Scheme) -> QuantizedArray:
+@functools.partial(jax.jit, static_argnames=("scheme", "kind"))
+def _store(x: jax.Array, key: jax.Array, scheme: Scheme, kind: str) -> QuantizedArray:
     def scale_count(axis: int) -> int:
         return math.prod(Blocks(x.shape, scheme, axis).scales_shape)
 
     axis = -1 if spans_matrix(scheme) else min(range(-1, -x.ndim - 1, -1), key=scale_count)
-    stored = jnp.copysign(jnp.sqrt(jnp.abs(x)), x) if _takes_roots(scheme) else x
-    below, above = (quantize(stored, scheme, axis=axis, rounding=mode) for mode in ("down", "up"))
-    # Drawing between the loaded values keeps the state unbiased, also where it holds roots.
-    low, high = _load(below), _load(above)
-    draw = ((hash_indices(noise_for(x, key), x.shape) >> 8).astype(jnp.float32) * 2.0**-24).astype(
-        x.dtype
-    )
     # A second moment of zero under a first that is not would make an enormous step.
-    goes_up = (draw * (high - low) < x - low) | (low == 0) & (x >= 0).all()
+    stays_positive, seed = (x >= 0).all(), seed_for(x, key)
+    if not _takes_roots(scheme):
+        request = Request(scheme, axis, "stochastic", seed, keeps_positive=as_int(stays_positive))
+        return quantize_as(x, request, kind)
+    roots = jnp.copysign(jnp.sqrt(jnp.abs(x)), x)
+    below, above = (quantize(roots, scheme, axis=axis, rounding=mode) for mode in ("down", "up"))
+    # Drawing between the loaded values keeps the state unbiased, which rounding roots would not.
+    low, high = _load(below, kind), _load(above, kind)
+    random = hash_indices(seed, x.shape)
+    draw = ((random >> 8).astype(jnp.float32) * 2.0**-24).astype(x.dtype)
+    goes_up = (draw * (high - low) < x - low) | (low == 0) & stays_positive
     codes = jnp.where(goes_up, above.codes, below.codes)
     return dataclasses.replace(below, data=pack_along(codes, scheme.element.bits, axis))
