@@ -5,6 +5,7 @@ from jaxlowp.analysis.report import compare
 from jaxlowp.analysis.verify import verify
 from jaxlowp.calibration.gptq import gptq
 from jaxlowp.calibration.model import quantize_calibrated
+from jaxlowp.checkpoint import exported as _exported
 from jaxlowp.checkpoint.export import save_pretrained
 from jaxlowp.checkpoint.native import load, save
 from jaxlowp.checkpoint.pretrained import load_pretrained
@@ -20,9 +21,12 @@ from jaxlowp.quant.array import QuantizedArray
 from jaxlowp.quant.scheme import Scheme, get_scheme
 from jaxlowp.training.dot import quantized_dot_general
 from jaxlowp.training.leaves import nonfinite_leaves
+from jaxlowp.training.loss_scale import LossScaleState as _LossScaleState
 from jaxlowp.training.loss_scale import dynamic_loss_scale
 from jaxlowp.training.policy import Policy
+from jaxlowp.training.state import QuantizedState as _QuantizedState
 from jaxlowp.training.state import quantize_state
+from jaxlowp.training.step import LossScaleStats as _LossScaleStats
 from jaxlowp.training.step import (
     loss_scale_stats,
     scale_loss,
@@ -30,6 +34,8 @@ from jaxlowp.training.step import (
     unless_skipped,
 )
 from jaxlowp.training.updates import apply_updates
+
+_exported.register(_LossScaleState, _LossScaleStats, _QuantizedState)
 
 __version__ = "0.1.0"
 

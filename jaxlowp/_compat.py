@@ -11,6 +11,15 @@ from jax import lax
 
 # Before 0.12 the CPU backend drops barriers before it fuses.
 CPU_DROPS_BARRIERS = jax.__version_info__ < (0, 12, 0)
+# And the TPU's writes to memory a broadcast that is then reshaped, such as scales over blocks.
+TPU_STORES_BROADCASTS = jax.__version_info__ < (0, 12, 0)
+
+# Inlines a jitted function while it is traced, which True no longer does.
+INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+
+# Pallas's Triton backend is deprecated since 0.11, and some later version will lack it.
+_TRITON = "jax.experimental.pallas.triton"
+triton: Any = importlib.import_module(_TRITON) if importlib.util.find_spec(_TRITON) else None
 
 
 def manual_axes(x: Any) -> frozenset[str]:
@@ -39,14 +48,9 @@ def kernel_output(shape: tuple[int, ...], dtype: Any, like: Any) -> jax.ShapeDty
     )
 
 
-def has_triton() -> bool:
-    """Pallas's Triton backend is deprecated since 0.11, and some later version will lack it."""
-    return importlib.util.find_spec("jax.experimental.pallas.triton") is not None
-
-
 @contextlib.contextmanager
 def quiet_triton() -> Iterator[None]:
-    """Hides that deprecation, about which our users can do nothing."""
+    """Hides Triton's deprecation, about which our users can do nothing."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The Pallas Triton backend", DeprecationWarning)
         yield

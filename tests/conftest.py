@@ -5,6 +5,8 @@ os.environ.setdefault("XLA_FLAGS", "--xla_force_host_platform_device_count=4")
 import jax
 import pytest
 
+from jaxlowp.ops import choose
+
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 
 
@@ -39,3 +41,15 @@ def make_mesh():
         return jax.make_mesh((4,), ("d",), (axis_type,), devices=jax.devices()[:4])
 
     return make
+
+
+@pytest.fixture
+def use_backend(monkeypatch):
+    """Makes every operation take one backend's forms, whatever the device."""
+
+    def use(backend):
+        monkeypatch.setattr(choose, "backend_for", lambda *_: backend)
+        jax.clear_caches()
+
+    yield use
+    jax.clear_caches()

@@ -86,3 +86,59 @@ def stand_in(exact: Fraction) -> float:
     if near == exact or math.frexp(near)[0] * 2**53 % 2:
         return near
     return math.nextafter(near, math.inf if exact > near else -math.inf)
+
+
+# The element, the block and the scale format of the presets that `quantized` knows.
+SCHEMES = {
+    "mxfp4": ("float4_e2m1fn", 32, E8M0),
+    "mxfp8_e4m3": ("float8_e4m3fn", 32, E8M0),
+    "nvfp4": ("float4_e2m1fn", 16, "float8_e4m3fn"),
+    "int4": ("int4", 128, None),
+    "int8": ("int8_sym", None, None),
+}
+
+
+def scale_values(scales, name):
+    return scales if SCHEMES[name][2] is None else values(SCHEMES[name][2])[scales]
+
+
+def element_values(data, name):
+    """Reads bytes that are packed along the last axis."""
+    element = SCHEMES[name][0]
+    if "4" in element.split("_")[0]:
+        data = np.stack([data & 15, data >> 4], -1).reshape(*data.shape[:-1], -1)
+    if element in INTEGERS:
+        top = INTEGERS[element][1]
+        return np.where(data > top, data - 2.0 * (top + 1), data)
+    return values(element)[data]
+
+
+@np.errstate(all="ignore")
+def quantized(x, name):
+    """The elements, scales and decoded values of a matrix, in blocks along its last axis."""
+    (element, block, scale_format), (rows, length), f32 = SCHEMES[name], x.shape, np.float32
+    block = block or length
+    blocks = np.pad(x.astype(f32), [(0, 0), (0, -length % block)]).reshape(rows, -1, block)
+    top = np.abs(blocks).max(-1, keepdims=True)
+    if scale_format == E8M0:
+        fraction, exponent = np.frexp(top.astype(np.float64))
+        exponent += (fraction >= 0.875) - 3 if name == "mxfp4" else (fraction > 0.875) - 9
+        scales = factor = 2.0 ** np.where(top == 0, -127, np.maximum(exponent, -127))
+        ratios = blocks / scales
+    elif scale_format:
+        tensor = np.abs(blocks[np.isfinite(blocks)]).max() / f32(6 * 448)
+        scales = rounded(np.clip(top / f32(6) / tensor, 2.0**-9, 448), scale_format).astype(f32)
+        ratios, factor = blocks * (f32(1) / tensor / scales), tensor * scales
+    else:
+        scales = factor = np.maximum(top / f32(7.5 if name == "int4" else 127), f32(2.0**-125))
+        ratios = blocks / scales
+    # An element saturates at the largest value that decodes finite.
+    grid = np.arange(129.0) if element in INTEGERS else np.abs(values(element))
+    fits = np.isfinite((grid * factor).astype(f32).astype(x.dtype).astype(f32))
+    limit = np.where(fits, grid, 0).max(-1, keepdims=True)
+    elements = rounded(
+        np.copysign(np.minimum(np.abs(ratios), limit), ratios), element, saturate=True
+    )
+    decoded = np.where(np.isfinite(top), elements * factor, np.nan).astype(f32).astype(x.dtype)
+    elements, decoded = (v.reshape(rows, -1)[:, :length] for v in (elements, decoded))
+    return elements, np.where(np.isfinite(top), scales, np.nan)[..., 0], decoded

@@ -13,7 +13,7 @@ from jax import lax
 from jax.export import is_symbolic_dim
 
 from jaxlowp._compat import CPU_DROPS_BARRIERS
-from jaxlowp.backends.xla import Xla, is_native, sum_dtype
+from jaxlowp.backends.xla import Xla, hidden_one, is_native, sum_dtype
 from jaxlowp.codec.codes import code_dtype, from_codes
 from jaxlowp.codec.number import IMPLICIT, INF, SIGN, bits_of, float_of, pick
 from jaxlowp.codec.packing import merge_axis, packed_size, resize, split_axis, split_fields
@@ -48,7 +48,7 @@ class Cpu(Xla):
             return x
         # XLA never repeats a division.
         bits = lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
-        return lax.bitcast_convert_type(lax.div(bits, _hidden_one(bits)), x.dtype)
+        return lax.bitcast_convert_type(lax.div(bits, hidden_one(bits)), x.dtype)
 
     def divide(self, top: jax.Array, bottom: jax.Array) -> jax.Array:
         return divide(top, bottom)
@@ -97,7 +97,7 @@ class Cpu(Xla):
         if last:
             # Vectorization stops if this loop joins the bytes, or a scan hoists the shifts.
             words = self.once(words) if span > 8 else words
-            step = bits * _hidden_one(words)[..., None]
+            step = bits * hidden_one(words)[..., None]
         return resize(split_fields(words, bits, span // bits, axis, step), axis, size)
 
     def elements(self, q: QuantizedArray) -> jax.Array:
@@ -161,8 +161,3 @@ def _join(x: jax.Array, bits: int, count: int, axis: int) -> jax.Array:
         wide = groups.astype(jnp.uint32)
         fields = [lax.index_in_dim(wide, i, axis + 1, keepdims=False) for i in range(count)]
     return functools.reduce(operator.or_, [(f & mask) << bits * i for i, f in enumerate(fields)])
-
-
-def _hidden_one(x: jax.Array) -> jax.Array:
-    """Ones that XLA takes to depend on the integers `x`. The compiler after it folds them."""
-    return (x | 1) & 1

@@ -1,13 +1,99 @@
-"""Forms for NVIDIA GPUs."""
+"""Forms for NVIDIA GPUs, which have bandwidth to spare before they have integer arithmetic."""
 
 import dataclasses
 
-from jaxlowp.backends.xla import Xla
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
-KINDS = r"\b(A100|L4|H100|H200)\b"
+from jaxlowp.backends import gpu_kernels
+from jaxlowp.backends.matrices import (
+    as_matrices,
+    has_plain_blocks,
+    in_strips,
+    is_matrix_product,
+    is_one_pass,
+)
+from jaxlowp.backends.xla import Xla, hidden_one
+from jaxlowp.codec.floats import fits_float16, through_float16
+from jaxlowp.codec.inputs import Input
+from jaxlowp.codec.number import as_int
+from jaxlowp.formats import FloatFormat, Format
+from jaxlowp.quant.array import QuantizedArray, scaling_of
+from jaxlowp.quant.blocks import Blocks
+from jaxlowp.quant.contraction import Contraction, Product
+from jaxlowp.quant.elements import decoder
+from jaxlowp.quant.request import Request
+from jaxlowp.quant.scales import Scaling
+from jaxlowp.quant.schedule import Axes
+
+KINDS = r"\b(A100|L4|H100|H200)\b"  # those for which the kernels are compiled in CI
+_FLOATS = (jnp.bfloat16, np.float16, np.float32)
+_MOST_MATRICES = 65535  # in a CUDA grid
 
 
 @dataclasses.dataclass(frozen=True)
 class Gpu(Xla):
+    """With `interpret`, the kernels run on any device."""
+
     kernels: bool
     interpret: bool = False
+    holds_maxima: bool = False
+
+    def largest(self, magnitude: jax.Array, axes: Axes, least: int) -> jax.Array:
+        top = super().largest(magnitude, axes, least)
+        return lax.optimization_barrier(top) if self.holds_maxima else top
+
+    def quantize(self, x: Input, request: Request) -> QuantizedArray:
+        scheme, axis = request.scheme, request.axis
+        if (
+            self.kernels
+            and has_plain_blocks(x.shape, scheme, axis)
+            and is_one_pass(request)
+            and x.dtype in _FLOATS
+            and not scheme.tensor_scale  # with so much work for each block, XLA is faster
+            and x.shape[axis] % int(scheme.block) == 0  # type: ignore[arg-type]
+        ):
+            assert isinstance(x, jax.Array)
+            return gpu_kernels.quantize(x, request, self, self.interpret)
+        # Down the columns, only a barrier lets a tensor scale share the blocks' pass over `x`.
+        holds = bool(scheme.tensor_scale) and axis != -1
+        return Xla.quantize(dataclasses.replace(self, holds_maxima=holds), x, request)
+
+    def dequantize(self, q: QuantizedArray, dtype: np.dtype) -> jax.Array:
+        if q.scheme.tensor_scale != "multiply":
+            return super().dequantize(q, dtype)
+        blocks = Blocks(q.shape, q.scheme, q.axis)
+        codes = self.split_codes(q, blocks)
+        scales, *others = jax.tree.map(lambda x: self.spread(x, blocks.inner), scaling_of(q))
+        # Each element works out its own scale. XLA would write them all to memory, in float32.
+        scaling = Scaling(scales * hidden_one(codes).astype(scales.dtype), *others)
+        return blocks.merge(decoder(scaling, (), q.scheme, dtype, self)(codes))
+
+    def multiply(self, a: jax.Array, b: jax.Array) -> jax.Array:
+        return a * b  # a GPU keeps subnormals
+
+    def widen(self, codes: jax.Array, fmt: Format) -> jax.Array:
+        if isinstance(fmt, FloatFormat) and fits_float16(fmt):
+            return through_float16(as_int(codes), fmt)
+        return super().widen(codes, fmt)
+
+    def output_scale(self, q: QuantizedArray, axes: Contraction, side: int) -> jax.Array:
+        """XLA scales the sums inside the product only if that takes a bare multiplication."""
+        return lax.optimization_barrier(super().output_scale(q, axes, side))
+
+    def block_product(self, x: jax.Array, q: QuantizedArray, how: Product) -> jax.Array:
+        if not (self.kernels and is_matrix_product(x, how)):
+            return super().block_product(x, q, how)
+        summed = how.axes.summed[1][0] - q.ndim
+        strips, (rows, restore) = in_strips(q, summed), as_matrices(x, how.axes)
+        if (
+            has_plain_blocks(strips.shape, strips.scheme, strips.axis)
+            and strips.axis == summed
+            and all(dtype in _FLOATS for dtype in (x.dtype, q.dtype, how.dtype))
+            and rows.shape[1] <= gpu_kernels.MOST_ROWS
+            and rows.shape[0] <= _MOST_MATRICES
+        ):
+            return restore(gpu_kernels.product(rows, strips, how.dtype, self, self.interpret))
+        return super().block_product(x, q, how)

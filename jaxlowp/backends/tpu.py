@@ -1,22 +1,31 @@
 """Forms for TPUs, where XLA writes to memory whatever it has to interleave or turn."""
 
 import dataclasses
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.export import is_symbolic_dim
 
+from jaxlowp._compat import TPU_STORES_BROADCASTS
 from jaxlowp.backends import tpu_kernels
-from jaxlowp.backends.xla import Xla, as_matrices, finite_part, is_matrix_product
+from jaxlowp.backends.matrices import (
+    as_matrices,
+    has_plain_blocks,
+    in_strips,
+    is_matrix_product,
+    is_one_pass,
+)
+from jaxlowp.backends.xla import Xla, dot, finite_part
 from jaxlowp.codec.inputs import Input, read
 from jaxlowp.codec.number import constant, normalize, positive
-from jaxlowp.codec.stochastic import Seed
-from jaxlowp.quant.array import QuantizedArray
+from jaxlowp.codec.packing import merge_axis, split_axis
+from jaxlowp.quant.array import QuantizedArray, scaling_of
 from jaxlowp.quant.blocks import Blocks
 from jaxlowp.quant.contraction import Product
+from jaxlowp.quant.elements import quick_decoder
 from jaxlowp.quant.request import Request
 from jaxlowp.quant.scales import choose_tensor_scale
 from jaxlowp.quant.scheme import Scheme
@@ -34,19 +43,25 @@ class Tpu(Xla):
     label: str = ""
 
     def _has_kernel(self, shape: tuple[int, ...], scheme: Scheme, axis: int, *dtypes: Any) -> bool:
-        if not self.kernels or axis < -2 or len(shape) < 2 or any(map(is_symbolic_dim, shape)):
-            return False
-        length, size = shape[axis], math.prod(shape)
-        width = size // max(length, 1) if axis == -1 else shape[-1]
-        return (
-            scheme.block in (16, 32, 64, 128)
-            and scheme.element.bits in (4, 8)
-            and all(dtype in _FLOATS for dtype in dtypes)
-            and length >= 256
-            and length % 2 == 0
-            and width >= 128
-            and 0 < size < 2**31
-        )
+        floats = all(dtype in _FLOATS for dtype in dtypes)
+        return self.kernels and floats and has_plain_blocks(shape, scheme, axis)
+
+    def split(self, x: jax.Array, blocks: Blocks) -> jax.Array:
+        return _held(blocks.split(x)) if _has_strips(blocks) else blocks.split(x)
+
+    def split_codes(self, q: QuantizedArray, blocks: Blocks) -> jax.Array:
+        if blocks.bits != 4 or not _has_strips(blocks):
+            return super().split_codes(q, blocks)
+        data, (inner,) = _split_bytes(q, blocks), blocks.inner
+        twice = _mixed(data, inner, np.eye(data.shape[inner]).repeat(2, 1))
+        return twice >> 4 * (lax.broadcasted_iota(jnp.int32, twice.shape, inner) & 1)
+
+    def pack_split(self, codes: jax.Array, blocks: Blocks) -> jax.Array:
+        if blocks.bits != 4 or not _has_strips(blocks):
+            return super().pack_split(codes, blocks)
+        (inner,), size = blocks.inner, blocks.sizes[blocks.axis]
+        data = _mixed(codes, inner, np.kron(np.eye(size // 2), [[1], [16]])).astype(jnp.uint8)
+        return merge_axis(data, blocks.axis, blocks.shape[blocks.axis] // 2)
 
     def labelled(self, label: str) -> "Tpu":
         return dataclasses.replace(self, label=label)
@@ -56,8 +71,7 @@ class Tpu(Xla):
 
     def quantize(self, x: Input, request: Request) -> QuantizedArray:
         scheme, axis = request.scheme, request.axis
-        simple = scheme.scale_rule != "mse" and isinstance(request.noise, Seed | None)
-        if not (simple and self._has_kernel(x.shape, scheme, axis, x.dtype)):
+        if not (is_one_pass(request) and self._has_kernel(x.shape, scheme, axis, x.dtype)):
             return super().quantize(x, request)
         assert isinstance(x, jax.Array)
         if scheme.tensor_scale and request.tensor_scale is None:
@@ -73,15 +87,62 @@ class Tpu(Xla):
         return choose_tensor_scale(normalize(positive(top, n.normalized)), scheme)
 
     def dequantize(self, q: QuantizedArray, dtype: np.dtype) -> jax.Array:
-        if not self._has_kernel(q.shape, q.scheme, q.axis, dtype):
-            return super().dequantize(q, dtype)
-        return tpu_kernels.dequantize(q, dtype, **self._launch("dequantize"))
+        strips = in_strips(q, -2)
+        if self._has_kernel(strips.shape, strips.scheme, strips.axis, dtype):
+            return tpu_kernels.dequantize(strips, dtype, **self._launch("dequantize"))
+        return super().dequantize(q, dtype)
 
     def block_product(self, x: jax.Array, q: QuantizedArray, how: Product) -> jax.Array:
-        fits = self._has_kernel(q.shape, q.scheme, q.axis, x.dtype, q.dtype, how.dtype)
+        w = in_strips(q, -2)
+        fits = self._has_kernel(w.shape, w.scheme, w.axis, x.dtype, w.dtype, how.dtype)
         if not (fits and is_matrix_product(x, how)):
+            return self._nibble_product(x, q, how)
+        along_blocks = how.axes.summed[1] == (w.ndim + w.axis,)
+        (rows, restore), launch = as_matrices(x, how.axes), self._launch("product")
+        return restore(tpu_kernels.product(rows, w, along_blocks, how.dtype, **launch))
+
+    def _nibble_product(self, x: jax.Array, q: QuantizedArray, how: Product) -> jax.Array:
+        """Even inputs times the low nibbles, plus odd ones times the high: nothing interleaves."""
+        blocks, (x_summed, q_summed) = Blocks(q.shape, q.scheme, q.axis), how.axes.summed
+        if blocks.bits != 4 or not _has_strips(blocks) or blocks.axis not in q_summed:
             return super().block_product(x, q, how)
-        along_blocks = how.axes.summed[1] == (q.ndim + q.axis,)
-        rows, restore = as_matrices(x, how.axes)
-        launch = self._launch("product")
-        return restore(tpu_kernels.product(rows, q, along_blocks, how.dtype, **launch))
+        axis = x_summed[q_summed.index(blocks.axis)]
+        pairs, data = split_axis(x, axis, 2), _split_bytes(q, blocks).astype(jnp.int32)
+        decode = quick_decoder(scaling_of(q), blocks.inner, q.scheme, q.dtype)
+        even, odd = (
+            dot(
+                lax.index_in_dim(pairs, i, axis + 1, False),
+                decode(codes).reshape(q.data.shape),
+                how,
+            )
+            for i, codes in enumerate((data, data >> 4))
+        )
+        return (even + odd).astype(how.dtype)
+
+
+def _held(split: jax.Array) -> jax.Array:
+    """Keeps XLA from undoing a split, where it would then write out a scale for each element."""
+    return lax.optimization_barrier(split) if TPU_STORES_BROADCASTS else split
+
+
+def _has_strips(blocks: Blocks) -> bool:
+    """Whether one axis is cut into several short, whole blocks of whole bytes."""
+    length, size = blocks.shape[blocks.axis], blocks.sizes[blocks.axis]
+    several = len(blocks.sizes) == 1 and not is_symbolic_dim(length) and length > size
+    return several and size <= 256 and length % size == size % 2 == 0
+
+
+def _mixed(x: jax.Array, axis: int, matrix: np.ndarray) -> jax.Array:
+    """Bytes times a matrix of small integers, which is exact.
+
+    Only the matrix unit interleaves cheaply. A small axis of its own is padded and written to
+    memory, and libtpu 0.0.23 can hang on interior padding.
+    """
+    a, b = x.astype(jnp.bfloat16), jnp.asarray(matrix, jnp.bfloat16)
+    total = lax.dot_general(a, b, (((axis,), (0,)), ((), ())), "default", jnp.float32)
+    return jnp.moveaxis(total, -1, axis).astype(jnp.int32)
+
+
+def _split_bytes(q: QuantizedArray, blocks: Blocks) -> jax.Array:
+    size = blocks.sizes[blocks.axis] * blocks.bits // 8
+    return _held(split_axis(q.data, q.axis, size))

@@ -17,17 +17,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jaxlowp._compat import kernel_output
-from jaxlowp.codec.inputs import read
 from jaxlowp.codec.number import as_int, as_uint
-from jaxlowp.codec.rounding import Rounding
 from jaxlowp.codec.stochastic import keyed_hash
 from jaxlowp.quant.array import QuantizedArray, abstract, assemble
-from jaxlowp.quant.elements import decoder, encoder, keep_positive, quick_decoder
-from jaxlowp.quant.request import Request
+from jaxlowp.quant.elements import decoder, quick_decoder
+from jaxlowp.quant.request import Request, encode_blocks
 from jaxlowp.quant.scales import Scaling
 from jaxlowp.quant.schedule import Axes, Schedule
 from jaxlowp.quant.scheme import Scheme
-from jaxlowp.quant.search import fit
 
 _LANES = 128
 _LENGTH, _WIDTH = 1024, 256  # of a tile: enough work to hide a step of the grid
@@ -182,11 +179,10 @@ def _decode(
 def _encode(x: jax.Array, random: Any, request: Request) -> tuple:
     scheme = request.scheme
     split, random = jax.tree.map(lambda v: v.reshape(-1, scheme.block, _LANES), (x, random))
-    n, how = read(split), Rounding(request.mode, random)
-    scaling = fit(n, _INSIDE, request.tensor_scale, scheme, x.dtype, how, _Compact())
-    codes = encoder(scaling, _INSIDE, scheme, x.dtype)(n, how)
-    wanted = jax.tree.map(lambda row: row[:1][None], request.keeps_positive)
-    codes = keep_positive(codes, n, wanted).reshape(x.shape)
+    codes, scaling = encode_blocks(
+        split, _INSIDE, random, request.tensor_scale, request, _Compact()
+    )
+    codes = codes.reshape(x.shape)
     if scheme.element.bits == 4:
         pairs = pltpu.bitcast(codes.astype(jnp.int16), jnp.int32)
         codes = pairs | (pairs >> 12)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,18 +14,16 @@ from jaxlowp.codec.codes import code_dtype
 from jaxlowp.codec.inputs import Input, read
 from jaxlowp.codec.number import INF, Number, constant, pick, positive
 from jaxlowp.codec.packing import pack_axis, unpack_axis
-from jaxlowp.codec.rounding import to_float32
 from jaxlowp.codec.stochastic import rounding_for
 from jaxlowp.formats import FORMATS, FloatFormat, IntFormat, holds
 from jaxlowp.quant.array import QuantizedArray, assemble, is_quantized, scaling_of
 from jaxlowp.quant.blocks import Blocks
 from jaxlowp.quant.contraction import Contraction, Product
-from jaxlowp.quant.elements import decoder, element_values, encoder, keep_positive, quick_decoder
-from jaxlowp.quant.request import Request
+from jaxlowp.quant.elements import decoder, element_values, quick_decoder
+from jaxlowp.quant.request import Request, encode_blocks
 from jaxlowp.quant.scales import choose_tensor_scale, float_scale, measure
 from jaxlowp.quant.schedule import Schedule
 from jaxlowp.quant.scheme import Scheme
-from jaxlowp.quant.search import fit
 
 # The elements that devices can multiply as they are stored.
 NATIVE = {
@@ -46,8 +43,14 @@ class Xla(Schedule):
     def unpack(self, data: jax.Array, bits: int, size: int, axis: int) -> jax.Array:
         return unpack_axis(data, bits, size, axis)
 
-    def codes(self, q: QuantizedArray) -> jax.Array:
-        return self.unpack(q.data, q.scheme.element.bits, q.shape[q.axis], q.axis)
+    def split(self, x: jax.Array, blocks: Blocks) -> jax.Array:
+        return blocks.split(x)
+
+    def split_codes(self, q: QuantizedArray, blocks: Blocks) -> jax.Array:
+        return self.split(self.unpack(q.data, blocks.bits, q.shape[q.axis], q.axis), blocks)
+
+    def pack_split(self, codes: jax.Array, blocks: Blocks) -> jax.Array:
+        return self.pack(blocks.merge(codes), blocks.bits, blocks.axis)
 
     def labelled(self, label: str) -> "Xla":
         """The same backend, whose kernels carry a label in a profile."""
@@ -57,17 +60,14 @@ class Xla(Schedule):
         scheme, axis, tensor_scale = request.scheme, request.axis, request.tensor_scale
         blocks, bits = Blocks(x.shape, scheme, axis), scheme.element.bits
         dtype = np.dtype(jax.dtypes.canonicalize_dtype(x.dtype))
-        n = read(jax.tree.map(blocks.split, x))
-        how = rounding_for(x.shape, request.mode, request.noise)
-        if how.random is not None and how.random.ndim:
-            how = how._replace(random=blocks.split(how.random))
+        split = jax.tree.map(lambda words: self.split(words, blocks), x)
+        random = rounding_for(x.shape, request.mode, request.noise).random
+        random = blocks.split(random) if random is not None and random.ndim else random
         if scheme.tensor_scale and tensor_scale is None:
             tensor_scale = self.tensor_scale(x, blocks, scheme)
         outer = None if tensor_scale is None else blocks.per_block(tensor_scale)
-        scaling = fit(n, blocks.inner, outer, scheme, dtype, how, self)
-        codes = encoder(scaling, blocks.inner, scheme, dtype, self)(n, how)
-        codes = keep_positive(codes, n, request.keeps_positive).astype(code_dtype(bits))
-        data = self.pack(blocks.merge(codes), bits, axis)
+        codes, scaling = encode_blocks(split, blocks.inner, random, outer, request, self)
+        data = self.pack_split(codes.astype(code_dtype(bits)), blocks)
         leaves = data, scaling.scales, tensor_scale, scaling.zero_points
         return assemble(leaves, x.shape, scheme, axis, dtype)
 
@@ -80,21 +80,21 @@ class Xla(Schedule):
     def dequantize(self, q: QuantizedArray, dtype: np.dtype) -> jax.Array:
         blocks = Blocks(q.shape, q.scheme, q.axis)
         decode = decoder(scaling_of(q), blocks.inner, q.scheme, dtype, self)
-        return blocks.merge(decode(blocks.split(self.codes(q))))
+        return blocks.merge(decode(self.split_codes(q, blocks)))
 
     def weights(self, q: QuantizedArray) -> jax.Array:
         """`dequantize` for a product, which may flush subnormals."""
         blocks = Blocks(q.shape, q.scheme, q.axis)
         decode = quick_decoder(scaling_of(q), blocks.inner, q.scheme, q.dtype, self)
-        return blocks.merge(decode(blocks.split(self.codes(q))))
+        return blocks.merge(decode(self.split_codes(q, blocks)))
 
     def elements(self, q: QuantizedArray) -> jax.Array:
         """The multiples of the scales that `q` holds, as stored if devices can read that."""
         if is_native(q):
             return lax.bitcast_convert_type(q.data, NATIVE[q.scheme.element])
         blocks = Blocks(q.shape, q.scheme, q.axis)
-        values = element_values(blocks.split(self.codes(q)), scaling_of(q), blocks.inner, q.scheme)
-        return blocks.merge(to_float32(values))
+        codes = self.split_codes(q, blocks)
+        return blocks.merge(element_values(codes, scaling_of(q), blocks.inner, q.scheme, self))
 
     def product(self, x: Any, q: QuantizedArray, how: Product) -> jax.Array:
         """`x` is quantized too, or has the dtype in which to multiply."""
@@ -108,10 +108,8 @@ class Xla(Schedule):
         total = lax.dot_general(
             self.elements(x), self.elements(q), how.axes.numbers, precision, wide
         )
-        a, b = output_scale(x, how.axes, 0), output_scale(q, how.axes, 1)
-        # With the smaller scale first, nothing overflows on the way to a finite result.
-        small, large = jnp.minimum(a, b), jnp.maximum(a, b)
-        return (total.astype(jnp.float32) * small * large).astype(how.dtype)
+        a, b = self.output_scale(x, how.axes, 0), self.output_scale(q, how.axes, 1)
+        return (total.astype(jnp.float32) * a * b).astype(how.dtype)
 
     def multiplies_natively(self, x: QuantizedArray, q: QuantizedArray, how: Product) -> bool:
         pairs = zip((x, q), how.axes.summed, strict=True)
@@ -124,12 +122,19 @@ class Xla(Schedule):
         short = not is_symbolic_dim(length) and length <= _LONGEST_INT8_SUM
         return kinds == {FloatFormat} or (kinds == {IntFormat} and short)
 
+    def output_scale(self, q: QuantizedArray, axes: Contraction, side: int) -> jax.Array:
+        """The scales of an operand, shaped to broadcast against the result."""
+        order = axes.batch[side] + axes.free(side) + axes.summed[side]
+        scale = float_scale(scaling_of(q), q.scheme).transpose(order)
+        scale = lax.squeeze(scale, range(q.ndim - len(axes.summed[side]), q.ndim))
+        return lax.expand_dims(scale, axes.places(1 - side))
+
     def weight_product(self, x: jax.Array, q: QuantizedArray, how: Product) -> jax.Array:
         """Floats times a quantized array."""
         if not scales_the_output(x.dtype, q, how):
             return self.block_product(x, q, how)
         total = dot(x, self.elements(q), how)
-        return (total * output_scale(q, how.axes, 1).astype(total.dtype)).astype(how.dtype)
+        return (total * self.output_scale(q, how.axes, 1).astype(total.dtype)).astype(how.dtype)
 
     def block_product(self, x: jax.Array, q: QuantizedArray, how: Product) -> jax.Array:
         """The same, where each element has to meet its scale before the sum."""
@@ -172,27 +177,6 @@ def scales_the_output(operands: np.dtype, q: QuantizedArray, how: Product) -> bo
     return exact and scales_factor_out(q, how.axes.summed[1])
 
 
-def output_scale(q: QuantizedArray, axes: Contraction, side: int) -> jax.Array:
-    """The scales of an operand, shaped to broadcast against the result."""
-    order = axes.batch[side] + axes.free(side) + axes.summed[side]
-    scale = float_scale(scaling_of(q), q.scheme).transpose(order)
-    scale = lax.squeeze(scale, range(q.ndim - len(axes.summed[side]), q.ndim))
-    return lax.expand_dims(scale, axes.places(1 - side))
-
-
-def is_matrix_product(x: jax.Array, how: Product) -> bool:
-    """Whether a kernel can take it: a stack of weight matrices, at the device's usual precision."""
-    (_, summed), (_, batch), (_, rank) = how.axes
-    usual = how.precision in (None, "default", lax.Precision.DEFAULT)
-    # Only an algorithm would change how 16-bit floats are multiplied.
-    same = x.dtype.itemsize == 2 and how.precision in (*lax.Precision, "high", "highest")
-    known = not is_symbolic_dim(x.size) and 0 < x.size < 2**31
-    return (usual or same) and known and len(summed) == 1 and batch == tuple(range(rank - 2))
-
-
-def as_matrices(x: jax.Array, axes: Contraction) -> tuple[jax.Array, Callable]:
-    """The left operand as (stack, rows, summed), and what gives such a product its own shape."""
-    batch, free, summed = axes.batch[0], axes.free(0), axes.summed[0]
-    stack, rows = ([x.shape[a] for a in group] for group in (batch, free))
-    matrices = x.transpose(batch + free + summed).reshape(math.prod(stack), math.prod(rows), -1)
-    return matrices, lambda out: out.reshape(*stack, *rows, -1)
+def hidden_one(x: jax.Array) -> jax.Array:
+    """Ones that XLA takes to depend on the integers `x`. The compiler after it folds them."""
+    return (x | 1) & 1

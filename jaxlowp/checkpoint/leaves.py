@@ -38,7 +38,7 @@ def describe(leaf: Any) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         if outer is not None and outer.shape != leaf.shape[:-2]:
             raise ValueError("Cannot save a tensor scale for each row; quantize whole matrices.")
         parts = {part: np.asarray(x) for part in PARTS if (x := getattr(leaf, part)) is not None}
-        scheme = {name: _format_to_json(value) for name, value in vars(leaf.scheme).items()}
+        scheme = scheme_to_json(leaf.scheme)
         entry = {"scheme": scheme, "shape": leaf.shape, "axis": leaf.axis, "dtype": leaf.dtype.name}
         return {"kind": "quantized", **entry}, parts
     if is_key(leaf):
@@ -55,7 +55,20 @@ def describe(leaf: Any) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     raise TypeError(f"Cannot save a {type(leaf).__name__} of {getattr(leaf, 'dtype', 'objects')}.")
 
 
-def _format_to_json(value: Any) -> Any:
+def scheme_to_json(scheme: Scheme) -> dict[str, Any]:
+    return {name: format_to_json(value) for name, value in vars(scheme).items()}
+
+
+def scheme_from_json(options: dict[str, Any]) -> Scheme:
+    formats = {n: format_from_json(options[n]) for n in ("element", "scale_format") if n in options}
+    return Scheme(**options | formats)
+
+
+def format_from_json(value: Any) -> Any:
+    return FloatFormat(**value) if isinstance(value, dict) else value
+
+
+def format_to_json(value: Any) -> Any:
     if not dataclasses.is_dataclass(value):
         return value
     return value.name if FORMATS.get(value.name) == value else vars(value)  # type: ignore[union-attr]
@@ -103,11 +116,7 @@ def _check(stored: Stored, spec: Any, what: str) -> None:
 
 
 def _restore_quantized(entry: dict[str, Any], parts: dict[str, Stored]) -> Stored:
-    options = expect(entry.get("scheme"), dict, "scheme")
-    for name in ("element", "scale_format"):
-        if isinstance(options.get(name), dict):
-            options[name] = FloatFormat(**options[name])
-    scheme = Scheme(**options)
+    scheme = scheme_from_json(expect(entry.get("scheme"), dict, "scheme"))
     shape = tuple(whole_number("shape", n, 0) for n in expect(entry.get("shape"), list, "shape"))
     if not is_float(dtype := _dtype(entry)):
         raise ValueError(f"A quantized array cannot stand for {dtype}.")

@@ -2,6 +2,8 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from jaxlowp.codec.number import (
     INF,
@@ -113,3 +115,25 @@ def decode(code: jax.Array, fmt: FloatFormat) -> Number:
     elif fmt.nan == "negative_zero":
         magnitude = pick(negative & (steps == 0), NAN, magnitude)
     return Number(negative, magnitude, None, normalized)
+
+
+def fits_float16(fmt: FloatFormat) -> bool:
+    """Whether a format's fields are the low ends of float16's, with the same subnormals."""
+    if not (fmt.signed and fmt.zero and fmt.bits <= 8):
+        return False
+    if fmt.exponent_bits == 5:
+        return fmt.nan == "ieee" and fmt.bias == 15
+    plain = not fmt.infinity and fmt.nan != "negative_zero"
+    return plain and fmt.exponent_bits < 5 and abs(fmt.bias) < 100
+
+
+def through_float16(code: jax.Array, fmt: FloatFormat) -> jax.Array:
+    """`decode` to float32 in fewer steps, for a device that widens float16 in hardware."""
+    # The shift to the right leaves copies of the sign in float16's spare exponent bits.
+    fields = (code << (32 - fmt.bits)) >> (16 + 5 - fmt.exponent_bits)
+    half = fields & (0x8000 | (fmt.magnitude_mask << (10 - fmt.mantissa_bits)))
+    value = lax.bitcast_convert_type(half.astype(jnp.int16), jnp.float16).astype(jnp.float32)
+    value *= 2.0 ** (15 - fmt.bias)
+    if fmt.nan == "all_ones":
+        return jnp.where(jnp.abs(value) > fmt.max, np.float32(np.nan), value)
+    return value

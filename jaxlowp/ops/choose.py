@@ -16,10 +16,11 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxlowp._checks import choose
-from jaxlowp._compat import has_triton, quiet_triton
+from jaxlowp._compat import quiet_triton, triton
 from jaxlowp.backends import cpu, gpu, tpu
 from jaxlowp.backends.xla import Xla
 from jaxlowp.codec.scaling import divide_magnitudes
+from jaxlowp.ops.meshes import is_explicit, on_auto_axes, result_type
 
 SWITCH = "JAXLOWP_KERNELS"
 _SETTINGS = {"1": True, "on": True, "true": True, "0": False, "off": False, "false": False}
@@ -37,7 +38,7 @@ def backend_for(platform: str | None, whole: bool, exported: bool = False) -> Xl
     if platform == "tpu":
         return tpu.Tpu(allowed and _devices_are(tpu.KINDS))
     if platform == "cuda":
-        return gpu.Gpu(allowed and _devices_are(gpu.KINDS) and has_triton())
+        return gpu.Gpu(allowed and _devices_are(gpu.KINDS) and triton is not None)
     return Xla()
 
 
@@ -115,20 +116,10 @@ def scheduled(form: Form, *args: Any) -> Any:
     """`form(backend, *args)`, on whichever backend the program gets. It passes no gradient."""
 
     def typed(backend: Xla, *args: Any) -> Any:
-        return on_auto_axes(functools.partial(form, backend), functools.partial(form, Xla()), *args)
+        like = result_type(functools.partial(form, Xla()), *args) if is_explicit(args) else None
+        return on_auto_axes(functools.partial(form, backend), like)(*args)
 
     return bind(_scheduled, typed, *args)
-
-
-def on_auto_axes(fn: Callable[..., Any], plain: Callable[..., Any], *args: Any) -> Any:
-    """On an Explicit mesh, only plain forms can be typed. So `fn` borrows the types of `plain`."""
-    if not any(jax.typeof(x).sharding.mesh.explicit_axes for x in jax.tree.leaves(args)):
-        return fn(*args)
-    program, result = jax.make_jaxpr(plain, return_shape=True)(*args)
-    shardings = jax.tree.structure(result).unflatten([out.sharding for out in program.out_avals])
-    mesh = program.out_avals[0].sharding.mesh
-    with jax.sharding.use_abstract_mesh(mesh):
-        return jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=shardings)(*args)
 
 
 def without_gradient(outputs: Sequence[jax.Array]) -> tuple[Any, list[Any]]:

@@ -4,5 +4,6 @@ from jaxlowp.ops.indexing import get_item
 from jaxlowp.ops.packing import pack_along, unpack_along
 from jaxlowp.ops.products import matmul
 from jaxlowp.ops.quantize import dequantize
+from jaxlowp.ops.updates import At
 
-__all__ = ["dequantize", "get_item", "matmul", "pack_along", "unpack_along"]
+__all__ = ["At", "dequantize", "get_item", "matmul", "pack_along", "unpack_along"]

@@ -10,7 +10,8 @@ from jax import lax
 from jax.interpreters import ad, batching
 
 from jaxlowp.backends.xla import Xla, operand_dtype
-from jaxlowp.ops.choose import bind, lower_form, on_auto_axes, operation, without_gradient
+from jaxlowp.ops.choose import bind, lower_form, operation, without_gradient
+from jaxlowp.ops.meshes import is_explicit, on_auto_axes, reordered, result_type
 from jaxlowp.quant.array import QuantizedArray, is_quantized
 from jaxlowp.quant.contraction import Product, inverse
 
@@ -28,7 +29,8 @@ def _multiply(backend: Xla, x: Any, q: QuantizedArray, how: Product, sharding: A
         a, b = ((Xla().weights(v) if is_quantized(v) else v).astype(how.dtype) for v in operands)
         return lax.dot_general(a, b, how.axes.numbers, out_sharding=sharding)
 
-    return on_auto_axes(functools.partial(backend.product, how=how), plain, x, q)
+    like = result_type(plain, x, q) if is_explicit(x, q) else None
+    return on_auto_axes(functools.partial(backend.product, how=how), like)(x, q)
 
 
 def _lower(backend: Xla, ctx: Any, *values: Any, operands: Any, how: Product, **params: Any) -> Any:
@@ -59,14 +61,6 @@ def _is_transposed(value: Any) -> bool:
     return [*leading, column, row] == list(range(len(leading) + 2))
 
 
-def reordered(sharding: Any, order: Sequence[int]) -> Any:
-    """The sharding of a transposed array."""
-    if sharding is None:
-        return None
-    spec = (*sharding.spec, *[None] * len(order))
-    return sharding.update(spec=jax.P(*(spec[axis] for axis in order)))
-
-
 def _jvp(leaves: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -> Any:
     outputs = _product.bind(*leaves, **params)
     if is_quantized(params["operands"].unflatten(leaves)[0]) or isinstance(tangents[0], ad.Zero):
@@ -78,7 +72,7 @@ def _transpose(
     gradients: Sequence[Any], *leaves: Any, operands: Any, how: Product, **_: Any
 ) -> Any:
     """The gradient is another product with the same weight, so it too sums in float32."""
-    (x, q), (axes, order) = operands.unflatten(leaves), how.axes.pulled_back()
+    (x, q), (axes, order) = operands.unflatten(leaves), how.axes.left_gradient()
     explicit = x.aval.sharding.mesh.explicit_axes
     sharding = reordered(x.aval.sharding, inverse(order)) if explicit else None
     gradient = ad.instantiate_zeros(gradients[0])

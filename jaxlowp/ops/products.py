@@ -9,10 +9,11 @@ import numpy as np
 from jax import lax
 from jax.export import is_symbolic_dim
 
-from jaxlowp._compat import manual_axes, vary
+from jaxlowp._compat import INLINE, manual_axes, vary
 from jaxlowp.backends.xla import operand_dtype
 from jaxlowp.codec.inputs import float_dtype, real_array
-from jaxlowp.ops.product_rules import product, reordered
+from jaxlowp.ops.meshes import reordered
+from jaxlowp.ops.product_rules import product
 from jaxlowp.ops.quantize import dequantize
 from jaxlowp.quant.array import is_quantized, validate
 from jaxlowp.quant.blocks import spans_matrix
@@ -85,7 +86,7 @@ def _operands(name: str, **operands: Any) -> list[Any]:
 
 
 # These are inlined, so that lowering sees a transposition that the caller made.
-@functools.partial(jax.jit, static_argnames="precision", inline=True)
+@functools.partial(jax.jit, static_argnames="precision", inline=INLINE)
 def _matmul(a: Any, b: Any, precision: Any) -> jax.Array:
     # Axes are named by their place from the end. One that broadcasts is free, and dropped after.
     stacks = [dict(enumerate(v.shape[:-2], -v.ndim)) for v in (a, b)]
@@ -100,7 +101,9 @@ def _matmul(a: Any, b: Any, precision: Any) -> jax.Array:
     return lax.squeeze(out, spare).transpose(np.argsort(kept).tolist())
 
 
-@functools.partial(jax.jit, static_argnames=("axes", "precision", "dtype", "sharding"), inline=True)
+@functools.partial(
+    jax.jit, static_argnames=("axes", "precision", "dtype", "sharding"), inline=INLINE
+)
 def _dot_general(
     a: Any, b: Any, axes: Contraction, precision: Any, dtype: np.dtype | None, sharding: Any
 ) -> jax.Array:

@@ -140,6 +140,34 @@ class QuantizedArray:
             raise ValueError(f"mT needs two axes, but the shape is {self.shape}.")
         return _transpose(self, (*range(self.ndim - 2), self.ndim - 1, self.ndim - 2))
 
+    @property
+    def at(self) -> Any:
+        """`q.at[index].set(values)` is a copy with some blocks quantized anew, as for a KV cache.
+
+        The index holds integers and slices that cover whole blocks. They may be traced, except
+        along an axis that blocks span. A traced slice takes its length from `values`, and traced
+        places that are out of range are dropped. All other values keep their bits. So the tensor
+        scale stays, and new values saturate under it; NaN, infinity and zero behave as in
+        `quantize`. With donation under jit, it works in place.
+
+        Examples:
+            >>> cache = lp.quantize(jnp.zeros((3, 2)), "mxfp4")
+            >>> cache.at[1].set(jnp.array([0.3, 6.2]))[:2].tolist()
+            [[0.0, 0.0], [0.5, 6.0]]
+        """
+        return _operators().At(self)
+
+    def astype(self, dtype: Any) -> "QuantizedArray":
+        """The same codes and scales, decoding to another float dtype.
+
+        NaN and zero stay as they are. In a narrower dtype, values can overflow to infinity.
+
+        Examples:
+            >>> lp.quantize(jnp.ones(32), "mxfp4").astype(jnp.bfloat16)
+            QuantizedArray(bfloat16[32], mxfp4, axis=-1, 4.25 bits a value)
+        """
+        return dataclasses.replace(self, dtype=float_dtype(dtype))
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError("A QuantizedArray cannot be viewed as floats without a copy.")

@@ -70,7 +70,7 @@ class Contraction(NamedTuple):
         before = range(len(self.batch[0] + self.free(0)))
         return other, (*before, *(places[a] for a in moved(self.free(1))))
 
-    def pulled_back(self) -> tuple["Contraction", Axes]:
+    def left_gradient(self) -> tuple["Contraction", Axes]:
         """The result's gradient times the right operand, and the order that gives the left's."""
         shared = tuple(range(len(self.batch[0])))
         rank = len(shared + self.places(0) + self.places(1))
@@ -78,6 +78,15 @@ class Contraction(NamedTuple):
         back = Contraction(summed, (shared, self.batch[1]), (rank, self.ranks[1]))
         by_right = [a for _, a in sorted(zip(self.summed[1], self.summed[0], strict=True))]
         return back, inverse((*self.batch[0], *self.free(0), *by_right))
+
+    def right_gradient(self) -> tuple["Contraction", Axes]:
+        """The left operand times the result's gradient, and the order that gives the right's."""
+        shared = tuple(range(len(self.batch[0])))
+        rank = len(shared + self.places(0) + self.places(1))
+        summed = self.free(0), self.places(0)
+        back = Contraction(summed, (self.batch[0], shared), (self.ranks[0], rank))
+        by_left = [b for _, b in sorted(zip(*self.summed, strict=True))]
+        return back, inverse((*self.batch[1], *by_left, *self.free(1)))
 
     def mapped(self, left: bool, right: bool) -> tuple["Contraction", int]:
         """The product with a new first axis in either operand, and its place in the result."""

@@ -1,6 +1,5 @@
 """Element codes under given scales. Each direction does its work for the blocks once, up front."""
 
-import functools
 from collections.abc import Callable
 
 import jax
@@ -14,6 +13,7 @@ from jaxlowp.codec.codes import from_codes, to_codes, to_dtype
 from jaxlowp.codec.number import (
     IMPLICIT,
     INF,
+    MANTISSA,
     NAN,
     SIGN,
     TINY,
@@ -60,13 +60,6 @@ def encoder(
         return as_int(to_codes(n, fmt, how, saturate=True))
 
     return encode
-
-
-def keep_positive(codes: jax.Array, n: Number, wanted: jax.Array | None) -> jax.Array:
-    """If `wanted` is 1, gives a float format's least positive code to what rounded down to 0."""
-    if wanted is None:
-        return codes
-    return pick((codes == 0) & ~n.is_zero & ~n.negative, wanted, codes)
 
 
 def _unscaler(
@@ -145,36 +138,45 @@ def _offsets(scaling: Scaling, axes: Axes, fmt: IntFormat) -> jax.Array:
     return lax.expand_dims(integers.values(as_int(scaling.zero_points), fmt), axes)
 
 
-def element_values(codes: jax.Array, scaling: Scaling, axes: Axes, scheme: Scheme) -> Number:
-    """The multiples of the scale that codes stand for."""
-    fmt = scheme.element
-    if not scheme.zero_point:
-        return from_codes(codes, fmt)
-    assert isinstance(fmt, IntFormat)
-    steps = integers.values(as_int(codes), fmt) - _offsets(scaling, axes, fmt)
-    return from_float32(steps.astype(jnp.float32))
+def element_values(
+    codes: jax.Array, scaling: Scaling, axes: Axes, scheme: Scheme, schedule: Schedule
+) -> jax.Array:
+    """The multiples of the scale that codes stand for, in float32."""
+    if not isinstance(fmt := scheme.element, IntFormat):
+        return schedule.widen(codes, fmt)
+    steps = integers.values(as_int(codes), fmt)
+    return (steps - _offsets(scaling, axes, fmt) if scheme.zero_point else steps).astype(
+        jnp.float32
+    )
 
 
 def decoder(
     scaling: Scaling, axes: Axes, scheme: Scheme, dtype: np.dtype, schedule: Schedule = PLAIN
 ) -> Callable[[jax.Array], jax.Array]:
     """Multiplies elements by their scales in float32, and rounds to `dtype`."""
-    values = functools.partial(element_values, scaling=scaling, axes=axes, scheme=scheme)
+
+    def values(codes: jax.Array) -> jax.Array:
+        return element_values(codes, scaling, axes, scheme, schedule)
+
     if scheme.scale_format == E8M0:
         scales = lax.expand_dims(as_int(scaling.scales), axes)
-        return lambda codes: to_dtype(_shift_up(values(codes), scales, scheme), dtype)
-    factor = schedule.spread(to_float32(block_scale(scaling, scheme)), axes)
-    return lambda codes: to_dtype(from_float32(to_float32(values(codes)) * factor), dtype)
+        return lambda codes: to_dtype(_shift_up(from_float32(values(codes)), scales, scheme), dtype)
+    if scheme.tensor_scale == "multiply":
+        stored = schedule.widen(scaling.scales, scheme.scale_format)  # type: ignore[arg-type]
+        factor = schedule.spread(schedule.multiply(stored, scaling.tensor_scale), axes)
+    else:
+        factor = schedule.spread(to_float32(block_scale(scaling, scheme)), axes)
+    return lambda codes: to_dtype(from_float32(values(codes) * factor), dtype)
 
 
 def quick_decoder(
     scaling: Scaling, axes: Axes, scheme: Scheme, dtype: np.dtype, schedule: Schedule = PLAIN
 ) -> Callable[[jax.Array], jax.Array]:
     """`decoder` for a product, which would flush subnormals anyway, and keeps no NaN's payload."""
-    factor = schedule.spread(float_scale(scaling, scheme), axes)
+    factor = schedule.spread(float_scale(scaling, scheme, schedule), axes)
 
     def decode(codes: jax.Array) -> jax.Array:
-        value = to_float32(element_values(codes, scaling, axes, scheme)) * factor
+        value = element_values(codes, scaling, axes, scheme, schedule) * factor
         return value.astype(dtype) if dtype.itemsize > 1 else to_dtype(from_float32(value), dtype)
 
     return decode
@@ -193,4 +195,5 @@ def _shift_up(n: Number, scales: jax.Array, scheme: Scheme) -> Number:
     steps = value * float_of(pick(scales == 255, NAN, jnp.minimum(exponent + 149, 60) + 127 << 23))
     normal = jnp.minimum(bits_of(product) & ~SIGN, NAN)
     normal -= pick(value < np.inf, lifted - exponent << 23, 0)
-    return Number(n.negative, pick(steps < IMPLICIT, as_int(steps), normal))
+    subnormal = bits_of(steps + IMPLICIT) & MANTISSA  # cheaper than a conversion to int32
+    return Number(n.negative, pick(steps < IMPLICIT, subnormal, normal))

@@ -1,12 +1,21 @@
-"""Everything that decides how an array is quantized."""
+"""What decides how an array is quantized, and the steps that every backend then takes."""
 
 import dataclasses
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
+from jaxlowp.codec.inputs import read
+from jaxlowp.codec.number import as_int
+from jaxlowp.codec.rounding import Rounding
 from jaxlowp.codec.stochastic import Noise
+from jaxlowp.quant.elements import encoder
+from jaxlowp.quant.scales import Scaling
+from jaxlowp.quant.schedule import Axes, Schedule
 from jaxlowp.quant.scheme import Scheme
+from jaxlowp.quant.search import fit
 
 
 @jax.tree_util.register_dataclass
@@ -20,7 +29,7 @@ class Request:
         mode: The elements' rounding mode.
         noise: The source of its random bits.
         tensor_scale: One for each trailing matrix, or None for the array's own.
-        keeps_positive: None, or an int32 that is 1 if no positive float element may round to zero.
+        keeps_positive: Whether nothing rounds to zero in a block of floats without a negative.
     """
 
     scheme: Scheme = dataclasses.field(metadata={"static": True})
@@ -28,4 +37,22 @@ class Request:
     mode: str = dataclasses.field(metadata={"static": True})
     noise: Noise = None
     tensor_scale: Any = None
-    keeps_positive: Any = None
+    keeps_positive: bool = dataclasses.field(default=False, metadata={"static": True})
+
+
+def encode_blocks(
+    x: Any, axes: Axes, random: Any, tensor_scale: Any, request: Request, schedule: Schedule
+) -> tuple[jax.Array, Scaling]:
+    """The int32 codes and the scales of the blocks that run along `axes`.
+
+    `random` is shaped like `x` and `tensor_scale` like the scales, unless they are None.
+    """
+    dtype = np.dtype(jax.dtypes.canonicalize_dtype(x.dtype))
+    n, how, scheme = read(x), Rounding(request.mode, random), request.scheme
+    scaling = fit(n, axes, tensor_scale, scheme, dtype, how, schedule)
+    codes = encoder(scaling, axes, scheme, dtype, schedule)(n, how)
+    if request.keeps_positive:
+        x = x.astype(jnp.float32)
+        signed = schedule.spread(schedule.largest(as_int(x < 0), axes, 0), axes)
+        codes = jnp.maximum(codes, as_int(x > 0) - signed)  # a float's least positive code is 1
+    return codes, scaling

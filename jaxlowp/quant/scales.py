@@ -24,7 +24,7 @@ from jaxlowp.codec.number import (
 )
 from jaxlowp.codec.rounding import NEAREST, Rounding, to_float32
 from jaxlowp.formats import E8M0, FloatFormat, IntFormat, least_positive
-from jaxlowp.quant.schedule import Axes, Schedule
+from jaxlowp.quant.schedule import PLAIN, Axes, Schedule
 from jaxlowp.quant.scheme import Scheme, default_rule
 
 
@@ -167,10 +167,14 @@ def block_scale(scaling: Scaling, scheme: Scheme) -> Number:
     return scale
 
 
-def float_scale(scaling: Scaling, scheme: Scheme) -> jax.Array:
+def float_scale(scaling: Scaling, scheme: Scheme, schedule: Schedule = PLAIN) -> jax.Array:
     """`block_scale` as a float32, for a product: one that is subnormal may be zero."""
-    if scheme.tensor_scale == "multiply":
-        return to_float32(_stored(scaling.scales, scheme)) * scaling.tensor_scale
+    if scheme.scale_format == "float32":
+        return scaling.scales
+    if scheme.tensor_scale:
+        stored = schedule.widen(scaling.scales, scheme.scale_format)  # type: ignore[arg-type]
+        multiplies = scheme.tensor_scale == "multiply"
+        return stored * (scaling.tensor_scale if multiplies else 1 / scaling.tensor_scale)
     if scheme.scale_format != E8M0:
         return to_float32(block_scale(scaling, scheme))
     codes = as_int(scaling.scales)

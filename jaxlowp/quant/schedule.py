@@ -5,7 +5,12 @@ import dataclasses
 import jax
 from jax import lax
 
+from jaxlowp.codec.arithmetic import nearest_product
+from jaxlowp.codec.codes import from_codes
+from jaxlowp.codec.number import from_float32
+from jaxlowp.codec.rounding import to_float32
 from jaxlowp.codec.scaling import divide_finite
+from jaxlowp.formats import Format
 
 Axes = tuple[int, ...]
 
@@ -29,6 +34,14 @@ class Schedule:
     def divide(self, top: jax.Array, bottom: jax.Array) -> jax.Array:
         """`divide_finite`."""
         return divide_finite(top, bottom)
+
+    def multiply(self, a: jax.Array, b: jax.Array) -> jax.Array:
+        """The product of two float32 scales, either of which may be subnormal."""
+        return to_float32(nearest_product(from_float32(a), from_float32(b)))
+
+    def widen(self, codes: jax.Array, fmt: Format) -> jax.Array:
+        """The float32 values of codes, with any bits above the format's width ignored."""
+        return to_float32(from_codes(codes, fmt))
 
 
 PLAIN = Schedule()

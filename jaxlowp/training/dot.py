@@ -7,14 +7,17 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxlowp._checks import blame, choose
+from jaxlowp._compat import manual_axes, vary
 from jaxlowp.codec.number import as_uint, bits_of
 from jaxlowp.codec.rounding import MODES
 from jaxlowp.codec.stochastic import check_key
-from jaxlowp.ops.quantize import dequantize, quantize
+from jaxlowp.ops.meshes import on_auto_axes, result_type
+from jaxlowp.ops.products import dot_general
+from jaxlowp.ops.quantize import quantize
+from jaxlowp.quant.contraction import Contraction, inverse
 from jaxlowp.quant.scheme import Scheme, get_scheme
 
 _PRESETS = {
@@ -28,6 +31,12 @@ class _Operand(NamedTuple):
     rounding: str
 
 
+class _Recipe(NamedTuple):
+    activations: _Operand | None
+    weights: _Operand | None
+    gradients: _Operand | None
+
+
 def quantized_dot_general(
     preset: str | None = None,
     *,
@@ -39,8 +48,9 @@ def quantized_dot_general(
     """Makes a `lax.dot_general(activations, weights, ...)` for a Flax layer's `dot_general=`.
 
     The forward product and both backward ones quantize their two operands in blocks along their
-    own contraction. This gives the formats' numerics on any device, not tensor-core speed: the
-    products run on decoded floats. NaN or infinity spoils its block, so a loss scaler sees it.
+    own contraction, and multiply them with `dot_general`. So `int8` and `fp8` operands use the
+    device's 8-bit products, and others are decoded. NaN or infinity spoils its block, so a loss
+    scaler sees it.
 
     Args:
         preset: `"mxfp8"`, or `"nvfp4"`, which rounds gradients stochastically.
@@ -60,16 +70,17 @@ def quantized_dot_general(
     if preset is None and all(spec is ... for spec in given.values()):
         raise ValueError("Give a preset, or a scheme for activations, weights or gradients.")
     defaults = (None,) * 3 if preset is None else _PRESETS[choose("preset", preset, _PRESETS)]
-    recipe = tuple(
+    operands = (
         _operand(name, default if spec is ... else spec)
         for (name, spec), default in zip(given.items(), defaults, strict=True)
     )
+    recipe = _Recipe(*operands)
     if key is not None:
         check_key(key)
         if not any(operand and operand.rounding == "stochastic" for operand in recipe):
             raise ValueError("key is only used by stochastic rounding, which nothing here has.")
 
-    def dot_general(
+    def quantized_dot(
         lhs: Any,
         rhs: Any,
         dimension_numbers: Any,
@@ -77,12 +88,15 @@ def quantized_dot_general(
         preferred_element_type: Any = None,
         **options: Any,
     ) -> jax.Array:
-        dims = tuple(tuple(tuple(map(int, axes)) for axes in pair) for pair in dimension_numbers)
-        options |= {"precision": precision, "preferred_element_type": preferred_element_type}
+        axes = Contraction.of(dimension_numbers, lhs, rhs)
+        settings = axes.numbers, precision, preferred_element_type
+        like = result_type(lambda a, b: lax.dot_general(a, b, *settings, **options), lhs, rhs)
+        varying = manual_axes(lhs) | manual_axes(rhs)
+        lhs, rhs = vary(lhs, varying), vary(rhs, varying)
         seed = jax.random.key(0) if key is None else key
-        return _jitted_dot(lhs, rhs, seed, recipe, dims, tuple(options.items()))
+        return _jitted_dot(lhs, rhs, seed, recipe, axes, precision, like)
 
-    return dot_general
+    return quantized_dot
 
 
 def _operand(name: str, spec: Any) -> _Operand | None:
@@ -93,57 +107,71 @@ def _operand(name: str, spec: Any) -> _Operand | None:
         return _Operand(get_scheme(scheme), choose("rounding mode", rounding, MODES))
 
 
-def _rounded(x: jax.Array, how: _Operand | None, axes: tuple, batch: tuple, key: Any) -> jax.Array:
-    """Quantizes and decodes `x` as a stack of matrices, with `axes` together as the block axis."""
-    if how is None:
-        return x
-    rest = tuple(a for a in range(x.ndim) if a not in axes + batch)
-    first = bool(axes and rest) and axes[0] < rest[0]  # keeping the order saves a transpose
-    groups = (axes, rest) if first else (rest, axes)
-    order = batch + groups[0] + groups[1]
-    moved = x.transpose(order)
+def _matrices(x: jax.Array, how: _Operand | None, axes: Contraction, side: int, key: Any) -> tuple:
+    """An operand as a stack of matrices, quantized along the sum, and the axis of that sum."""
+    summed, batch, rest = axes.summed[side], axes.batch[side], axes.free(side)
+    first = bool(summed and rest) and summed[0] < rest[0]  # keeping the order saves a transpose
+    groups = (summed, rest) if first else (rest, summed)
     sizes = [math.prod(x.shape[a] for a in group) for group in groups]
-    matrix = moved.reshape(*moved.shape[: len(batch)], *sizes)
+    matrices = x.transpose(batch + groups[0] + groups[1])
+    matrices, axis = (
+        matrices.reshape(*matrices.shape[: len(batch)], *sizes),
+        len(batch) + (not first),
+    )
+    if how is None:
+        return matrices, axis
     if how.rounding == "stochastic":
         checksum = as_uint(bits_of(x.astype(jnp.float32))).sum(dtype=jnp.uint32)
         key = jax.random.fold_in(key, checksum)
     else:
         key = None
-    q = quantize(matrix, how.scheme, axis=-2 if first else -1, rounding=how.rounding, key=key)
-    return dequantize(q).reshape(moved.shape).transpose(np.argsort(order).tolist())
+    return quantize(matrices, how.scheme, axis=axis, rounding=how.rounding, key=key), axis
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4, 5))
-def _dot(x: Any, w: Any, key: Any, recipe: tuple, dims: tuple, options: tuple) -> jax.Array:
-    (x_sum, w_sum), (x_batch, w_batch) = dims
-    x = _rounded(x, recipe[0], x_sum, x_batch, jax.random.fold_in(key, 0))
-    w = _rounded(w, recipe[1], w_sum, w_batch, jax.random.fold_in(key, 1))
-    return lax.dot_general(x, w, dims, **dict(options))
+def _product(
+    operands: tuple, hows: tuple, keys: list, axes: Contraction, precision: Any, like: Any
+) -> jax.Array:
+    """Quantizes two operands and multiplies them. `like` is the type of the result."""
+
+    def multiply(operands: tuple, keys: list) -> jax.Array:
+        (a, left), (b, right) = (
+            _matrices(operands[side], hows[side], axes, side, keys[side]) for side in (0, 1)
+        )
+        batch = tuple(range(a.ndim - 2))
+        dot = dot_general if any(hows) else lax.dot_general
+        numbers = ((left,), (right,)), (batch, batch)
+        return dot(a, b, numbers, precision, like.dtype).reshape(like.shape)
+
+    return on_auto_axes(multiply, like)(operands, keys)
 
 
-def _forward(x: Any, w: Any, key: Any, *static: tuple) -> tuple:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4, 5, 6))
+def _dot(
+    x: Any, w: Any, key: Any, recipe: _Recipe, axes: Contraction, precision: Any, like: Any
+) -> jax.Array:
+    keys = [jax.random.fold_in(key, i) for i in (0, 1)]
+    return _product((x, w), (recipe.activations, recipe.weights), keys, axes, precision, like)
+
+
+def _forward(x: Any, w: Any, key: Any, *static: Any) -> tuple:
     return _dot(x, w, key, *static), (x, w, key)
 
 
-def _backward(recipe: tuple, dims: tuple, options: tuple, saved: tuple, g: jax.Array) -> tuple:
+def _backward(
+    recipe: _Recipe, axes: Contraction, precision: Any, _: Any, saved: tuple, g: jax.Array
+) -> tuple:
     x, w, key = saved
-    (x_sum, w_sum), (x_batch, w_batch) = dims
-    x_free = tuple(a for a in range(x.ndim) if a not in x_sum + x_batch)
-    w_free = tuple(a for a in range(w.ndim) if a not in w_sum + w_batch)
-    # The output's axes are the batch, then the free axes of x, then those of w.
-    axes, middle = tuple(range(g.ndim)), len(x_batch) + len(x_free)
-    g_batch, g_x, g_w = axes[: len(x_batch)], axes[len(x_batch) : middle], axes[middle:]
-    keys = [jax.random.fold_in(key, i) for i in range(2, 6)]
 
-    def pull_back(x: jax.Array, w: jax.Array, g: jax.Array) -> tuple:
-        return jax.vjp(lambda x, w: lax.dot_general(x, w, dims, **dict(options)), x, w)[1](g)
+    def gradient(of: Any, operands: tuple, hows: tuple, seeds: tuple, plan: tuple) -> jax.Array:
+        back, order = plan
+        like = result_type(lambda v: v.transpose(inverse(order)), of)
+        keys = [jax.random.fold_in(key, i) for i in seeds]
+        return _product(operands, hows, keys, back, precision, like).transpose(order)
 
-    w_across = _rounded(w, recipe[1], w_free, w_batch, keys[0])
-    x_across = _rounded(x, recipe[0], x_free, x_batch, keys[1])
-    dx, _ = pull_back(x, w_across, _rounded(g, recipe[2], g_w, g_batch, keys[2]))
-    _, dw = pull_back(x_across, w, _rounded(g, recipe[2], g_x, g_batch, keys[3]))
+    dx = gradient(x, (g, w), (recipe.gradients, recipe.weights), (4, 2), axes.left_gradient())
+    dw = gradient(w, (x, g), (recipe.activations, recipe.gradients), (3, 5), axes.right_gradient())
     return dx, dw, None
 
 
 _dot.defvjp(_forward, _backward)
-_jitted_dot = jax.jit(_dot, static_argnums=(3, 4, 5))
+_jitted_dot = jax.jit(_dot, static_argnums=(3, 4, 5, 6))

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxlowp.codec.number import as_int
 from jaxlowp.codec.stochastic import check_key, hash_indices, seed_for
 from jaxlowp.formats import least_positive
 from jaxlowp.ops.choose import scheduled
@@ -126,9 +125,9 @@ def _store(x: jax.Array, key: jax.Array, scheme: Scheme, kind: str) -> Quantized
 
     axis = -1 if spans_matrix(scheme) else min(range(-1, -x.ndim - 1, -1), key=scale_count)
     # A second moment of zero under a first that is not would make an enormous step.
-    stays_positive, seed = (x >= 0).all(), seed_for(x, key)
+    seed = seed_for(x, key)
     if not _takes_roots(scheme):
-        request = Request(scheme, axis, "stochastic", seed, keeps_positive=as_int(stays_positive))
+        request = Request(scheme, axis, "stochastic", seed, keeps_positive=True)
         return quantize_as(x, request, kind)
     roots = jnp.copysign(jnp.sqrt(jnp.abs(x)), x)
     below, above = (quantize(roots, scheme, axis=axis, rounding=mode) for mode in ("down", "up"))
@@ -136,6 +135,6 @@ def _store(x: jax.Array, key: jax.Array, scheme: Scheme, kind: str) -> Quantized
     low, high = _load(below, kind), _load(above, kind)
     random = hash_indices(seed, x.shape)
     draw = ((random >> 8).astype(jnp.float32) * 2.0**-24).astype(x.dtype)
-    goes_up = (draw * (high - low) < x - low) | (low == 0) & stays_positive
+    goes_up = (draw * (high - low) < x - low) | (low == 0) & (x >= 0).all()
     codes = jnp.where(goes_up, above.codes, below.codes)
     return dataclasses.replace(below, data=pack_along(codes, scheme.element.bits, axis))

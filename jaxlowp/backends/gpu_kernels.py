@@ -1,0 +1,161 @@
+"""Pallas kernels for GPUs, for work that XLA would do in two passes through memory."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+
+from jaxlowp._compat import kernel_output, triton
+from jaxlowp.codec.number import as_int, as_uint
+from jaxlowp.codec.stochastic import keyed_hash
+from jaxlowp.quant.array import QuantizedArray, abstract
+from jaxlowp.quant.elements import quick_decoder
+from jaxlowp.quant.request import Request, encode_blocks
+from jaxlowp.quant.scales import Scaling
+from jaxlowp.quant.schedule import Schedule
+
+MOST_ROWS = 64  # with more, decoding the weight once and for all is faster
+_LENGTH, _WIDTH = 256, 64  # of a tile of the weight, along its blocks and across them
+_PROGRAMS = 512  # that keep the device busy
+_WARPS, _STAGES = 4, 3
+_VALUES, _QUANTIZE_WARPS = 4096, 4  # that a program quantizes
+
+
+def product(
+    x: jax.Array, q: QuantizedArray, dtype: np.dtype, schedule: Schedule, interpret: bool
+) -> jax.Array:
+    """Matrices `x` times those of `q`, summing along its blocks."""
+    (stack, rows, length), scheme, turned = x.shape, q.scheme, q.axis == -2
+    width, block, per_byte = q.shape[-1 if turned else -2], scheme.block, 8 // scheme.element.bits
+    assert isinstance(block, int)
+    tile_rows = max(pl.next_power_of_2(rows), 16)
+    # Wide operands take shorter tiles, so that all stages fit in shared memory.
+    tile_length = max(_LENGTH * 32 // max(tile_rows * x.dtype.itemsize, 32), 128)
+    columns, tiles = pl.cdiv(width, _WIDTH), pl.cdiv(length, tile_length)
+    # The sum is split among programs, while their partial results stay small beside the weight.
+    parts = max(min(_PROGRAMS // (stack * columns), length // (64 * tile_rows)), 1)
+    steps = pl.cdiv(tiles, parts)
+    span = steps * tile_length
+
+    def load(ref: Any, at: tuple, per: int, first: Any, end: int, turn: bool) -> jax.Array:
+        """A tile with the summed axis last, and `per` elements to an entry. Past the edges, 0."""
+        (part, step), size, others = at, tile_length // per, ref.shape[turn]
+        start = part * (span // per) + step * size
+        mask = _inside(start, size, pl.cdiv(length, per), not turn, parts * span != length)
+        if (beside := _inside(first, others, end, turn, end % others != 0)) is not None:
+            mask = beside if mask is None else mask & beside
+        along = pl.ds(step * size, size)
+        view = ref.at[along, :] if turn else ref.at[:, along]
+        tile = view[...] if mask is None else triton.load(view, mask=mask, other=0)
+        return tile.T if turn else tile
+
+    def kernel(inputs: Any, data: Any, scaling: Scaling, out: Any) -> None:
+        left, part = pl.program_id(0) * _WIDTH, pl.program_id(1)
+        outer = jax.tree.map(lambda ref: ref[...], scaling.tensor_scale)
+
+        def add(step: Any, total: jax.Array) -> jax.Array:
+            codes = as_int(load(data, (part, step), per_byte, left, width, turned))
+            if per_byte == 2:
+                codes = jnp.concatenate([codes[..., None], (codes >> 4)[..., None]], -1)
+            scales, points = jax.tree.map(
+                lambda ref: load(ref, (part, step), block, left, width, turned),
+                (scaling.scales, scaling.zero_points),
+            )
+            decode = quick_decoder(Scaling(scales, outer, points), (2,), scheme, q.dtype, schedule)
+            w = decode(codes.reshape(_WIDTH, -1, block)).reshape(_WIDTH, -1).astype(x.dtype)
+            a = load(inputs, (part, step), 1, 0, rows, False)
+            return total + lax.dot_general(a, w, (((1,), (1,)), ((), ())), "default", jnp.float32)
+
+        total = lax.fori_loop(0, steps, add, jnp.zeros((tile_rows, _WIDTH), jnp.float32))
+        mask = _inside(0, tile_rows, rows, 0) & _inside(left, _WIDTH, width, 1)
+        triton.store(out, total.astype(out.dtype), mask=mask)
+
+    def strip(per: int) -> pl.BlockSpec:
+        if turned:
+            return pl.BlockSpec((None, span // per, _WIDTH), lambda j, k, m: (m, k, j))
+        return pl.BlockSpec((None, _WIDTH, span // per), lambda j, k, m: (m, j, k))
+
+    data, scales, points = jax.tree.map(
+        lambda leaf: leaf.reshape(stack, *leaf.shape[-2:]), (q.data, q.scales, q.zero_points)
+    )
+    scaling = Scaling(scales, jax.tree.map(jnp.ravel, q.tensor_scale), points)
+    specs = jax.tree.map(
+        lambda leaf: strip(block) if leaf.ndim > 1 else pl.BlockSpec((1,), lambda j, k, m: (m,)),
+        scaling,
+    )
+    sums = pl.pallas_call(
+        kernel,
+        kernel_output((parts, stack, rows, width), dtype if parts == 1 else np.float32, x),
+        grid=(columns, parts, stack),
+        in_specs=[
+            pl.BlockSpec((None, tile_rows, span), lambda j, k, m: (m, 0, k)),
+            strip(per_byte),
+            specs,
+        ],
+        out_specs=pl.BlockSpec((None, None, tile_rows, _WIDTH), lambda j, k, m: (k, m, 0, j)),
+        compiler_params=triton.CompilerParams(num_warps=_WARPS, num_stages=_STAGES),
+        interpret=interpret,
+        name="jaxlowp_product",
+    )(x, data, scaling)
+    return sums.sum(0).astype(dtype)
+
+
+def quantize(x: jax.Array, request: Request, schedule: Schedule, interpret: bool) -> QuantizedArray:
+    """For whole blocks, without a tensor scale."""
+    scheme, bits = request.scheme, request.scheme.element.bits
+    like, block = abstract(x.shape, scheme, request.axis, x.dtype), int(scheme.block)  # type: ignore[arg-type]
+    # As (blocks, block, beside), any array keeps the order of its bytes.
+    beside = math.prod(x.shape[x.ndim + request.axis + 1 :])
+    count, across = x.size // (block * beside), min(pl.next_power_of_2(beside), _VALUES // block)
+    down = _VALUES // (block * across)
+
+    def kernel(values: Any, seed: Any, data: Any, *per_block: Any) -> None:
+        first, left = pl.program_id(0) // columns * down, pl.program_id(0) % columns * across
+        inside = _inside(first, down, count, 0) & _inside(left, across, beside, 1)
+        mask = None if count % down == beside % across == 0 else inside[:, None]
+        tile, random = (
+            values[...] if mask is None else triton.load(values, mask=mask, other=0),
+            None,
+        )
+        if seed is not None:
+            row, place, column = (lax.broadcasted_iota(jnp.int32, tile.shape, a) for a in range(3))
+            index = ((first + row) * block + place) * beside + left + column
+            random = keyed_hash(as_uint(index), *(word[...] for word in seed))
+        codes, scaling = encode_blocks(tile, (1,), random, None, request, schedule)
+        if bits == 4:
+            codes <<= 4 * (lax.broadcasted_iota(jnp.int32, codes.shape, 1) & 1)
+            codes = codes.reshape(down, -1, 2, across).sum(2)
+        triton.store(data, codes.astype(jnp.uint8), mask=mask)
+        for ref, leaf in zip(per_block, jax.tree.leaves(scaling), strict=True):
+            triton.store(ref, leaf[:, None], mask=mask)
+
+    def spec(size: int) -> pl.BlockSpec:
+        return pl.BlockSpec((down, size, across), lambda i: (i // columns, 0, i % columns))
+
+    columns, seed = pl.cdiv(beside, across), jax.tree.map(jnp.ravel, request.noise)
+    leaves, structure = jax.tree.flatten(like)
+    sizes = [leaf.size // (count * beside) for leaf in leaves]
+    results = pl.pallas_call(
+        kernel,
+        [kernel_output((count, n, beside), v.dtype, x) for n, v in zip(sizes, leaves, strict=True)],
+        grid=(pl.cdiv(count, down) * columns,),
+        in_specs=[spec(block), jax.tree.map(lambda _: pl.BlockSpec(), seed)],
+        out_specs=list(map(spec, sizes)),
+        compiler_params=triton.CompilerParams(num_warps=_QUANTIZE_WARPS),
+        interpret=interpret,
+        name="jaxlowp_quantize",
+    )(x.reshape(count, block, beside), seed)
+    return structure.unflatten([r.reshape(v.shape) for r, v in zip(results, leaves, strict=True)])
+
+
+def _inside(start: Any, size: int, end: int, axis: int, needed: bool = True) -> Any:
+    """Which rows or columns of a tile lie in the array, or None if all of them do."""
+    if not needed:
+        return None
+    return (
+        start + lax.broadcasted_iota(jnp.int32, (1, size) if axis else (size, 1), int(axis)) < end
+    )

@@ -1,0 +1,75 @@
+"""What kernels can take, and how operands become the stacks of matrices that they work on."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.export import is_symbolic_dim
+
+from jaxlowp.codec.stochastic import Seed
+from jaxlowp.quant.array import QuantizedArray
+from jaxlowp.quant.contraction import Contraction, Product
+from jaxlowp.quant.request import Request
+from jaxlowp.quant.scheme import Scheme
+
+_SHORTEST, _NARROWEST = 256, 128  # a smaller matrix would leave most of a tile empty
+
+
+def has_plain_blocks(shape: tuple[int, ...], scheme: Scheme, axis: int) -> bool:
+    """Whether these are large matrices, with short blocks of nibbles or bytes along one axis."""
+    if len(shape) < 2 or axis < -2 or not _can_index(math.prod(shape)):
+        return False
+    length = shape[axis]
+    width = shape[-1] if axis == -2 else math.prod(shape[:-1])
+    return (
+        scheme.block in (16, 32, 64, 128)
+        and scheme.element.bits in (4, 8)
+        and length % 2 == 0
+        and length >= _SHORTEST
+        and width >= _NARROWEST
+    )
+
+
+def is_one_pass(request: Request) -> bool:
+    """Whether a block's codes follow from its values and places alone, without a search."""
+    return request.scheme.scale_rule != "mse" and isinstance(request.noise, Seed | None)
+
+
+def is_matrix_product(x: jax.Array, how: Product) -> bool:
+    """Whether the weight is a stack of matrices, multiplied at the device's usual precision."""
+    (_, summed), (_, batch), (_, rank) = how.axes
+    usual = how.precision in (None, "default", lax.Precision.DEFAULT)
+    # Only an algorithm would change how 16-bit floats are multiplied.
+    same = x.dtype.itemsize == 2 and how.precision in (*lax.Precision, "high", "highest")
+    matrices = rank >= 2 and len(summed) == 1 and batch == tuple(range(rank - 2))
+    return (usual or same) and matrices and _can_index(x.size)
+
+
+def _can_index(size: int) -> bool:
+    return not is_symbolic_dim(size) and 0 < size < 2**31
+
+
+def as_matrices(x: jax.Array, axes: Contraction) -> tuple[jax.Array, Callable]:
+    """The left operand as (stack, rows, summed), and what gives such a product its own shape."""
+    batch, free, summed = axes.batch[0], axes.free(0), axes.summed[0]
+    stack, rows = ([x.shape[a] for a in group] for group in (batch, free))
+    matrices = x.transpose(batch + free + summed).reshape(math.prod(stack), math.prod(rows), -1)
+    return matrices, lambda out: out.reshape(*stack, *rows, -1)
+
+
+def in_strips(q: QuantizedArray, axis: int) -> QuantizedArray:
+    """Restates tiles of bytes as blocks along one of their axes, by repeating the scales."""
+    tile, other = q.scheme.block, -3 - axis
+    if not isinstance(tile, tuple) or q.ndim < 2 or q.scheme.element.bits != 8:
+        return q
+
+    def repeated(per_tile: jax.Array) -> jax.Array:
+        per_line = jnp.repeat(per_tile, min(tile[other], q.shape[other]), other)
+        return lax.slice_in_dim(per_line, 0, q.shape[other], axis=other)
+
+    scales, points = jax.tree.map(repeated, (q.scales, q.zero_points))
+    scheme = dataclasses.replace(q.scheme, block=tile[axis])
+    return dataclasses.replace(q, scales=scales, zero_points=points, scheme=scheme, axis=axis)

@@ -1,0 +1,167 @@
+"""`q.at[index].set(values)`: new blocks in a quantized array, such as a KV cache."""
+
+import dataclasses
+import functools
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlowp.codec.codes import to_dtype
+from jaxlowp.codec.inputs import accept, read
+from jaxlowp.codec.packing import packed_size
+from jaxlowp.ops.quantize import quantize_as
+from jaxlowp.quant.array import QuantizedArray, is_quantized, validate
+from jaxlowp.quant.blocks import Blocks
+from jaxlowp.quant.request import Request
+
+
+@dataclasses.dataclass(frozen=True)
+class At:
+    """What `q.at` gives: index it, then call `set`."""
+
+    q: QuantizedArray
+
+    def __getitem__(self, index: Any) -> "Place":
+        return Place(self.q, index)
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    q: QuantizedArray
+    index: Any
+
+    def set(self, values: Any) -> QuantizedArray:
+        if is_quantized(values):
+            raise TypeError("values is already quantized; dequantize it first.")
+        q, values = validate(self.q), accept(values, "values")
+        index, blocks = _for_each_axis(self.index, q.shape), Blocks(q.shape, q.scheme, q.axis)
+        # As in NumPy, the last axes of the values meet the last slices.
+        sliced = [axis for axis, i in enumerate(index) if isinstance(i, slice)]
+        lengths = dict(zip(sliced[::-1], values.shape[::-1], strict=False))
+        spans = tuple(_span(i, q.shape[a], lengths.get(a), a) for a, i in enumerate(index))
+        for axis, span in enumerate(spans):
+            _check_whole_blocks(span, axis, blocks)
+        shape = tuple(len(spans[axis]) for axis in sliced)
+        if not _broadcasts(values.shape, shape):
+            raise ValueError(f"values has shape {values.shape}, but the index selects {shape}.")
+        fixed = tuple(span if isinstance(span, range) else None for span in spans)
+        traced = [span for span in spans if not isinstance(span, range)]
+        return _set(q, values, traced, fixed, shape)
+
+
+def _broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    pairs = zip(shape[::-1], target[::-1], strict=False)
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
+
+
+def _for_each_axis(index: Any, shape: tuple[int, ...]) -> list[Any]:
+    index = list(index) if isinstance(index, tuple) else [index]
+    gaps = [n for n, i in enumerate(index) if i is ...] or [len(index)]
+    given = [i for i in index if i is not ...]
+    if len(gaps) > 1 or len(given) > len(shape):
+        raise IndexError(f"Too many indices for shape {shape}.")
+    return [*given[: gaps[0]], *[slice(None)] * (len(shape) - len(given)), *given[gaps[0] :]]
+
+
+def _integer(i: Any) -> Any:
+    """A Python int, or a traced one."""
+    kind = getattr(i, "dtype", type(i))
+    if kind is not int and not (
+        getattr(i, "shape", None) == () and jnp.issubdtype(kind, jnp.integer)
+    ):
+        raise TypeError(f".at takes integers and slices, not {i!r}.")
+    return i.astype(jnp.int32) if isinstance(i, jax.core.Tracer) else operator.index(i)
+
+
+def _span(i: Any, size: int, length: int | None, axis: int) -> range | jax.Array:
+    """The places along an axis. Traced ones that are out of range become `size`, to be dropped."""
+    if not isinstance(i, slice):
+        if isinstance(i := _integer(i), int):
+            if not -size <= i < size:
+                raise IndexError(f"Index {i} is out of range for axis {axis}, of size {size}.")
+            return range(i % size, i % size + 1)
+        return jnp.where(i < -size, size, jnp.where(i < 0, i + size, i))[None]
+    start, stop, step = (None if v is None else _integer(v) for v in (i.start, i.stop, i.step))
+    if not any(isinstance(v, jax.Array) for v in (start, stop, step)):
+        return range(size)[start:stop:step]
+    if length is None or step is not None:
+        raise ValueError(
+            f"The traced slice on axis {axis} takes no step, and needs an axis in values, "
+            "which gives its length."
+        )
+    start, stop = (
+        end if v is None else jnp.where(v < 0, jnp.maximum(v + size, 0), v)
+        for v, end in ((start, 0), (stop, size))
+    )
+    places = start + jnp.arange(length, dtype=jnp.int32)
+    return jnp.where(places < stop, places, size)
+
+
+def _check_whole_blocks(span: range | jax.Array, axis: int, blocks: Blocks) -> None:
+    size = blocks.shape[axis]
+    unit = size if blocks.nominal.get(axis, 1) is None else blocks.unit(axis)
+    if unit == 1 or not len(span):
+        return
+    if not isinstance(span, range):
+        raise ValueError(f"Blocks run along axis {axis}, where a traced index could cut one.")
+    if span.step != 1 or span.start % unit or (span.stop % unit and span.stop != size):
+        raise ValueError(
+            f"The index would cut a block: along axis {axis} of shape {blocks.shape}, "
+            f"it must take whole runs of {min(unit, size)}."
+        )
+
+
+@functools.partial(jax.jit, static_argnames=("fixed", "shape"))
+def _set(
+    q: QuantizedArray, values: Any, traced: list[jax.Array], fixed: tuple, shape: tuple[int, ...]
+) -> QuantizedArray:
+    rest, blocks = iter(traced), Blocks(q.shape, q.scheme, q.axis)
+    spans = [next(rest) if span is None else span for span in fixed]
+    if not all(map(len, spans)):
+        return q
+    values = values if values.dtype == q.dtype else to_dtype(read(values), q.dtype)
+    values = jnp.broadcast_to(values, shape).reshape([len(span) for span in spans])
+    outer = q.tensor_scale
+    for axis in range(0 if outer is None else outer.ndim):
+        outer = jnp.take(outer, jnp.asarray(spans[axis]), axis, mode="clip")
+    new = quantize_as(values, Request(q.scheme, q.axis, "nearest_even", tensor_scale=outer))
+
+    def put(old: jax.Array, part: jax.Array, starts: dict[int, int]) -> jax.Array:
+        own = [
+            range(starts[a], starts[a] + part.shape[a]) if a in starts else span
+            for a, span in enumerate(spans)
+        ]
+        return _put(old, part, own)
+
+    cut = [axis for axis in blocks.sizes if blocks.sizes[axis] > 1]
+    first = {axis: spans[axis].start // blocks.sizes[axis] for axis in cut}
+    packed = (
+        {}
+        if blocks.unit(blocks.axis) == 1
+        else {blocks.axis: packed_size(spans[q.axis].start, blocks.bits)}
+    )
+    scales, points = jax.tree.map(
+        functools.partial(put, starts=first),
+        (q.scales, q.zero_points),
+        (new.scales, new.zero_points),
+    )
+    return dataclasses.replace(
+        q, data=put(q.data, new.data, packed), scales=scales, zero_points=points
+    )
+
+
+def _put(old: jax.Array, part: jax.Array, spans: list[Any]) -> jax.Array:
+    """Writes `part`, which has every axis, at all combinations of the spans' places."""
+    index: list[Any] = [
+        slice(s.start, None if s.stop < 0 else s.stop, s.step) if isinstance(s, range) else s
+        for s in spans
+    ]
+    arrays = [axis for axis, i in enumerate(index) if not isinstance(i, slice)]
+    for axis, grid in zip(arrays, jnp.ix_(*(index[a] for a in arrays)), strict=True):
+        index[axis] = grid
+    if any(np.diff(arrays) > 1):  # NumPy's rule: arrays that lie apart come first
+        part = jnp.moveaxis(part, arrays, range(len(arrays)))
+    return old.at[tuple(index)].set(part, mode="drop")
