@@ -20,6 +20,8 @@ INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 # Pallas's Triton backend is deprecated since 0.11, and some later version will lack it.
 _TRITON = "jax.experimental.pallas.triton"
 triton: Any = importlib.import_module(_TRITON) if importlib.util.find_spec(_TRITON) else None
+# Our GPU kernels have run on 0.11. On 0.7.2 they cannot even be compiled without a card.
+GPU_KERNELS = triton is not None and jax.__version_info__ >= (0, 11, 0)
 
 
 def manual_axes(x: Any) -> frozenset[str]:

@@ -16,7 +16,14 @@ from jaxlowp._compat import CPU_DROPS_BARRIERS
 from jaxlowp.backends.xla import Xla, hidden_one, is_native, sum_dtype
 from jaxlowp.codec.codes import code_dtype, from_codes
 from jaxlowp.codec.number import IMPLICIT, INF, SIGN, bits_of, float_of, pick
-from jaxlowp.codec.packing import merge_axis, packed_size, resize, split_axis, split_fields
+from jaxlowp.codec.packing import (
+    join_fields,
+    merge_axis,
+    packed_size,
+    resize,
+    split_axis,
+    split_fields,
+)
 from jaxlowp.codec.rounding import to_float32
 from jaxlowp.formats import FloatFormat
 from jaxlowp.quant.array import QuantizedArray, window
@@ -108,11 +115,8 @@ class Cpu(Xla):
     def weight_product(self, x: jax.Array, q: QuantizedArray, how: Product) -> jax.Array:
         """Decodes a tile at a time."""
         wide = how._replace(dtype=sum_dtype(x.dtype, how))
+        multiply = functools.partial(self.strategy(x.dtype, q, how), how=wide)
         x = x.astype(wide.dtype)  # a CPU has no fast 16-bit product
-
-        def multiply(x: jax.Array, q: QuantizedArray) -> jax.Array:
-            return super(Cpu, self).weight_product(x, q, wide)
-
         if not self.whole or (tiles := _tiles(x, q, how)) is None:
             return multiply(x, q).astype(how.dtype)
         (axis, size), (x_summed, q_summed) = tiles, how.axes.summed
@@ -151,13 +155,10 @@ def _tiles(x: jax.Array, q: QuantizedArray, how: Product) -> tuple[int, int] | N
 
 
 def _join(x: jax.Array, bits: int, count: int, axis: int) -> jax.Array:
-    """`join_fields` without a reduction, which would not be vectorized."""
-    groups, mask = split_axis(x, axis, count), (1 << bits) - 1
-    if axis == x.ndim - 1 and x.dtype == np.uint8 and count in (2, 4):
-        # One wide load is much faster than strided ones.
-        word = lax.bitcast_convert_type(groups, np.dtype(f"uint{8 * count}")).astype(jnp.uint32)
-        fields = [word >> 8 * i for i in range(count)]
-    else:
-        wide = groups.astype(jnp.uint32)
-        fields = [lax.index_in_dim(wide, i, axis + 1, keepdims=False) for i in range(count)]
-    return functools.reduce(operator.or_, [(f & mask) << bits * i for i, f in enumerate(fields)])
+    """`join_fields`, by one wide load where it can: that is much faster than strided ones."""
+    bytewise = axis == x.ndim - 1 and x.dtype == np.uint8 and count in (2, 4)
+    if not bytewise or is_symbolic_dim(x.size):  # an exported program cannot size that bitcast
+        return join_fields(x, bits, count, axis)
+    word = lax.bitcast_convert_type(split_axis(x, axis, count), np.dtype(f"uint{8 * count}"))
+    fields = [(word.astype(jnp.uint32) >> (8 * i)) & ((1 << bits) - 1) for i in range(count)]
+    return functools.reduce(operator.or_, [field << (bits * i) for i, field in enumerate(fields)])

@@ -65,8 +65,10 @@ def product(
                 lambda ref: load(ref, (part, step), block, left, width, turned),
                 (scaling.scales, scaling.zero_points),
             )
-            decode = quick_decoder(Scaling(scales, outer, points), (2,), scheme, q.dtype, schedule)
-            w = decode(codes.reshape(_WIDTH, -1, block)).reshape(_WIDTH, -1).astype(x.dtype)
+            decode = quick_decoder(
+                Scaling(scales, outer, points), (2,), scheme, q.dtype, schedule, x.dtype
+            )
+            w = decode(codes.reshape(_WIDTH, -1, block)).reshape(_WIDTH, -1)
             a = load(inputs, (part, step), 1, 0, rows, False)
             return total + lax.dot_general(a, w, (((1,), (1,)), ((), ())), "default", jnp.float32)
 

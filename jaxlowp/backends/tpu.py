@@ -108,7 +108,7 @@ class Tpu(Xla):
             return super().block_product(x, q, how)
         axis = x_summed[q_summed.index(blocks.axis)]
         pairs, data = split_axis(x, axis, 2), _split_bytes(q, blocks).astype(jnp.int32)
-        decode = quick_decoder(scaling_of(q), blocks.inner, q.scheme, q.dtype)
+        decode = quick_decoder(scaling_of(q), blocks.inner, q.scheme, q.dtype, self, x.dtype)
         even, odd = (
             dot(
                 lax.index_in_dim(pairs, i, axis + 1, False),

@@ -234,7 +234,7 @@ def quantize(x: jax.Array, request: Request, **launch: Any) -> QuantizedArray:
             if own.noise is not None:
                 left = across * tiles.tile_width + piece.columns.start
                 row, column = tiles.ordered(_places(part, 0, top), _places(part, 1, left))
-                index = (matrix * x.shape[-2] * (axis == -2) + row) * x.shape[-1] + column
+                index = (matrix * x.shape[-2] + row) * x.shape[-1] + column
                 random = keyed_hash(as_uint(index), *(word[:1] for word in own.noise))
             codes, scaling = _encode(part, random, own)
             data[tiles.ordered(*piece.at(8 // bits))] = tiles.turn(codes).astype(jnp.uint8)

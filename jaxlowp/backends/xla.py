@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -82,10 +83,10 @@ class Xla(Schedule):
         decode = decoder(scaling_of(q), blocks.inner, q.scheme, dtype, self)
         return blocks.merge(decode(self.split_codes(q, blocks)))
 
-    def weights(self, q: QuantizedArray) -> jax.Array:
+    def weights(self, q: QuantizedArray, operands: np.dtype) -> jax.Array:
         """`dequantize` for a product, which may flush subnormals."""
         blocks = Blocks(q.shape, q.scheme, q.axis)
-        decode = quick_decoder(scaling_of(q), blocks.inner, q.scheme, q.dtype, self)
+        decode = quick_decoder(scaling_of(q), blocks.inner, q.scheme, q.dtype, self, operands)
         return blocks.merge(decode(self.split_codes(q, blocks)))
 
     def elements(self, q: QuantizedArray) -> jax.Array:
@@ -101,7 +102,7 @@ class Xla(Schedule):
         if not is_quantized(x):
             return self.weight_product(x, q, how)
         if not self.multiplies_natively(x, q, how):
-            return self.weight_product(self.weights(x).astype(operand_dtype(x, q)), q, how)
+            return self.weight_product(self.weights(x, operand_dtype(x, q)), q, how)
         # At the default precision, a GPU would sum FP8 products in fewer bits than float32's.
         integers = isinstance(q.scheme.element, IntFormat)
         precision, wide = (None, jnp.int32) if integers else ("highest", jnp.float32)
@@ -131,14 +132,22 @@ class Xla(Schedule):
 
     def weight_product(self, x: jax.Array, q: QuantizedArray, how: Product) -> jax.Array:
         """Floats times a quantized array."""
-        if not scales_the_output(x.dtype, q, how):
-            return self.block_product(x, q, how)
+        return self.strategy(x.dtype, q, how)(x, q, how)
+
+    def strategy(self, operands: np.dtype, q: QuantizedArray, how: Product) -> Callable:
+        narrow = FORMATS.get(operands.name)
+        exact = not isinstance(narrow, FloatFormat) or holds(narrow, q.scheme.element)
+        bare = exact and scales_factor_out(q, how.axes.summed[1])
+        return self.scaled_product if bare else self.block_product
+
+    def scaled_product(self, x: jax.Array, q: QuantizedArray, how: Product) -> jax.Array:
+        """Multiplies by the bare elements, and then the sums by the scales."""
         total = dot(x, self.elements(q), how)
         return (total * self.output_scale(q, how.axes, 1).astype(total.dtype)).astype(how.dtype)
 
     def block_product(self, x: jax.Array, q: QuantizedArray, how: Product) -> jax.Array:
-        """The same, where each element has to meet its scale before the sum."""
-        return dot(x, self.weights(q), how).astype(how.dtype)
+        """Multiplies each element by its scale before the sum."""
+        return dot(x, self.weights(q, x.dtype), how).astype(how.dtype)
 
 
 def finite_part(n: Number) -> Number:
@@ -168,13 +177,6 @@ def scales_factor_out(q: QuantizedArray, summed: tuple[int, ...]) -> bool:
     """Whether the scales are constant along the sum, and broadcast against the other axes."""
     sizes = enumerate(zip(q.scales.shape, q.shape, strict=True))
     return all(count == 1 or (count == size and a not in summed) for a, (count, size) in sizes)
-
-
-def scales_the_output(operands: np.dtype, q: QuantizedArray, how: Product) -> bool:
-    """Whether a product can read the bare elements of `q`, without rounding them."""
-    narrow = FORMATS.get(operands.name)
-    exact = not isinstance(narrow, FloatFormat) or holds(narrow, q.scheme.element)
-    return exact and scales_factor_out(q, how.axes.summed[1])
 
 
 def hidden_one(x: jax.Array) -> jax.Array:

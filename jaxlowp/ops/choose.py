@@ -16,7 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxlowp._checks import choose
-from jaxlowp._compat import quiet_triton, triton
+from jaxlowp._compat import GPU_KERNELS, quiet_triton
 from jaxlowp.backends import cpu, gpu, tpu
 from jaxlowp.backends.xla import Xla
 from jaxlowp.codec.scaling import divide_magnitudes
@@ -28,7 +28,7 @@ _SETTINGS = {"1": True, "on": True, "true": True, "0": False, "off": False, "fal
 Form = Callable[..., Any]  # of a backend, then pytrees of arrays
 
 
-def backend_for(platform: str | None, whole: bool, exported: bool = False) -> Xla:
+def backend_for(platform: str, whole: bool, exported: bool = False) -> Xla:
     """`whole` says that each device holds its operands whole, as XLA cannot partition a kernel."""
     if platform == "cpu":
         return cpu.Cpu(whole)
@@ -38,7 +38,7 @@ def backend_for(platform: str | None, whole: bool, exported: bool = False) -> Xl
     if platform == "tpu":
         return tpu.Tpu(allowed and _devices_are(tpu.KINDS))
     if platform == "cuda":
-        return gpu.Gpu(allowed and _devices_are(gpu.KINDS) and triton is not None)
+        return gpu.Gpu(allowed and _devices_are(gpu.KINDS) and GPU_KERNELS)
     return Xla()
 
 
@@ -69,8 +69,8 @@ def divider(top: jax.Array, bottom: jax.Array) -> jax.Array:
     return lax.platform_dependent(top, bottom, cpu=cpu.divide, default=divide_magnitudes)
 
 
-def operation(name: str, lowering: Callable[..., Any]) -> Primitive:
-    """A primitive for `bind`. `lowering` takes a backend, then what JAX gives a lowering rule."""
+def operation(name: str, rewrite: Callable[..., Form] = lambda *_, form, **__: form) -> Primitive:
+    """A primitive for `bind`. `rewrite` may replace its form, having seen the lowered operands."""
     primitive = Primitive(name)
     primitive.multiple_results = True
     primitive.def_abstract_eval(lambda *_, likely, **__: likely.out_avals)
@@ -80,22 +80,32 @@ def operation(name: str, lowering: Callable[..., Any]) -> Primitive:
         with jax.disable_jit(False):
             return jax.jit(functools.partial(primitive.bind, **params))(*leaves)
 
-    def lower(platform: str | None, ctx: Any, *values: Any, **params: Any) -> Any:
-        axes, options = ctx.module_context.axis_context, ctx.module_context.lowering_parameters
-        if isinstance(axes, mlir.SPMDAxisContext):
-            whole = _is_whole(axes.mesh, axes.manual_axes)
-        else:
-            whole = isinstance(axes, mlir.ShardingContext) and axes.num_devices == 1
-        with quiet_triton():
-            return lowering(
-                backend_for(platform, whole, options.for_export), ctx, *values, **params
-            )
+    def lower(ctx: Any, *values: Any, **params: Any) -> Any:
+        form, backends = rewrite(*values, **params), _backends(ctx)
+        forms = {platform: functools.partial(form, b) for platform, b in backends.items()}
 
-    for platform in (None, "cpu", "tpu", "cuda"):
-        # JAX would wrap a cached rule in a function, and hide where its operands come from.
-        rule = functools.partial(lower, platform)
-        mlir.register_lowering(primitive, rule, platform, cacheable=False)
+        def run(*leaves: jax.Array) -> list[jax.Array]:
+            if len(forms) > 1:
+                return jax.tree.leaves(lax.platform_dependent(*leaves, **forms))
+            return jax.tree.leaves(next(iter(forms.values()))(*leaves))
+
+        with quiet_triton():
+            return mlir.lower_fun(run)(ctx, *values)
+
+    # JAX would wrap a cached rule in a function, and hide where its operands come from.
+    mlir.register_lowering(primitive, lower, cacheable=False)
     return primitive
+
+
+def _backends(ctx: Any) -> dict[str, Xla]:
+    """The backend for each platform that a program is being lowered for."""
+    module = ctx.module_context
+    if isinstance(axes := module.axis_context, mlir.SPMDAxisContext):
+        whole = _is_whole(axes.mesh, axes.manual_axes)
+    else:
+        whole = isinstance(axes, mlir.ShardingContext) and axes.num_devices == 1
+    exported = module.lowering_parameters.for_export
+    return {name: backend_for(name, whole, exported) for name in ctx.platforms or module.platforms}
 
 
 def bind(primitive: Primitive, form: Form, *args: Any, **params: Any) -> Any:
@@ -106,10 +116,6 @@ def bind(primitive: Primitive, form: Form, *args: Any, **params: Any) -> Any:
     likely, result = jax.make_jaxpr(guess, return_shape=True)(*leaves)
     outputs = primitive.bind(*leaves, form=flat, likely=likely, **params)
     return jax.tree.structure(result).unflatten(outputs)
-
-
-def lower_form(backend: Xla, ctx: Any, *values: Any, form: Form, **_: Any) -> Any:
-    return mlir.lower_fun(lambda *v: jax.tree.leaves(form(backend, *v)))(ctx, *values)
 
 
 def scheduled(form: Form, *args: Any) -> Any:
@@ -134,6 +140,6 @@ def _map(leaves: Sequence[jax.Array], axes: Sequence[Any], *, form: Form, **_: A
     return outputs, [0] * len(outputs)
 
 
-_scheduled = operation("jaxlowp_scheduled", lower_form)
+_scheduled = operation("jaxlowp_scheduled")
 ad.primitive_jvps[_scheduled] = lambda x, _, **p: without_gradient(_scheduled.bind(*x, **p))
 batching.primitive_batchers[_scheduled] = _map

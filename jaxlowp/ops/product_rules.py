@@ -10,7 +10,7 @@ from jax import lax
 from jax.interpreters import ad, batching
 
 from jaxlowp.backends.xla import Xla, operand_dtype
-from jaxlowp.ops.choose import bind, lower_form, operation, without_gradient
+from jaxlowp.ops.choose import Form, bind, operation, without_gradient
 from jaxlowp.ops.meshes import is_explicit, on_auto_axes, reordered, result_type
 from jaxlowp.quant.array import QuantizedArray, is_quantized
 from jaxlowp.quant.contraction import Product, inverse
@@ -26,28 +26,31 @@ def product(x: Any, q: QuantizedArray, how: Product, sharding: Any = None) -> ja
 
 def _multiply(backend: Xla, x: Any, q: QuantizedArray, how: Product, sharding: Any) -> jax.Array:
     def plain(*operands: Any) -> jax.Array:
-        a, b = ((Xla().weights(v) if is_quantized(v) else v).astype(how.dtype) for v in operands)
+        a, b = (
+            Xla().weights(v, how.dtype) if is_quantized(v) else v.astype(how.dtype)
+            for v in operands
+        )
         return lax.dot_general(a, b, how.axes.numbers, out_sharding=sharding)
 
     like = result_type(plain, x, q) if is_explicit(x, q) else None
     return on_auto_axes(functools.partial(backend.product, how=how), like)(x, q)
 
 
-def _lower(backend: Xla, ctx: Any, *values: Any, operands: Any, how: Product, **params: Any) -> Any:
+def _fold_transpose(*values: Any, form: Form, operands: Any, how: Product, **params: Any) -> Form:
     """Folds a transposed weight into the axes, as XLA does for its own products.
 
     XLA cannot see into a kernel or a loop, so for `x @ q.T` it would move all the weight's bytes.
     """
     if not _is_transposed(operands.unflatten(values)[1].data):
-        return lower_form(backend, ctx, *values, **params)
+        return form
 
-    def form(backend: Xla, *leaves: jax.Array) -> jax.Array:
+    def folded(backend: Xla, *leaves: jax.Array) -> jax.Array:
         x, q = operands.unflatten(leaves)
         axes, order = how.axes.transposed()
         sharding = reordered(params["sharding"], inverse(order))
         return _multiply(backend, x, q.mT, how._replace(axes=axes), sharding).transpose(order)
 
-    return lower_form(backend, ctx, *values, form=form)
+    return folded
 
 
 def _is_transposed(value: Any) -> bool:
@@ -103,7 +106,7 @@ def _map(
     return [product(x, q, how._replace(axes=wider), sharding)], [place]
 
 
-_product = operation("jaxlowp_product", _lower)
+_product = operation("jaxlowp_product", _fold_transpose)
 ad.primitive_jvps[_product] = _jvp
 ad.primitive_transposes[_product] = _transpose
 batching.primitive_batchers[_product] = _map

@@ -30,7 +30,16 @@ from jaxlowp.codec.number import (
 )
 from jaxlowp.codec.rounding import TRUNCATE, Rounding, clamp, to_float32
 from jaxlowp.codec.scaling import is_narrow, quotient
-from jaxlowp.formats import E8M0, FloatFormat, IntFormat, TableFormat, get_format, least_positive
+from jaxlowp.formats import (
+    BFLOAT16,
+    E8M0,
+    FloatFormat,
+    IntFormat,
+    TableFormat,
+    get_format,
+    holds,
+    least_positive,
+)
 from jaxlowp.quant.scales import Scaling, block_scale, float_scale, inverse_scale, scale_exponent
 from jaxlowp.quant.schedule import PLAIN, Axes, Schedule
 from jaxlowp.quant.scheme import Scheme
@@ -170,14 +179,26 @@ def decoder(
 
 
 def quick_decoder(
-    scaling: Scaling, axes: Axes, scheme: Scheme, dtype: np.dtype, schedule: Schedule = PLAIN
+    scaling: Scaling,
+    axes: Axes,
+    scheme: Scheme,
+    dtype: np.dtype,
+    schedule: Schedule = PLAIN,
+    operands: np.dtype | None = None,
 ) -> Callable[[jax.Array], jax.Array]:
-    """`decoder` for a product, which would flush subnormals anyway, and keeps no NaN's payload."""
+    """`decoder` for a product, which would flush subnormals anyway, and may widen to `operands`."""
     factor = schedule.spread(float_scale(scaling, scheme, schedule), axes)
+    operands = dtype if operands is None else operands
+    exact = dtype.itemsize >= 4 or (
+        dtype == jnp.bfloat16 and scheme.scale_format == E8M0 and holds(BFLOAT16, scheme.element)
+    )
 
     def decode(codes: jax.Array) -> jax.Array:
         value = element_values(codes, scaling, axes, scheme, schedule) * factor
-        return value.astype(dtype) if dtype.itemsize > 1 else to_dtype(from_float32(value), dtype)
+        if exact or (dtype == operands and dtype.itemsize == 2):
+            return value.astype(operands)
+        # XLA would drop a cast that the next one undoes.
+        return to_dtype(from_float32(value), dtype).astype(operands)
 
     return decode
 

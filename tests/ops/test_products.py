@@ -58,3 +58,125 @@ def test_neither_pass_holds_the_whole_weight(batch):
     assert_close(compiled(x, q), x @ w @ w.T)
     if jax.default_backend() == "cpu":
         assert compiled.memory_analysis().temp_size_in_bytes < 2048 * 2048
+
+
+def random_case(seed):
+    """Shapes and dimension numbers, with every kind of axis in a random place."""
+    rng = np.random.default_rng(seed)
+    batch, summed, left, right = (list(rng.choice([2, 3, 34], rng.integers(3))) for _ in range(4))
+    shapes, places = [], []
+    for sizes in (summed + batch + [*left[:1], 5], summed + batch + [*right[:1], 6]):
+        order = rng.permutation(len(sizes))
+        shapes.append([int(sizes[i]) for i in order])
+        places.append(np.argsort(order).tolist())
+    count = len(summed)
+    return *shapes, ([p[:count] for p in places], [p[count : count + len(batch)] for p in places])
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_any_dimension_numbers_and_their_gradients(seed):
+    left, right, numbers = random_case(seed)
+    scheme = ["mxfp4", "int8", "nvfp4", "fp8"][seed % 4]
+    a, b = lp.quantize(normal(*left), scheme, axis=0), lp.quantize(normal(*right), scheme, axis=-1)
+    x, y = np.asarray(a), np.asarray(b)
+    want, pull_back = jax.vjp(lambda x, y: jax.lax.dot_general(x, y, numbers), x, y)
+    g = normal(*want.shape, seed=1)
+
+    @jax.jit
+    def ours(a, b, x, y, g):
+        by_x, for_x = jax.vjp(lambda x: lp.dot_general(x, b, numbers), x)
+        by_y, for_y = jax.vjp(lambda y: lp.dot_general(a, y, numbers), y)
+        return lp.dot_general(a, b, numbers), by_x, by_y, *for_x(g), *for_y(g)
+
+    for got, right in zip(ours(a, b, x, y, g), [want] * 3 + [*pull_back(g)], strict=True):
+        np.testing.assert_allclose(got, right, rtol=1e-5, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "numbers"),
+    [
+        ((512, 8, 64), 0, (((1,), (0,)), ((), ()))),
+        ((520, 8, 64), 2, (((1,), (0,)), ((), ()))),
+        ((8, 515, 64), 1, (((1,), (1,)), ((), ()))),
+    ],
+)
+def test_tiles_of_a_weight_with_heads(shape, axis, numbers):
+    q = lp.quantize(normal(*shape) * np.exp(normal(shape[0], 1, 1)), "nvfp4", axis=axis)
+    for rows in (2, 40):
+        x = normal(rows, shape[numbers[0][1][0]])
+        assert_close(lp.dot_general(x, q, numbers), jax.lax.dot_general(x, np.asarray(q), numbers))
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ((3, 1, 2, 32), (4, 32, 5)),
+        ((4, 2, 32), (3, 1, 32, 5)),
+        ((32,), (2, 32, 5)),
+        ((1, 2, 32), (1, 32, 1)),
+        ((0, 32), (32, 5)),
+    ],
+)
+def test_matmul_broadcasts(left, right):
+    a, b = lp.quantize(normal(*left), "int8"), lp.quantize(normal(*right), "mxfp4", axis=-2)
+    x, y = np.asarray(a), np.asarray(b)
+    for got in (x @ b, a @ y, a @ b):
+        assert_close(got, x @ y)
+
+
+def test_a_long_integer_sum_does_not_overflow():
+    for length in (131_071, 140_000):
+        q = lp.QuantizedArray.from_codes(
+            np.full((2, length), 128), np.ones((2, 1)), lp.Scheme("int8", "axis")
+        )
+        np.testing.assert_allclose(q @ q.T, length * 128.0**2, rtol=1e-6)
+
+
+def test_gradients_sum_in_float32():
+    w = np.full((32, 65536), 1 / 256, np.float32)
+    w[:, -4096:] = 1
+    q, x = lp.quantize(w.astype(jnp.bfloat16), "mxfp4", axis=0), jnp.ones((64, 32), jnp.bfloat16)
+    grads = jax.grad(lambda x: (x @ q).astype(jnp.float32).sum())(x)
+    np.testing.assert_array_equal(grads, np.float32(4336).astype(jnp.bfloat16))
+
+
+def test_derivatives_of_any_order_and_none_for_the_weight():
+    x, q = normal(32), lp.quantize(normal(32, 5), "int4", axis=0)
+    w = np.asarray(q)
+    assert_close(jax.hessian(lambda x: ((x @ q) ** 2).sum() / 2)(x), w @ w.T)
+    assert not jax.grad(lambda q: (x @ q).sum(), allow_int=True)(q).scales.any()
+    with jax.disable_jit():
+        assert_close(x @ q, x @ w)
+
+
+def test_vmap_over_either_operand():
+    x, q = normal(4, 3, 32), lp.quantize(normal(3, 32, 5), "nvfp4", axis=1)
+    w, first = np.asarray(q), jax.tree.map(lambda leaf: leaf[0], q)
+    assert_close(jax.vmap(lp.matmul, (1, 0))(x, q), x.swapaxes(0, 1) @ w)
+    assert_close(jax.vmap(lp.matmul, (1, None))(x, first), x.swapaxes(0, 1) @ w[0])
+    assert_close(jax.vmap(lambda q: q.T @ x[0, 0])(q), x[0, 0] @ w)
+    rows = jax.vmap(lambda row: lp.quantize(row, "fp8_block"))(x[0])
+    want = np.stack([lp.quantize(row, "fp8_block") for row in x[0]]) @ w[0]
+    assert_close(jax.vmap(lambda row: row @ first)(rows), want)
+
+
+def test_a_transposed_weight_moves_no_bytes():
+    q = lp.quantize(normal(2048, 2048), "mxfp8")
+    for fn in (lambda x, q: x @ q.T, lambda x, q: jax.vmap(lambda row: row @ q.T)(x)):
+        compiled = jax.jit(fn).lower(normal(2, 2048), q).compile()
+        assert compiled.memory_analysis().temp_size_in_bytes < q.data.nbytes / 2
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda q: lp.dot_general(normal(8), q, ((0,), (0,))), "dimension_numbers must be"),
+        (lambda q: lp.dot_general(normal(8), q, (((0,), (1,)), ((), ()))), r"\(8,\) and \(8, 4\)"),
+        (lambda q: lp.dot_general(normal(8), q, (((0,), (2,)), ((), ()))), "distinct axes"),
+        (lambda q: lp.dot_general(normal(8), q, (((0,), (0,)), ((), ())), None, "int32"), "float"),
+        (lambda q: lp.dot_general(normal(8), normal(8), (((0,), (0,)), ((), ()))), "Quantized"),
+    ],
+)
+def test_bad_arguments(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call(lp.quantize(normal(8, 4), "int8"))

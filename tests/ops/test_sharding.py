@@ -4,6 +4,9 @@ import pytest
 from jax import NamedSharding, P
 
 import jaxlowp as lp
+from jaxlowp.backends.cpu import Cpu
+from jaxlowp.backends.gpu import Gpu
+from jaxlowp.backends.tpu import Tpu
 
 from helpers import assert_same, assert_trees_equal, normal, round_trip, run_sharded
 
@@ -83,3 +86,45 @@ def test_matmul_in_shard_map(make_mesh):
     with jax.default_matmul_precision("highest"):
         got = jax.jit(jax.shard_map(lp.matmul, mesh=make_mesh(), **specs))(x, q)
     np.testing.assert_allclose(got, x @ np.asarray(q), atol=1e-3)
+
+
+@pytest.mark.parametrize("backend", [Cpu(False), Tpu(False), Gpu(False)], ids=str)
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.parametrize("name", ["mxfp4", "int8"])
+def test_a_sharded_product_and_its_gradient(make_mesh, use_backend, backend, kind, name):
+    def both(x, w):
+        q = lp.quantize(w, name)
+        y, pull_back = jax.vjp(lambda x: jax.vmap(lambda row: row @ q.T)(x), x)
+        return y, *pull_back(y)
+
+    x, w, mesh = normal(4, 128), normal(64, 128, seed=1) / 8, make_mesh(kind)
+    values = round_trip(w, name)
+    use_backend(backend)
+    with jax.set_mesh(mesh):
+        y, dx = jax.jit(both)(jax.device_put(x, P()), jax.device_put(w, P("d")))
+    np.testing.assert_allclose(y, x @ values.T, atol=1e-4)
+    np.testing.assert_allclose(dx, x @ values.T @ values, atol=1e-4)
+
+
+def test_an_explicit_sum_takes_out_sharding(make_mesh):
+    x, q, mesh = normal(4, 128), lp.quantize(normal(128, 8), "mxfp4", axis=0), make_mesh("Explicit")
+    want, numbers = x @ np.asarray(q), (((1,), (0,)), ((), ()))
+    with jax.set_mesh(mesh):
+        x, q = jax.device_put((x, q), (P(None, "d"), lp.partition_specs(q, P("d"))))
+        got = lp.dot_general(x, q, numbers, out_sharding=P("d"))
+    assert got.sharding.spec[0] == "d"
+    np.testing.assert_allclose(got, want, atol=1e-4)
+
+
+def test_gradients_in_shard_map_are_summed_over_the_shards(make_mesh):
+    x, w = np.round(normal(2, 64)), np.round(normal(64, 128, seed=1))
+    dot = lp.quantized_dot_general("mxfp8")
+    for product in (
+        lambda x, w: x @ lp.quantize(w, "mxfp8", axis=0),
+        lambda x, w: dot(x, w, (((1,), (0,)), ((), ()))),
+    ):
+        mapped = jax.shard_map(
+            product, mesh=make_mesh(), in_specs=(P(), P(None, "d")), out_specs=P(None, "d")
+        )
+        got = jax.jit(jax.grad(lambda x, w, f=mapped: f(x, w).sum()))(x, w)
+        np.testing.assert_array_equal(got, np.ones((2, 128)) @ w.T)

@@ -1,0 +1,98 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxlowp as lp
+
+from helpers import ASYMMETRIC, assert_same, assert_trees_equal, normal
+
+
+def updated(x, index, values, scheme, axis):
+    """What quantizing the updated floats gives, under the old tensor scale."""
+    new, scale = x.copy(), lp.quantize(x, scheme, axis=axis).tensor_scale
+    new[index] = values
+    return lp.quantize(new, scheme, axis=axis, tensor_scale=scale)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "axis", "index"),
+    [
+        ("int8", -1, np.s_[:, 5]),
+        ("mxfp4", -1, np.s_[-1, ::-3, 32:]),
+        ("mxfp6_e2m3", 1, np.s_[..., 32:64, 7]),
+        ("nvfp4", -1, np.s_[1, 3:5]),
+        ("nvfp4", 0, np.s_[:, 2, 1:4]),
+        (ASYMMETRIC, -2, np.s_[:2, 64:]),
+        (lp.Scheme("int4", (8, 16)), -1, np.s_[2, 8:24, 16:]),
+        (lp.Scheme("e4m3", "tensor"), -1, 1),
+        ("mxfp4", -1, np.s_[2:2]),
+    ],
+    ids=str,
+)
+def test_only_the_indexed_blocks_change(scheme, axis, index):
+    x = normal(3, 70, 75)
+    values = 3 * normal(*x[index].shape[-2:], seed=1)
+    got = lp.quantize(x, scheme, axis=axis).at[index].set(values)
+    assert_trees_equal(got, updated(x, index, values, scheme, axis))
+
+
+@pytest.mark.parametrize("scheme", ["int8", "nvfp4"])
+def test_traced_integers_and_slices(scheme):
+    x, values = normal(3, 2, 9, 32), normal(2, 4, 32, seed=1)
+    q, write = lp.quantize(x, scheme), jax.jit(lambda q, i, j: q.at[i, :, j : j + 4].set(values))
+    for i, j in [(1, 3), (-1, -6)]:
+        want = updated(x, np.s_[i, :, j : j + 4], values, scheme, -1)
+        assert_trees_equal(write(q, i, j), want)
+    assert_trees_equal(write(q, 0, 7), updated(x, np.s_[0, :, 7:], values[:, :2], scheme, -1))
+    for outside in (3, -4):
+        assert_trees_equal(write(q, outside, 0), q)
+
+
+def test_special_values_and_a_scalar():
+    q = lp.quantize(normal(4, 64).astype(jnp.bfloat16), "mxfp4")
+    want = np.asarray(q, np.float32)
+    want[1], want[2, :32] = 0, np.nan
+    assert_same(q.at[1].set(0).at[2, :32].set(np.inf), want)
+
+
+def test_a_donated_cache_is_updated_in_place():
+    cache = jax.eval_shape(lambda: lp.quantize(jnp.zeros((8, 4096, 128)), "mxfp4"))
+    write = jax.jit(lambda cache, i, token: cache.at[:, i].set(token), donate_argnums=0)
+    memory = write.lower(cache, 0, normal(8, 128)).compile().memory_analysis()
+    assert memory.alias_size_in_bytes == cache.nbytes
+    assert memory.temp_size_in_bytes < cache.nbytes / 50
+
+
+@pytest.mark.parametrize(
+    ("index", "error", "message"),
+    [
+        (np.s_[:, 16:48], ValueError, "would cut a block"),
+        (np.s_[:, 3], ValueError, "would cut a block"),
+        (np.s_[:, ::2], ValueError, "would cut a block"),
+        (np.s_[[0, 1]], TypeError, "integers and slices"),
+        (np.s_[None], TypeError, "integers and slices"),
+        (True, TypeError, "integers and slices"),
+        (4, IndexError, "out of range"),
+        (np.s_[0, :, 0], IndexError, "Too many"),
+        (np.s_[:2], ValueError, r"shape \(3,\), but the index selects \(2, 64\)"),
+    ],
+)
+def test_bad_indices(index, error, message):
+    with pytest.raises(error, match=message):
+        lp.quantize(normal(4, 64), "mxfp4").at[index].set(np.ones(3))
+
+
+def test_a_traced_index_along_the_blocks_is_refused():
+    q = lp.quantize(normal(4, 64), "mxfp4")
+    with pytest.raises(ValueError, match="traced index could cut"):
+        jax.jit(lambda i: q.at[:, i : i + 32].set(np.ones(32)))(0)
+
+
+def test_astype_changes_what_it_decodes_to():
+    q = lp.quantize(normal(8, 64), "int4")
+    narrow = q.astype(jnp.bfloat16)
+    assert narrow.data is q.data
+    assert_trees_equal(lp.dequantize(narrow), np.asarray(q).astype(jnp.bfloat16))
+    with pytest.raises(TypeError, match="float dtype"):
+        q.astype(np.int8)
