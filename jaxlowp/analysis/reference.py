@@ -3,7 +3,8 @@
 import ml_dtypes
 import numpy as np
 
-from jaxlowp.formats import FloatFormat, Format, IntFormat, TableFormat
+from jaxlowp.formats import E8M0, FloatFormat, Format, IntFormat, TableFormat
+from jaxlowp.quant.scheme import Scheme
 
 
 def host_dtype(fmt: Format) -> np.dtype | None:
@@ -102,3 +103,23 @@ def mx_round_trip(x: np.ndarray, fmt: Format, rule: str) -> np.ndarray:
     scale = 2.0 ** (np.clip(exponent - top_exponent + step, -127, 127) - point)
     y = rounded(x / scale, fmt, "nearest_even", True) * scale
     return np.where(np.isfinite(x).all(-1, keepdims=True), y, np.nan)
+
+
+def round_trip(x: np.ndarray, scheme: Scheme) -> np.ndarray:
+    """Quantizes and decodes a matrix in a preset, along its last axis. Sizes are ordinary ones."""
+    x, fmt, f32 = x.astype(np.float32), scheme.element, np.float32
+    if scheme.scale_format == E8M0:
+        return mx_round_trip(x.reshape(-1, 32), fmt, scheme.scale_rule).astype(f32).reshape(x.shape)
+    block = x.shape[1] if isinstance(scheme.block, str) else scheme.block
+    rows, columns = block if isinstance(block, tuple) else (1, block)
+    tiles = x.reshape(-1, min(rows, len(x)), x.shape[1] // columns, columns)
+    top = np.abs(tiles).max((1, 3), keepdims=True)
+    scale = np.maximum(top / f32((fmt.max - fmt.min) / 2), f32(2.0**-100))
+    ratio = tiles / scale
+    if isinstance(scheme.scale_format, FloatFormat):
+        outer = np.abs(x[np.isfinite(x)]).max() / f32(fmt.max * scheme.scale_format.max)
+        inner = np.maximum(scale / outer, scheme.scale_format.smallest_subnormal)
+        inner = rounded(inner, scheme.scale_format, "nearest_even", True).astype(f32)
+        scale, ratio = outer * inner, tiles * (f32(1) / outer / inner)
+    y = rounded(ratio, fmt, "nearest_even", True).astype(f32) * scale
+    return np.where(np.isfinite(top), y, np.nan).reshape(x.shape)

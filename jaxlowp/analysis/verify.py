@@ -1,11 +1,13 @@
 """Checks the bits that the current device computes against references on the host."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxlowp._display import Table, Tabular, progress_bar
@@ -14,10 +16,13 @@ from jaxlowp.codec.convert import decode
 from jaxlowp.codec.rounding import DETERMINISTIC
 from jaxlowp.formats import E8M0, FORMATS, Format, FormatLike, get_format
 from jaxlowp.ops.convert import encode
+from jaxlowp.ops.products import dot_general
 from jaxlowp.ops.quantize import dequantize, quantize
 from jaxlowp.quant.scheme import MX_RULES, PRESETS, Scheme, get_scheme
 
 _CHUNK = 1 << 20
+# How far a sum may be off, over the sum of its terms' magnitudes. FP8 units add runs in 14 bits.
+_SUM_ERROR, _FP8_SUM_ERROR = 2.0**-19, 2.0**-14
 _ALL_PATTERNS = range(0, 1 << 32, _CHUNK)
 # What was called, on which inputs, what the device gave, and what is right.
 Case = tuple[str, np.ndarray, np.ndarray, np.ndarray]
@@ -61,13 +66,15 @@ def verify(
     exhaustive: bool = False,
     progress: bool = True,
 ) -> Verification:
-    """Checks the codecs, the scaled division and the MX schemes on the default device.
+    """Checks the codecs, the scaled division, the presets and their products on the default device.
 
     The inputs are every value and midpoint with their neighbours, subnormals, infinities, NaN and
     random bits, in every deterministic mode. Signs of zero count; NaN payloads do not.
+    Presets are tried along both axes of a matrix, which uses the device's kernels if it has any.
+    A product may differ by the rounding of its sum.
 
     Args:
-        formats: The built-in formats to check, with their MX schemes. By default, all.
+        formats: The built-in formats to check, with the presets that use them. By default, all.
         exhaustive: Whether to also round all 2**32 float32 patterns to nearest in each format.
         progress: Whether to show a progress bar.
 
@@ -79,7 +86,7 @@ def verify(
     chosen = [get_format(s) for s in ([specs] if isinstance(specs, FormatLike) else specs)]
     if not chosen or any(FORMATS.get(fmt.name) != fmt for fmt in chosen):
         raise ValueError("formats must name one or more built-in formats.")
-    schemes = [s for s in PRESETS.values() if s.scale_format == E8M0 and s.element in chosen]
+    schemes = [s for s in PRESETS.values() if s.element in chosen]
     steps = len(schemes) + len(chosen) * (1 + exhaustive * len(_ALL_PATTERNS))
     checks = []
     with progress_bar("Verifying", steps, progress) as advance, np.errstate(all="ignore"):
@@ -88,7 +95,9 @@ def verify(
             checks.append(_tally(fmt.name, itertools.chain(_format_cases(fmt), sweep)))
             advance()
         for scheme in schemes:
-            checks.append(_tally(scheme.name, _scheme_cases(scheme)))
+            checks.append(
+                _tally(scheme.name, itertools.chain(_rule_cases(scheme), _matrix_cases(scheme)))
+            )
             advance()
     return Verification(device_name(), tuple(checks))
 
@@ -160,7 +169,9 @@ def _sweep(fmt: Format, advance: Callable[[], None]) -> Iterator[Case]:
         advance()
 
 
-def _scheme_cases(scheme: Scheme) -> Iterator[Case]:
+def _rule_cases(scheme: Scheme) -> Iterator[Case]:
+    if scheme.scale_format != E8M0:
+        return
     rng = np.random.default_rng(0)
     # Blocks in every binade, with maxima on and around each rule's thresholds.
     tops = _with_neighbours(np.array([1, 1.5, 1.75, 1.875, 1.9375, 127 / 64, 255 / 128]))
@@ -171,3 +182,41 @@ def _scheme_cases(scheme: Scheme) -> Iterator[Case]:
     results = jax.jit(lambda x: [dequantize(quantize(x, s)) for s in variants])(x)
     for rule, got in zip(MX_RULES, results, strict=True):
         yield f"round trip ({rule})", x, got, reference.mx_round_trip(x, scheme.element, rule)
+
+
+def _matrix_cases(scheme: Scheme) -> Iterator[Case]:
+    rng, shape = np.random.default_rng(0), (384, 512)
+    w, x = (rng.standard_normal(s, np.float32).astype(jnp.bfloat16) for s in (shape, (8, 512)))
+    varied = (
+        rng.standard_normal(shape, np.float32) * 2 ** np.linspace(-60, 60, 384, dtype="f4")[:, None]
+    )
+    varied[128], varied[0, 0], varied[-1, -1] = 0, np.nan, -np.inf
+    scales_sums = scheme.block == "axis"  # and then the weights are never rounded to bfloat16
+    exact = reference.round_trip(w, scheme)
+    rounded = exact.astype(jnp.bfloat16)
+
+    @functools.partial(jax.jit, static_argnums=3)
+    def on_device(varied: jax.Array, w: jax.Array, x: jax.Array, axis: int) -> tuple:
+        small, q = (quantize(v if axis else v.T, scheme, axis=axis) for v in (varied, w))
+        operands = (x, axis), (x[:, :384], 1 - axis), (quantize(x, scheme), axis)
+        products = [dot_general(v, q, (((1,), (a,)), ((), ())), None, "f4") for v, a in operands]
+        return dequantize(small), products
+
+    both = reference.round_trip(x, scheme)
+    pairs = {
+        "product": (x, exact.T if scales_sums else rounded.T),
+        "product across the blocks": (x[:, :384], rounded),
+        "quantized product": (both, exact.T) if scales_sums else (both.astype(x.dtype), rounded.T),
+    }
+    for axis in (0, 1):
+        got, products = jax.device_get(on_device(varied, w, x, axis))
+        want = reference.round_trip(varied, scheme)
+        yield f"round trip (axis {axis})", varied, got if axis else got.T, want
+        for (name, operands), got in zip(pairs.items(), products, strict=True):
+            a, b = (v.astype(np.float64) for v in operands)
+            in_fp8 = name == "quantized product" and scheme == PRESETS["fp8"]
+            close = np.abs(got - a @ b) <= (_FP8_SUM_ERROR if in_fp8 else _SUM_ERROR) * (
+                np.abs(a) @ np.abs(b)
+            )
+            places = np.moveaxis(np.indices(got.shape), 0, -1)
+            yield f"{name} (axis {axis})", places, got, np.where(close, got, a @ b)

@@ -1,4 +1,4 @@
-"""Check the codecs and MX schemes on this device against references on the host."""
+"""Check the codecs, presets and products on this device against references on the host."""
 
 import argparse
 

@@ -2,6 +2,7 @@ import re
 import subprocess
 import sys
 
+import jax
 import jax.numpy as jnp
 import pytest
 
@@ -66,3 +67,12 @@ def test_verify_catches_one_wrong_bit(monkeypatch, capsys, exhaustive):
     monkeypatch.setattr(verify, "_ALL_PATTERNS", [0x3F800000])
     assert main(["verify", "int2"] + ["--exhaustive"] * exhaustive) == 1
     assert f"encode of [{victim}]: 0.0, not 1.0" in capsys.readouterr().out
+
+
+def test_verify_catches_a_product_that_drops_a_term(monkeypatch, capsys):
+    def faulty(x, *args):
+        return lp.dot_general(x.at[:, -1].set(0) if isinstance(x, jax.Array) else x, *args)
+
+    monkeypatch.setattr(verify, "dot_general", faulty)
+    assert main(["verify", "int4"]) == 1
+    assert "product (axis 0) of [0, 0]" in capsys.readouterr().out
