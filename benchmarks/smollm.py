@@ -5,12 +5,10 @@ import json
 import pathlib
 from typing import NamedTuple
 
-import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import tokenizers
 
 import jaxlowp as lp
 
@@ -26,8 +24,29 @@ class Config(NamedTuple):
     rms_norm_eps: float
 
 
+CONFIG = Config(30, 9, 3, 100_000, 1e-5)  # SmolLM2-135M's
+
+
+def random_parameters(key, dtype):
+    """Parameters of SmolLM2-135M's shapes, for work that does not depend on their values."""
+    width, keys, hidden, vocabulary = 576, 192, 1536, 49152
+    outputs = {"q": width, "k": keys, "v": keys, "o": width, "gate": hidden, "up": hidden}
+    shapes = {f"{name}_proj": (size, width) for name, size in outputs.items()}
+    shapes |= {"down_proj": (width, hidden)}
+    shapes |= dict.fromkeys(["input_layernorm", "post_attention_layernorm"], (width,))
+
+    def normal(*shape):
+        return jax.random.normal(key, shape, dtype) / 32
+
+    layers = {name: normal(CONFIG.num_hidden_layers, *shape) for name, shape in shapes.items()}
+    return {"embedding": normal(vocabulary, width), "layers": layers, "norm": normal(width)}
+
+
 def load(source=REPO):
     """The config, tokenizer and float32 parameters, with the layers stacked for `lax.scan`."""
+    import huggingface_hub
+    import tokenizers
+
     folder = pathlib.Path(source)
     if not folder.exists():
         patterns = ["*.json", "model*.safetensors"]
@@ -71,7 +90,7 @@ def logits(config, params, tokens):
         a, b = jnp.split(x, 2, -1)
         rates = config.rope_theta ** -(np.arange(a.shape[-1]) / a.shape[-1])
         angle = np.arange(length)[:, None] * rates
-        cos, sin = np.float32(np.cos(angle)), np.float32(np.sin(angle))
+        cos, sin = np.cos(angle).astype(x.dtype), np.sin(angle).astype(x.dtype)
         return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
 
     def layer(x, w):
@@ -98,6 +117,5 @@ def loss(config, params, tokens):
 
 
 def perplexity(config, params, batches):
-    params = lp.dequantize_tree(params)
     with jax.default_matmul_precision("highest"):
         return float(np.exp(np.mean([loss(config, params, tokens) for tokens in batches])))

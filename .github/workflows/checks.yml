@@ -12,6 +12,9 @@ jobs:
           - { part: checks, python: "3.11" }
           - { part: newest, python: "3.12" }
           - { part: colab, python: "3.13" }
+          - { part: tpu_colab, python: "3.13" }
+          - { part: tpu, python: "3.12" }
+          - { part: cuda, python: "3.12" }
     steps:
       - uses: actions/checkout@v4
         with:
@@ -19,4 +22,6 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
+      # Lets .ci/offline make its own network namespace.
+      - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: .ci/run ${{ matrix.part }}

@@ -1,12 +1,13 @@
 """Train a small language model in float16 with loss scaling, then quantize it."""
 
 import argparse
-import functools
 import pathlib
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import optax
+from jax import lax
 
 import jaxlowp as lp
 from jaxlowp._checks import whole_number
@@ -22,10 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--steps", type=int, default=1500, help="default: %(default)s")
 
 
-def run(args: argparse.Namespace) -> None:
-    steps = whole_number("--steps", args.steps, 1)
-    train, held_out = byte_model.read_text(args.text)
-    policy = lp.Policy("float16")
+def training(steps: int, dtype: str = "float16") -> tuple[Any, Callable]:
+    """The optimizer, and a step that computes in `dtype`."""
+    policy = lp.Policy(dtype)
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), byte_model.adamw(steps))
     # Starting too high and growing often shows the scaler finding float16's limit.
     tx = optax.chain(lp.dynamic_loss_scale(optimizer, init_scale=2**23, growth_interval=200))
@@ -33,13 +33,19 @@ def run(args: argparse.Namespace) -> None:
     def half_loss(params: Any, batch: Any) -> jax.Array:
         return byte_model.loss(policy.cast_to_compute(params), batch)
 
-    @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(params: Any, state: Any, batch: Any) -> Any:
         _, grads = lp.scaled_value_and_grad(half_loss, state)(params, batch)
         updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state
 
-    params = byte_model.init()
+    return tx, step
+
+
+def run(args: argparse.Namespace) -> None:
+    steps = whole_number("--steps", args.steps, 1)
+    train, held_out = byte_model.read_text(args.text)
+    tx, step = training(steps)
+    step, params = jax.jit(step, donate_argnums=(0, 1)), byte_model.init()
     state = tx.init(params)
     print(f"Training in float16 on {len(train):,} windows of text, on {device_name()}")
     with progress_bar("Training", steps) as advance:
@@ -53,9 +59,10 @@ def run(args: argparse.Namespace) -> None:
     trees = {"float32": params}
     for scheme in _SCHEMES:
         trees[scheme] = jax.jit(lp.quantize_tree, static_argnums=1)(params, scheme)
-    evaluate = jax.jit(byte_model.loss)
+    evaluate = jax.jit(byte_model.loss, static_argnames="dot")
     rows = []
     for name, tree in trees.items():
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
-        rows.append([name, f"{size:,}", f"{evaluate(lp.dequantize_tree(tree), held_out):.4f}"])
+        loss = evaluate(tree, held_out, dot=lp.dot_general if name in _SCHEMES else lax.dot_general)
+        rows.append([name, f"{size:,}", f"{loss:.4f}"])
     print(Table("Quantized under jit", ["weights", "bytes", "held-out loss"], rows))

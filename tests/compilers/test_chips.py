@@ -1,0 +1,177 @@
+"""Compiles with the real TPU or CUDA compiler, whichever is installed. See CONTRIBUTING.md."""
+
+import functools
+import importlib.util
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import NamedSharding, P
+
+import jaxlowp as lp
+
+import chips
+import workloads
+from calls import CALLS
+from helpers import ASYMMETRIC, COLLECTIVES, PRESETS
+
+pytestmark = [pytest.mark.compilers, pytest.mark.filterwarnings("error::DeprecationWarning")]
+
+ON_TPU = importlib.util.find_spec("libtpu") is not None
+CHIPS = ["v5e", "v6e"] if ON_TPU else ["t4", "h100"]
+WITH_KERNELS = ["v5e", "v6e"] if ON_TPU else ["a100", "l4", "h100"]
+MAIN = "v5e" if ON_TPU else "h100"
+
+
+def array(*shape, dtype=jnp.bfloat16):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def packed(w, scheme, axis):
+    return jax.eval_shape(lambda w: lp.quantize(w, scheme, axis=axis), w)
+
+
+def times(axis):
+    return lp.matmul if axis == -2 else lambda x, q: x @ q.mT
+
+
+def kernels(compiled):
+    return compiled.as_text().count('="tpu_custom_call"' if ON_TPU else '="__gpu$xla.gpu.triton"')
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize("name", CALLS)
+def test_every_jittable_function(name, chip):
+    x = array(512, 512, dtype=jnp.float32)
+    _, compiled = chips.compile_for(chip, lambda x: jax.tree.leaves(CALLS[name](x)), x)
+    assert compiled.memory_analysis().temp_size_in_bytes < 64 << 20
+    assert chip != "t4" or not kernels(compiled)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_every_jittable_function_on_a_mesh(name):
+    mesh = chips.mesh(MAIN, 4)
+    x = chips.placed(array(512, 512, dtype=jnp.float32), NamedSharding(mesh, P("d")))
+    with chips.described(MAIN, mesh):
+        compiled = jax.jit(lambda x: jax.tree.leaves(CALLS[name](x))).lower(x).compile()
+    assert not kernels(compiled)
+
+
+@pytest.mark.usefixtures("standard_promotion")
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize("axis", [-2, -1])
+@pytest.mark.parametrize("scheme", workloads.SCHEMES)
+def test_temporaries(scheme, axis, chip):
+    w = array(8192, 8192)
+    q, share = packed(w, scheme, axis), 0.25 if axis == -2 else 1.25
+    calls = [(lambda w: lp.quantize(w, scheme, axis=axis), w), (lp.dequantize, q)]
+    calls += [(times(axis), array(8, 8192), q)] * (chip != "t4")  # which decodes the whole weight
+    calls += [(times(axis), array(4096, 8192), q)] * (ON_TPU and scheme != "int8")
+    for call in calls:
+        temporaries = chips.compile_for(chip, *call)[1].memory_analysis().temp_size_in_bytes
+        assert temporaries < {"t4": 0.6, "h100": 0.3}.get(chip, share) * 2 * w.size, call
+
+
+# Edges that tiles hang over, stacks, the longest single tile, and the most rows.
+SHAPES = [
+    ((576, 200), 1, jnp.bfloat16),
+    ((2, 1792, 384), 64, jnp.float32),
+    ((2350, 1100), 1500, jnp.float32),
+    ((3, 2048, 128), 33, jnp.bfloat16),
+]
+WIDE_SCALES = lp.Scheme("uint4", 128, scale_format="bfloat16", zero_point=True)
+BYTE_SCALES = lp.Scheme("int8", 128, scale_format="e4m3", tensor_scale="divide")
+BLOCKED = [s for s in PRESETS if s not in ("int8", "fp8") and "fp6" not in s]
+
+
+@pytest.mark.parametrize("chip", WITH_KERNELS)
+@pytest.mark.parametrize(
+    ("case", "scheme"), list(enumerate([*BLOCKED, ASYMMETRIC, WIDE_SCALES, BYTE_SCALES])), ids=str
+)
+def test_kernels_at_awkward_shapes(case, scheme, chip):
+    for axis in (-2, -1):
+        (*stack, length, width), rows, dtype = SHAPES[(case + 2 * axis + (chip != MAIN)) % 4]
+        w = array(*stack, *(length, width)[:: 1 if axis == -2 else -1], dtype=dtype)
+        x = array(*stack, rows if ON_TPU else min(rows, 64), length, dtype=dtype)
+
+        def work(x, w, key, axis=axis):
+            q = lp.quantize(w, scheme, axis=axis, rounding="stochastic", key=jax.random.key(key))
+            y, pull_back = jax.vjp(lambda x: times(axis)(x, q), x)
+            return q, lp.dequantize(q), y, pull_back(y)
+
+        assert kernels(chips.compile_for(chip, work, x, w, array(dtype=jnp.int32))[1])
+
+
+def round_trip_and_product(x, w, scheme, axis):
+    q = lp.quantize(w, scheme, axis=axis)
+    return q, lp.dequantize(q), times(axis)(x, q)
+
+
+@pytest.mark.parametrize("how", ["Auto", "Explicit", "in_shardings", "shard_map"])
+@pytest.mark.parametrize(("scheme", "axis"), [("mxfp4", -2), ("mxfp8", -1), ("int8", -2)])
+def test_sharded_calls_need_no_collective(scheme, axis, how):
+    mesh = chips.mesh(MAIN, 4, "Explicit" if how == "Explicit" else "Auto")
+    fn = functools.partial(round_trip_and_product, scheme=scheme, axis=axis)
+    args, spec = (array(8, 1024), array(1024, 1024)), P(None, "d") if axis == -2 else P("d", None)
+    shardings, options = (NamedSharding(mesh, P()), NamedSharding(mesh, spec)), {}
+    if how == "shard_map":
+        results = spec, spec, P(None, "d")
+        fn = jax.shard_map(fn, in_specs=(P(), spec), out_specs=results)
+    if how == "in_shardings":
+        options = {"in_shardings": shardings}
+    else:
+        args = chips.placed(args, shardings)
+    with chips.described(MAIN, mesh):
+        compiled = jax.jit(fn, **options).lower(*args).compile()
+    assert not [name for name in COLLECTIVES if name in compiled.as_text()]
+    assert bool(kernels(compiled)) == (how == "shard_map" and scheme != "int8")
+
+
+def test_a_sharded_sum_needs_one_reduction():
+    mesh, q = chips.mesh(MAIN, 4), packed(array(4096, 1024), "mxfp4", -2)
+    q = chips.placed(q, lp.partition_specs(q, NamedSharding(mesh, P("d"))))
+    x = chips.placed(array(8, 4096), NamedSharding(mesh, P(None, "d")))
+    with chips.described(MAIN, mesh):
+        text = jax.jit(lp.matmul).lower(x, q).compile().as_text()
+    assert [name for name in COLLECTIVES if name in text] == ["all-reduce"]
+
+
+@pytest.mark.parametrize("setting", ["1", "0"])
+def test_the_switch(monkeypatch, setting):
+    monkeypatch.setenv("JAXLOWP_KERNELS", setting)
+    jax.clear_caches()
+    fn = functools.partial(round_trip_and_product, scheme="mxfp4", axis=-2)
+    _, compiled = chips.compile_for(MAIN, fn, array(8, 512), array(512, 512))
+    jax.clear_caches()
+    assert bool(kernels(compiled)) == (setting == "1")
+
+
+def test_64_bit_programs_take_no_kernel(x64):
+    fn = functools.partial(round_trip_and_product, scheme="nvfp4", axis=-2)
+    assert not kernels(chips.compile_for(MAIN, fn, array(8, 512), array(512, 512))[1])
+
+
+@pytest.mark.skipif(ON_TPU, reason="a v5e has no FP8 units")
+@pytest.mark.parametrize(("scheme", "operands"), [("int8", "s8"), ("fp8", "f8e4m3fn")])
+def test_an_h100_multiplies_in_8_bits(scheme, operands):
+    x, q = packed(array(512, 1024), scheme, -1), packed(array(1024, 512), scheme, -2)
+    lines = chips.compile_for("h100", lp.matmul, x, q)[1].as_text().splitlines()
+    types = {
+        line.split("=")[0].split()[-1]: line.split("=")[1].split()[0]
+        for line in lines
+        if " = " in line
+    }
+    (product,) = [line for line in lines if " dot(" in line or "__cublas" in line]
+    first = product.partition("(%")[2].partition(",")[0]
+    assert types[f"%{first}"].startswith(operands)
+
+
+@pytest.mark.usefixtures("standard_promotion")
+@pytest.mark.parametrize("row", list(workloads.models()), ids=lambda row: row.name)
+def test_whole_models(row):
+    def memory(call):
+        inputs = jax.eval_shape(call.make, jax.random.key(0))
+        sizes = chips.compile_for(MAIN, call.fn, *inputs, donate=call.donate)[1].memory_analysis()
+        return sizes.argument_size_in_bytes + sizes.temp_size_in_bytes
+
+    assert memory(row.ours) < (0.7 if "SmolLM2" in row.name else 1.5) * memory(row.baseline)
