@@ -11,6 +11,8 @@ from jax import lax
 
 # Before 0.12 the CPU backend drops barriers before it fuses.
 CPU_DROPS_BARRIERS = jax.__version_info__ < (0, 12, 0)
+# It also has no fast product of int8 matrices.
+CPU_MULTIPLIES_INT8 = jax.__version_info__ >= (0, 12, 0)
 # And the TPU's writes to memory a broadcast that is then reshaped, such as scales over blocks.
 TPU_STORES_BROADCASTS = jax.__version_info__ < (0, 12, 0)
 

@@ -12,9 +12,9 @@ import numpy as np
 from jax import lax
 from jax.export import is_symbolic_dim
 
-from jaxlowp._compat import CPU_DROPS_BARRIERS
-from jaxlowp.backends.xla import Xla, hidden_one, is_native, sum_dtype
-from jaxlowp.codec.codes import code_dtype, from_codes
+from jaxlowp._compat import CPU_DROPS_BARRIERS, CPU_MULTIPLIES_INT8
+from jaxlowp.backends.xla import Xla, hidden_one, sum_dtype
+from jaxlowp.codec.codes import code_dtype
 from jaxlowp.codec.number import IMPLICIT, INF, SIGN, bits_of, float_of, pick
 from jaxlowp.codec.packing import (
     join_fields,
@@ -24,8 +24,7 @@ from jaxlowp.codec.packing import (
     split_axis,
     split_fields,
 )
-from jaxlowp.codec.rounding import to_float32
-from jaxlowp.formats import FloatFormat
+from jaxlowp.formats import IntFormat
 from jaxlowp.quant.array import QuantizedArray, window
 from jaxlowp.quant.blocks import Blocks
 from jaxlowp.quant.contraction import Product
@@ -108,9 +107,23 @@ class Cpu(Xla):
         return resize(split_fields(words, bits, span // bits, axis, step), axis, size)
 
     def elements(self, q: QuantizedArray) -> jax.Array:
-        if is_native(q) and isinstance(q.scheme.element, FloatFormat):
-            return to_float32(from_codes(q.data, q.scheme.element))  # faster than XLA's cast
-        return super().elements(q)
+        """Faster than XLA's own casts. Older XLA would fuse them into a scalar product."""
+        return self.once(self.float_elements(q))
+
+    def multiplies_natively(self, x: QuantizedArray, q: QuantizedArray, how: Product) -> bool:
+        integers = CPU_MULTIPLIES_INT8 and isinstance(q.scheme.element, IntFormat)
+        return integers and super().multiplies_natively(x, q, how)
+
+    def dot(self, x: jax.Array, w: jax.Array, how: Product) -> jax.Array:
+        """A tile that is summed along its rows goes on the left, or XLA would turn it."""
+        if how.axes.summed[1] != (w.ndim - 1,):
+            return super().dot(x, w, how)
+        batch, (summed,) = how.axes.batch[0], how.axes.summed[0]
+        columns = self.once(x.transpose(*batch, summed, *how.axes.free(0)))
+        numbers = (how.axes.summed[1], (len(batch),)), (how.axes.batch[1], range(len(batch)))
+        precision = how.precision[::-1] if isinstance(how.precision, tuple) else how.precision
+        total = lax.dot_general(w.astype(x.dtype), columns, numbers, precision, x.dtype)
+        return self.once(total).transpose(how.axes.swapped()[1])
 
     def weight_product(self, x: jax.Array, q: QuantizedArray, how: Product) -> jax.Array:
         """Decodes a tile at a time."""

@@ -151,7 +151,9 @@ def quantize(x: jax.Array, request: Request, schedule: Schedule, interpret: bool
         interpret=interpret,
         name="jaxlowp_quantize",
     )(x.reshape(count, block, beside), seed)
-    return structure.unflatten([r.reshape(v.shape) for r, v in zip(results, leaves, strict=True)])
+    return jax.tree.unflatten(
+        structure, [r.reshape(v.shape) for r, v in zip(results, leaves, strict=True)]
+    )
 
 
 def _inside(start: Any, size: int, end: int, axis: int, needed: bool = True) -> Any:

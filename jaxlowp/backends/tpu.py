@@ -18,7 +18,7 @@ from jaxlowp.backends.matrices import (
     is_matrix_product,
     is_one_pass,
 )
-from jaxlowp.backends.xla import Xla, dot, finite_part
+from jaxlowp.backends.xla import Xla, finite_part
 from jaxlowp.codec.inputs import Input, read
 from jaxlowp.codec.number import constant, normalize, positive
 from jaxlowp.codec.packing import merge_axis, split_axis
@@ -110,7 +110,7 @@ class Tpu(Xla):
         pairs, data = split_axis(x, axis, 2), _split_bytes(q, blocks).astype(jnp.int32)
         decode = quick_decoder(scaling_of(q), blocks.inner, q.scheme, q.dtype, self, x.dtype)
         even, odd = (
-            dot(
+            self.dot(
                 lax.index_in_dim(pairs, i, axis + 1, False),
                 decode(codes).reshape(q.data.shape),
                 how,

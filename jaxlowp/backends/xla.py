@@ -91,8 +91,9 @@ class Xla(Schedule):
 
     def elements(self, q: QuantizedArray) -> jax.Array:
         """The multiples of the scales that `q` holds, as stored if devices can read that."""
-        if is_native(q):
-            return lax.bitcast_convert_type(q.data, NATIVE[q.scheme.element])
+        return as_stored(q) if is_native(q) else self.float_elements(q)
+
+    def float_elements(self, q: QuantizedArray) -> jax.Array:
         blocks = Blocks(q.shape, q.scheme, q.axis)
         codes = self.split_codes(q, blocks)
         return blocks.merge(element_values(codes, scaling_of(q), blocks.inner, q.scheme, self))
@@ -101,16 +102,20 @@ class Xla(Schedule):
         """`x` is quantized too, or has the dtype in which to multiply."""
         if not is_quantized(x):
             return self.weight_product(x, q, how)
+        operands = operand_dtype(x, q)
+        if not scales_the_sums(x, how.axes.summed[0], operands):
+            return self.weight_product(self.weights(x, operands), q, how)
+        scale, wide = self.output_scale(x, how.axes, 0), sum_dtype(operands, how)
         if not self.multiplies_natively(x, q, how):
-            return self.weight_product(self.weights(x, operand_dtype(x, q)), q, how)
+            total = self.weight_product(
+                self.elements(x).astype(operands), q, how._replace(dtype=wide)
+            )
+            return (total * scale.astype(wide)).astype(how.dtype)
         # At the default precision, a GPU would sum FP8 products in fewer bits than float32's.
         integers = isinstance(q.scheme.element, IntFormat)
-        precision, wide = (None, jnp.int32) if integers else ("highest", jnp.float32)
-        total = lax.dot_general(
-            self.elements(x), self.elements(q), how.axes.numbers, precision, wide
-        )
-        a, b = self.output_scale(x, how.axes, 0), self.output_scale(q, how.axes, 1)
-        return (total.astype(jnp.float32) * a * b).astype(how.dtype)
+        settings: Any = (None, jnp.int32) if integers else ("highest", wide)
+        total = lax.dot_general(as_stored(x), as_stored(q), how.axes.numbers, *settings)
+        return (total.astype(wide) * scale * self.output_scale(q, how.axes, 1)).astype(how.dtype)
 
     def multiplies_natively(self, x: QuantizedArray, q: QuantizedArray, how: Product) -> bool:
         pairs = zip((x, q), how.axes.summed, strict=True)
@@ -135,29 +140,26 @@ class Xla(Schedule):
         return self.strategy(x.dtype, q, how)(x, q, how)
 
     def strategy(self, operands: np.dtype, q: QuantizedArray, how: Product) -> Callable:
-        narrow = FORMATS.get(operands.name)
-        exact = not isinstance(narrow, FloatFormat) or holds(narrow, q.scheme.element)
-        bare = exact and scales_factor_out(q, how.axes.summed[1])
+        bare = scales_the_sums(q, how.axes.summed[1], operands)
         return self.scaled_product if bare else self.block_product
 
     def scaled_product(self, x: jax.Array, q: QuantizedArray, how: Product) -> jax.Array:
         """Multiplies by the bare elements, and then the sums by the scales."""
-        total = dot(x, self.elements(q), how)
+        total = self.dot(x, self.elements(q), how)
         return (total * self.output_scale(q, how.axes, 1).astype(total.dtype)).astype(how.dtype)
+
+    def dot(self, x: jax.Array, w: jax.Array, how: Product) -> jax.Array:
+        """Multiplies in the dtype of `x`, and returns the wide sums."""
+        wide = sum_dtype(x.dtype, how)
+        return lax.dot_general(x, w.astype(x.dtype), how.axes.numbers, how.precision, wide)
 
     def block_product(self, x: jax.Array, q: QuantizedArray, how: Product) -> jax.Array:
         """Multiplies each element by its scale before the sum."""
-        return dot(x, self.weights(q, x.dtype), how).astype(how.dtype)
+        return self.dot(x, self.weights(q, x.dtype), how).astype(how.dtype)
 
 
 def finite_part(n: Number) -> Number:
     return n._replace(magnitude=pick(n.magnitude < INF, n.magnitude, constant(0, n.normalized)))
-
-
-def dot(x: jax.Array, w: jax.Array, how: Product) -> jax.Array:
-    """Multiplies in the dtype of `x`, and returns the wide sums."""
-    wide = sum_dtype(x.dtype, how)
-    return lax.dot_general(x, w.astype(x.dtype), how.axes.numbers, how.precision, wide)
 
 
 def operand_dtype(a: Any, b: Any) -> np.dtype:
@@ -173,10 +175,21 @@ def is_native(q: QuantizedArray) -> bool:
     return q.scheme.element in NATIVE and not q.scheme.zero_point
 
 
+def as_stored(q: QuantizedArray) -> jax.Array:
+    return lax.bitcast_convert_type(q.data, NATIVE[q.scheme.element])
+
+
 def scales_factor_out(q: QuantizedArray, summed: tuple[int, ...]) -> bool:
     """Whether the scales are constant along the sum, and broadcast against the other axes."""
     sizes = enumerate(zip(q.scales.shape, q.shape, strict=True))
     return all(count == 1 or (count == size and a not in summed) for a, (count, size) in sizes)
+
+
+def scales_the_sums(q: QuantizedArray, summed: tuple[int, ...], operands: np.dtype) -> bool:
+    """Whether a product can read the bare elements of `q` as `operands`, without rounding them."""
+    narrow = FORMATS.get(operands.name)
+    exact = not isinstance(narrow, FloatFormat) or holds(narrow, q.scheme.element)
+    return exact and scales_factor_out(q, summed)
 
 
 def hidden_one(x: jax.Array) -> jax.Array:

@@ -111,11 +111,13 @@ def _backends(ctx: Any) -> dict[str, Xla]:
 def bind(primitive: Primitive, form: Form, *args: Any, **params: Any) -> Any:
     """Stages `form(backend, *args)`, for the backend that lowering will choose."""
     leaves, structure = jax.tree.flatten(args)
-    flat = jax.jit(lambda backend, *v: form(backend, *structure.unflatten(v)), static_argnums=0)
+    flat = jax.jit(
+        lambda backend, *v: form(backend, *jax.tree.unflatten(structure, v)), static_argnums=0
+    )
     guess = functools.partial(flat, _likely_backend(leaves))
     likely, result = jax.make_jaxpr(guess, return_shape=True)(*leaves)
     outputs = primitive.bind(*leaves, form=flat, likely=likely, **params)
-    return jax.tree.structure(result).unflatten(outputs)
+    return jax.tree.unflatten(jax.tree.structure(result), outputs)
 
 
 def scheduled(form: Form, *args: Any) -> Any:

@@ -13,7 +13,7 @@ def is_explicit(*trees: Any) -> bool:
 def result_type(fn: Callable[..., Any], *args: Any) -> Any:
     """What `jax.typeof` would say of each result, without computing any."""
     program, result = jax.make_jaxpr(fn, return_shape=True)(*args)
-    return jax.tree.structure(result).unflatten(program.out_avals)
+    return jax.tree.unflatten(jax.tree.structure(result), program.out_avals)
 
 
 def on_auto_axes(fn: Callable[..., Any], like: Any) -> Callable[..., Any]:

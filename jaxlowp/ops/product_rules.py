@@ -55,10 +55,8 @@ def _fold_transpose(*values: Any, form: Form, operands: Any, how: Product, **par
 
 def _is_transposed(value: Any) -> bool:
     """Whether a lowered array comes from swapping the last two axes of another."""
-    if (
-        getattr(source := getattr(value.owner, "operation", None), "name", "")
-        != "stablehlo.transpose"
-    ):
+    source: Any = getattr(value.owner, "operation", None)  # an argument has none
+    if source is None or source.name != "stablehlo.transpose":
         return False
     *leading, row, column = source.attributes["permutation"]
     return [*leading, column, row] == list(range(len(leading) + 2))

@@ -103,7 +103,8 @@ def _span(i: Any, size: int, length: int | None, axis: int) -> range | jax.Array
 def _check_whole_blocks(span: range | jax.Array, axis: int, blocks: Blocks) -> None:
     size = blocks.shape[axis]
     unit = size if blocks.nominal.get(axis, 1) is None else blocks.unit(axis)
-    if unit == 1 or not len(span):
+    packed = axis == blocks.axis and blocks.bits != 8
+    if (unit == 1 and not packed) or not len(span):
         return
     if not isinstance(span, range):
         raise ValueError(f"Blocks run along axis {axis}, where a traced index could cut one.")
@@ -119,38 +120,32 @@ def _set(
     q: QuantizedArray, values: Any, traced: list[jax.Array], fixed: tuple, shape: tuple[int, ...]
 ) -> QuantizedArray:
     rest, blocks = iter(traced), Blocks(q.shape, q.scheme, q.axis)
-    spans = [next(rest) if span is None else span for span in fixed]
+    spans: list[Any] = [next(rest) if span is None else span for span in fixed]
     if not all(map(len, spans)):
         return q
     values = values if values.dtype == q.dtype else to_dtype(read(values), q.dtype)
     values = jnp.broadcast_to(values, shape).reshape([len(span) for span in spans])
-    outer = q.tensor_scale
+    outer: Any = q.tensor_scale
     for axis in range(0 if outer is None else outer.ndim):
         outer = jnp.take(outer, jnp.asarray(spans[axis]), axis, mode="clip")
     new = quantize_as(values, Request(q.scheme, q.axis, "nearest_even", tensor_scale=outer))
 
-    def put(old: jax.Array, part: jax.Array, starts: dict[int, int]) -> jax.Array:
-        own = [
-            range(starts[a], starts[a] + part.shape[a]) if a in starts else span
-            for a, span in enumerate(spans)
-        ]
-        return _put(old, part, own)
-
-    cut = [axis for axis in blocks.sizes if blocks.sizes[axis] > 1]
-    first = {axis: spans[axis].start // blocks.sizes[axis] for axis in cut}
-    packed = (
-        {}
-        if blocks.unit(blocks.axis) == 1
-        else {blocks.axis: packed_size(spans[q.axis].start, blocks.bits)}
-    )
+    # Along a blocked axis, the leaves count bytes and blocks instead of elements.
+    for_data, for_scales = list(spans), list(spans)
+    if blocks.bits != 8:
+        start = packed_size(spans[q.axis].start, blocks.bits)
+        for_data[q.axis] = range(start, start + new.data.shape[q.axis])
+    for axis, size in blocks.sizes.items():
+        if size > 1:
+            start = spans[axis].start // size
+            for_scales[axis] = range(start, start + new.scales.shape[axis])
     scales, points = jax.tree.map(
-        functools.partial(put, starts=first),
+        functools.partial(_put, spans=for_scales),
         (q.scales, q.zero_points),
         (new.scales, new.zero_points),
     )
-    return dataclasses.replace(
-        q, data=put(q.data, new.data, packed), scales=scales, zero_points=points
-    )
+    data = _put(q.data, new.data, for_data)
+    return dataclasses.replace(q, data=data, scales=scales, zero_points=points)
 
 
 def _put(old: jax.Array, part: jax.Array, spans: list[Any]) -> jax.Array:

@@ -129,7 +129,7 @@ def _limit(scaling: Scaling, scheme: Scheme, dtype: np.dtype, negative: bool) ->
         room = Number(jnp.asarray(negative), magnitude, None, True)
         return normalize(from_codes(to_codes(room, fmt, TRUNCATE), fmt)).magnitude
     if isinstance(fmt, IntFormat):
-        top, precision, finest = max(map(abs, _steps(fmt, scheme))), 23, 0
+        top, precision, finest = float(max(map(abs, _steps(fmt, scheme)))), 23, 0
     else:
         top, precision, finest = fmt.max, fmt.mantissa_bits, fmt.min_exponent - fmt.mantissa_bits
     # Drop the bits that lie below the element's precision, or below its finest step.

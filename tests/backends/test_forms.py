@@ -190,7 +190,7 @@ def test_two_quantized_operands(backend, names):
     a, b = lp.quantize(x, names[0]), lp.quantize(normal(256, 128).astype(BF16), names[1], axis=0)
     got, _ = run(lambda a, b: lp.dot_general(a, b, (((1,), (0,)), ((), ())), None, "f4"), a, b)
     # Scales on the output leave the values unrounded.
-    left = lp.dequantize(a, "f4" if names[0] == names[1] else None)
+    left = lp.dequantize(a, None if names[0] == "mxfp8" else "f4")
     right = lp.dequantize(b, None if names[1] == "int4" else "f4")
     np.testing.assert_allclose(got, np.asarray(left, "f8") @ np.asarray(right, "f8"), atol=2e-3)
 
