@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -107,8 +108,7 @@ class Cpu(Xla):
         return resize(split_fields(words, bits, span // bits, axis, step), axis, size)
 
     def elements(self, q: QuantizedArray) -> jax.Array:
-        """Faster than XLA's own casts. Older XLA would fuse them into a scalar product."""
-        return self.once(self.float_elements(q))
+        return self.float_elements(q)  # faster than XLA's own casts
 
     def multiplies_natively(self, x: QuantizedArray, q: QuantizedArray, how: Product) -> bool:
         integers = CPU_MULTIPLIES_INT8 and isinstance(q.scheme.element, IntFormat)
@@ -125,10 +125,16 @@ class Cpu(Xla):
         total = lax.dot_general(w.astype(x.dtype), columns, numbers, precision, x.dtype)
         return self.once(total).transpose(how.axes.swapped()[1])
 
-    def weight_product(self, x: jax.Array, q: QuantizedArray, how: Product) -> jax.Array:
+    def bare_product(self, x: jax.Array, q: QuantizedArray, how: Product) -> jax.Array:
+        return self._tiled(super().bare_product, x, q, how)
+
+    def block_product(self, x: jax.Array, q: QuantizedArray, how: Product) -> jax.Array:
+        return self._tiled(super().block_product, x, q, how)
+
+    def _tiled(self, product: Callable, x: jax.Array, q: QuantizedArray, how: Product) -> jax.Array:
         """Decodes a tile at a time."""
         wide = how._replace(dtype=sum_dtype(x.dtype, how))
-        multiply = functools.partial(self.strategy(x.dtype, q, how), how=wide)
+        multiply = functools.partial(product, how=wide)
         x = x.astype(wide.dtype)  # a CPU has no fast 16-bit product
         if not self.whole or (tiles := _tiles(x, q, how)) is None:
             return multiply(x, q).astype(how.dtype)

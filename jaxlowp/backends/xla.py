@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -137,16 +136,14 @@ class Xla(Schedule):
 
     def weight_product(self, x: jax.Array, q: QuantizedArray, how: Product) -> jax.Array:
         """Floats times a quantized array."""
-        return self.strategy(x.dtype, q, how)(x, q, how)
-
-    def strategy(self, operands: np.dtype, q: QuantizedArray, how: Product) -> Callable:
-        bare = scales_the_sums(q, how.axes.summed[1], operands)
-        return self.scaled_product if bare else self.block_product
-
-    def scaled_product(self, x: jax.Array, q: QuantizedArray, how: Product) -> jax.Array:
-        """Multiplies by the bare elements, and then the sums by the scales."""
-        total = self.dot(x, self.elements(q), how)
+        if not scales_the_sums(q, how.axes.summed[1], x.dtype):
+            return self.block_product(x, q, how)
+        total = self.bare_product(x, q, how._replace(dtype=sum_dtype(x.dtype, how)))
         return (total * self.output_scale(q, how.axes, 1).astype(total.dtype)).astype(how.dtype)
+
+    def bare_product(self, x: jax.Array, q: QuantizedArray, how: Product) -> jax.Array:
+        """The wide sums of `x` times the elements, without their scales."""
+        return self.dot(x, self.elements(q), how)
 
     def dot(self, x: jax.Array, w: jax.Array, how: Product) -> jax.Array:
         """Multiplies in the dtype of `x`, and returns the wide sums."""
