@@ -66,7 +66,9 @@ def _is_whole(mesh: Any, manual_axes: Any) -> bool:
 
 def divider(top: jax.Array, bottom: jax.Array) -> jax.Array:
     """The codec's division. It is no primitive of ours, so that users' kernels can call it."""
-    return lax.platform_dependent(top, bottom, cpu=cpu.divide, default=divide_magnitudes)
+    # In a TPU kernel, JAX 0.7.2 does not fall back to the default.
+    portable = dict.fromkeys(("mosaic", "default"), divide_magnitudes)
+    return lax.platform_dependent(top, bottom, cpu=cpu.divide, **portable)
 
 
 def operation(name: str, rewrite: Callable[..., Form] = lambda *_, form, **__: form) -> Primitive:
