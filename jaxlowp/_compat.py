@@ -19,10 +19,10 @@ TPU_STORES_BROADCASTS = jax.__version_info__ < (0, 12, 0)
 # Inlines a jitted function while it is traced, which True no longer does.
 INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 
-# Pallas's Triton backend is deprecated since 0.11, and some later version will lack it.
+# Pallas's Triton backend is deprecated since 0.11, and gone in 0.12.2.
 _TRITON = "jax.experimental.pallas.triton"
 triton: Any = importlib.import_module(_TRITON) if importlib.util.find_spec(_TRITON) else None
-# Our GPU kernels have run on 0.11. On 0.7.2 they cannot even be compiled without a card.
+# Our GPU kernels are checked from 0.11 on. On 0.7.2 they cannot be compiled without a card.
 GPU_KERNELS = triton is not None and jax.__version_info__ >= (0, 11, 0)
 
 

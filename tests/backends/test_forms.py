@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import jaxlowp as lp
+from jaxlowp._compat import triton
 from jaxlowp.backends.cpu import Cpu
 from jaxlowp.backends.gpu import Gpu
 from jaxlowp.backends.tpu import Tpu
@@ -21,6 +22,8 @@ KERNELS = {
     "tpu kernels": Tpu(True, interpret=PLATFORM != "tpu"),
     "gpu kernels": Gpu(True, interpret=PLATFORM != "gpu"),
 }
+if triton is None:
+    del KERNELS["gpu kernels"]
 BACKENDS = {"cpu": Cpu(True), "xla": Xla(), "tpu": Tpu(False), "gpu": Gpu(False), **KERNELS}
 
 

@@ -24,7 +24,7 @@ def division(request, monkeypatch):
 
         monkeypatch.setattr(arithmetic, "_reciprocal", estimate)
         monkeypatch.setattr(choose, "backend_for", lambda *_: Xla())
-        monkeypatch.setattr(jax.lax, "platform_dependent", lambda *a, cpu, default: default(*a))
+        monkeypatch.setattr(jax.lax, "platform_dependent", lambda *a, default, **_: default(*a))
     jax.clear_caches()
     yield
     jax.clear_caches()
