@@ -1,6 +1,7 @@
 """Every difference between the supported versions of JAX."""
 
 import contextlib
+import dataclasses
 import importlib.util
 import warnings
 from collections.abc import Iterator
@@ -58,3 +59,15 @@ def quiet_triton() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The Pallas Triton backend", DeprecationWarning)
         yield
+
+
+def for_any_libtpu(ctx: Any) -> Any:
+    """A lowering context in which TPU kernels are written as for an export, in an older format.
+
+    Otherwise, away from a TPU, 0.12.2 writes one that its own libtpu cannot read.
+    """
+    module = ctx.module_context
+    if jax.__version_info__ < (0, 12, 2) or "tpu" not in module.platforms:
+        return ctx
+    settings = dataclasses.replace(module.lowering_parameters, for_export=True)
+    return ctx.replace(module_context=module.replace(lowering_parameters=settings))

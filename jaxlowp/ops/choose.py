@@ -16,7 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxlowp._checks import choose
-from jaxlowp._compat import GPU_KERNELS, quiet_triton
+from jaxlowp._compat import GPU_KERNELS, for_any_libtpu, quiet_triton
 from jaxlowp.backends import cpu, gpu, tpu
 from jaxlowp.backends.xla import Xla
 from jaxlowp.codec.scaling import divide_magnitudes
@@ -92,7 +92,7 @@ def operation(name: str, rewrite: Callable[..., Form] = lambda *_, form, **__: f
             return jax.tree.leaves(next(iter(forms.values()))(*leaves))
 
         with quiet_triton():
-            return mlir.lower_fun(run)(ctx, *values)
+            return mlir.lower_fun(run)(for_any_libtpu(ctx), *values)
 
     # JAX would wrap a cached rule in a function, and hide where its operands come from.
     mlir.register_lowering(primitive, lower, cacheable=False)
