@@ -18,7 +18,7 @@ from jaxlowp.backends.matrices import (
 from jaxlowp.backends.xla import Xla, hidden_one
 from jaxlowp.codec.floats import fits_float16, through_float16
 from jaxlowp.codec.inputs import Input
-from jaxlowp.codec.number import as_int
+from jaxlowp.codec.number import Number, as_int, from_float32
 from jaxlowp.formats import FloatFormat, Format
 from jaxlowp.quant.array import QuantizedArray, scaling_of
 from jaxlowp.quant.blocks import Blocks
@@ -73,6 +73,9 @@ class Gpu(Xla):
 
     def multiply(self, a: jax.Array, b: jax.Array) -> jax.Array:
         return a * b  # a GPU keeps subnormals
+
+    def read(self, codes: jax.Array, fmt: Format) -> Number:
+        return from_float32(self.widen(codes, fmt))
 
     def widen(self, codes: jax.Array, fmt: Format) -> jax.Array:
         if isinstance(fmt, FloatFormat) and fits_float16(fmt):

@@ -167,9 +167,13 @@ def decoder(
     def values(codes: jax.Array) -> jax.Array:
         return element_values(codes, scaling, axes, scheme, schedule)
 
+    def numbers(codes: jax.Array) -> Number:
+        floats = isinstance(scheme.element, FloatFormat)
+        return schedule.read(codes, scheme.element) if floats else from_float32(values(codes))
+
     if scheme.scale_format == E8M0:
         scales = lax.expand_dims(as_int(scaling.scales), axes)
-        return lambda codes: to_dtype(_shift_up(from_float32(values(codes)), scales, scheme), dtype)
+        return lambda codes: to_dtype(_shift_up(numbers(codes), scales, scheme), dtype)
     if scheme.tensor_scale == "multiply":
         stored = schedule.widen(scaling.scales, scheme.scale_format)  # type: ignore[arg-type]
         factor = schedule.spread(schedule.multiply(stored, scaling.tensor_scale), axes)

@@ -7,7 +7,7 @@ from jax import lax
 
 from jaxlowp.codec.arithmetic import nearest_product
 from jaxlowp.codec.codes import from_codes
-from jaxlowp.codec.number import from_float32
+from jaxlowp.codec.number import Number, from_float32
 from jaxlowp.codec.rounding import to_float32
 from jaxlowp.codec.scaling import divide_finite
 from jaxlowp.formats import Format
@@ -38,6 +38,10 @@ class Schedule:
     def multiply(self, a: jax.Array, b: jax.Array) -> jax.Array:
         """The product of two float32 scales, either of which may be subnormal."""
         return to_float32(nearest_product(from_float32(a), from_float32(b)))
+
+    def read(self, codes: jax.Array, fmt: Format) -> Number:
+        """`widen`, with the sign still apart."""
+        return from_codes(codes, fmt)
 
     def widen(self, codes: jax.Array, fmt: Format) -> jax.Array:
         """The float32 values of codes, with any bits above the format's width ignored."""
