@@ -70,7 +70,7 @@ def described(chip, mesh):
     """A context in which traced code knows which chip it is for."""
     facts = {
         "device_kind": devices(chip)[0].device_kind,
-        "num_cores": 1 if chip in TPUS else None,
+        "num_cores": 1 if chip in TPUS else GPUS[chip][2],
         "platform": devices(chip)[0].platform,
     }
     device = AbstractDevice(**{f.name: facts[f.name] for f in dataclasses.fields(AbstractDevice)})
