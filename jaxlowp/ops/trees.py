@@ -1,5 +1,6 @@
 """Quantization of whole pytrees."""
 
+import functools
 from typing import Any
 
 import jax
@@ -14,6 +15,8 @@ from jaxlowp.ops.quantize import dequantize, quantize
 from jaxlowp.quant.array import QuantizedArray, assemble, is_quantized
 from jaxlowp.quant.blocks import Blocks
 from jaxlowp.quant.paths import Rules, match, named_leaves
+from jaxlowp.quant.scheme import Scheme
+from jaxlowp.quant.siblings import fused_groups, widest
 
 
 def quantize_tree(
@@ -23,6 +26,7 @@ def quantize_tree(
     axis: int | None = None,
     rounding: str = "nearest_even",
     key: jax.Array | None = None,
+    share_tensor_scales: bool = False,
 ) -> Any:
     """Applies `quantize` to the float leaves of rank 2 or more that the rules select.
 
@@ -36,6 +40,8 @@ def quantize_tree(
             `kernel`, and -1 for any other.
         rounding: The elements' rounding mode.
         key: For stochastic rounding. Each leaf gets its own key from it.
+        share_tensor_scales: Whether siblings that engines fuse, such as `q_proj`, `k_proj` and
+            `v_proj`, or `w1` and `w3`, get one tensor scale. vLLM needs that of NVFP4.
 
     Examples:
         >>> params = {"embed": jnp.ones((9, 64)), "dense": {"kernel": jnp.ones((64, 8))}}
@@ -44,7 +50,9 @@ def quantize_tree(
     """
     check_mode(rounding, key)
     names, leaves, structure = named_leaves(params)
-    for i, choice in enumerate(match(rules, names, leaves, axis)):
+    choices = match(rules, names, leaves, axis)
+    shared = _shared_scales(names, leaves, choices) if share_tensor_scales else {}
+    for i, choice in enumerate(choices):
         if choice is not None:
             with blame(names[i]):
                 leaves[i] = quantize(
@@ -53,8 +61,32 @@ def quantize_tree(
                     axis=choice.axis_for(names[i]),
                     rounding=rounding,
                     key=None if key is None else jax.random.fold_in(key, i),
+                    tensor_scale=shared.get(names[i]),
                 )
     return structure.unflatten(leaves)
+
+
+def _shared_scales(names: list[str], leaves: list[Any], choices: list[Any]) -> dict[str, jax.Array]:
+    scaled = {
+        name: (leaf, choice.scheme, choice.axis_for(name))
+        for name, leaf, choice in zip(names, leaves, choices, strict=True)
+        if choice and choice.scheme.tensor_scale
+    }
+    shared: dict[str, jax.Array] = {}
+    for group in fused_groups(scaled):
+        with blame(" and ".join(group)):
+            kinds = {(x.shape[:-2], s.tensor_scale) for x, s, _ in map(scaled.__getitem__, group)}
+            if len(kinds) > 1:
+                raise ValueError("To share a tensor scale, they must be stacked and scaled alike.")
+            scales = [own_tensor_scale(*scaled[name]) for name in group]
+            shared |= dict.fromkeys(group, widest(scales, scaled[group[0]][1]))
+    return shared
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def own_tensor_scale(x: Any, scheme: Scheme, axis: int) -> Any:
+    """What `quantize` would choose. XLA drops the rest of its work."""
+    return quantize(x, scheme, axis=axis).tensor_scale
 
 
 def dequantize_tree(tree: Any, dtype: Any = None) -> Any:

@@ -64,34 +64,42 @@ def match(
     rules: Rules, names: list[str], leaves: list[Any], axis: int | None
 ) -> list[Choice | None]:
     """The first matching rule's choice for each leaf that is a float matrix, and else None."""
-    parsed = _parse(rules if isinstance(rules, Mapping) else {"": get_scheme(rules)}, axis)
+    axis = axis if axis is None else whole_number("axis", axis)
+    listed = rules if isinstance(rules, Mapping) else {"": get_scheme(rules)}
+    choices = first_matches(
+        {text: _choice(text, rule, axis) for text, rule in listed.items()}, names
+    )
+    return [
+        choice if is_float_array(leaf) and leaf.ndim >= 2 else None
+        for choice, leaf in zip(choices, leaves, strict=True)
+    ]
+
+
+def first_matches(rules: Mapping, names: list[str]) -> list[Any]:
+    """For each name, the value of the first regular expression that is found in it, or None."""
+    parsed = {}
+    for text, value in rules.items():
+        try:
+            parsed[re.compile(text)] = value
+        except (re.error, TypeError) as error:
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(f"Rule {text!r}: not a regular expression: {error}.") from None
     winners = [next((p for p in parsed if p.search(name)), None) for name in names]
+    used = set(winners)
     for pattern in parsed:
-        if pattern in winners or pattern.search(""):
+        if pattern in used or pattern.search(""):
             continue
         hidden = any(pattern.search(name) for name in names)
         problem = "matches nothing that an earlier rule left" if hidden else "matches nothing"
         warnings.warn(
             f"The rule {pattern.pattern!r} {problem}. The first paths are {names[:3]}.",
-            stacklevel=3,
+            stacklevel=4,
         )
-    return [
-        parsed[pattern] if pattern and is_float_array(leaf) and leaf.ndim >= 2 else None
-        for pattern, leaf in zip(winners, leaves, strict=True)
-    ]
+    return [pattern and parsed[pattern] for pattern in winners]
 
 
-def _parse(rules: Mapping, axis: int | None) -> dict[re.Pattern, Choice | None]:
-    parsed: dict[re.Pattern, Choice | None] = {}
-    axis = axis if axis is None else whole_number("axis", axis)
-    for text, rule in rules.items():
-        with blame(f"Rule {text!r}"):
-            try:
-                pattern = re.compile(text)
-            except re.error as error:
-                raise ValueError(f"not a regular expression: {error}.") from None
-            if isinstance(rule, tuple | list) and len(rule) == 2:
-                parsed[pattern] = Choice(get_scheme(rule[0]), whole_number("axis", rule[1]))
-            else:
-                parsed[pattern] = None if rule is None else Choice(get_scheme(rule), axis)
-    return parsed
+def _choice(text: Any, rule: Any, axis: int | None) -> Choice | None:
+    with blame(f"Rule {text!r}"):
+        if isinstance(rule, tuple | list) and len(rule) == 2:
+            return Choice(get_scheme(rule[0]), whole_number("axis", rule[1]))
+        return None if rule is None else Choice(get_scheme(rule), axis)

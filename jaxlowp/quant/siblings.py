@@ -1,0 +1,28 @@
+"""Weights that engines fuse into one product, and the tensor scale that they must then share."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+import jax
+import jax.numpy as jnp
+
+from jaxlowp.quant.architectures import FUSED
+from jaxlowp.quant.scheme import Scheme
+
+_FAMILIES = {member: family for family in FUSED for member in family}
+_NAME = re.compile(r"(.*?)([^./]+)([./](?:weight|kernel))?", re.DOTALL)
+
+
+def fused_groups(names: Iterable[str]) -> list[list[str]]:
+    """Each set of two or more siblings. Dots or slashes join the parts of a name."""
+    groups: dict[tuple, list[str]] = {}
+    for name in names:
+        if (parts := _NAME.fullmatch(name)) and parts[2] in _FAMILIES:
+            groups.setdefault((parts[1], _FAMILIES[parts[2]]), []).append(name)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def widest(scales: Sequence[jax.Array], scheme: Scheme) -> jax.Array:
+    """The tensor scale under which no sibling is clipped."""
+    stacked = jnp.stack(scales)
+    return stacked.max(0) if scheme.tensor_scale == "multiply" else stacked.min(0)
