@@ -14,6 +14,7 @@ from jaxlowp._checks import blame
 from jaxlowp._display import Table, Tabular
 from jaxlowp.codec.number import SIGN, bits_of, float_of
 from jaxlowp.ops.convert import encode
+from jaxlowp.ops.meshes import gathered
 from jaxlowp.ops.quantize import dequantize, quantize
 from jaxlowp.quant.array import QuantizedArray, scaling_of
 from jaxlowp.quant.blocks import Blocks
@@ -141,7 +142,7 @@ def total(rows: Sequence[Errors], scheme: str) -> Errors:
 
 
 def measure(name: str, x: Any, q: QuantizedArray) -> Errors:
-    unit, *by_row = (np.asarray(v, np.float64) for v in _row_sums(x, q))
+    unit, *by_row = (gathered(v).astype(np.float64) for v in _row_sums(x, q))
     signal, noise, error, flushed, clipped = by_row
     squares = float((signal * unit**2).sum()), float((noise * unit**2).sum())
     counts = int(flushed.sum()), int(clipped.sum())

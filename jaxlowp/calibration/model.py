@@ -13,6 +13,7 @@ from jaxlowp._checks import blame
 from jaxlowp._display import progress_bar
 from jaxlowp.calibration import gptq
 from jaxlowp.calibration.uses import Arrangement, Use, find_uses
+from jaxlowp.ops.meshes import gathered, spread
 from jaxlowp.ops.quantize import quantize
 from jaxlowp.quant.array import QuantizedArray, is_quantized
 from jaxlowp.quant.blocks import check_axis, spans_matrix
@@ -167,18 +168,21 @@ class _Weight:
 
     @functools.cached_property
     def columns(self) -> gptq.Columns:
-        return jax.tree.map(np.array, gptq.to_columns(self.q))
+        return jax.tree.map(lambda leaf: gathered(leaf).copy(), gptq.to_columns(self.q))
 
     def improve(self, ids: np.ndarray, moments: jax.Array) -> jax.Array:
         q = self.q
         lines = np.unravel_index(ids, np.delete(q.shape, q.axis))
-        w = np.moveaxis(np.asarray(self.w), q.axis, -1)[lines].T.astype(np.float32)
+        w = np.moveaxis(gathered(self.w), q.axis, -1)[lines].T.astype(np.float32)
         nearest = jax.tree.map(lambda leaf: leaf[:, ids], self.columns)
         better, values = gptq.improve(_target(w, moments), moments[0], nearest, q.scheme, q.dtype)
         for whole, part in zip(jax.tree.leaves(self.columns), jax.tree.leaves(better), strict=True):
-            whole[:, ids] = part
+            whole[:, ids] = gathered(part)
         return values
 
     def finish(self) -> None:
-        self.q = gptq.from_columns(self.columns, self.q)
+        def as_before(new: jax.Array, old: jax.Array) -> jax.Array:
+            return spread(gathered(new), old.sharding) if old.committed else new
+
+        self.q = jax.tree.map(as_before, gptq.from_columns(self.columns, self.q), self.q)
         del self.columns

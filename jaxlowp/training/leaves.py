@@ -9,6 +9,8 @@ import optax
 
 from jaxlowp.codec.number import SIGN, bits_of, float_of
 from jaxlowp.ops.choose import scheduled
+from jaxlowp.ops.quantize import dequantize
+from jaxlowp.quant.array import is_quantized
 from jaxlowp.quant.paths import named_leaves
 
 
@@ -85,5 +87,11 @@ def nonfinite_leaves(tree: Any) -> list[str]:
     return [
         name
         for name, leaf in zip(names, leaves, strict=True)
-        if is_inexact(leaf) and not np.isfinite(np.asarray(leaf)).all()
+        if is_inexact(leaf) and not _is_finite(leaf)
     ]
+
+
+def _is_finite(leaf: Any) -> bool:
+    """On its own devices, as an array may span processes."""
+    x = dequantize(leaf) if is_quantized(leaf) else leaf
+    return bool(jnp.isfinite(x).all() if isinstance(x, jax.Array) else np.isfinite(x).all())
