@@ -3,18 +3,23 @@
 import json
 import os
 import pathlib
-import re
+import warnings
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxlowp._checks import blame
-from jaxlowp.checkpoint.folder import CONFIG, INDEX, SINGLE
-from jaxlowp.checkpoint.layouts.compressed_tensors_writer import encode_weight, quantization_config
-from jaxlowp.checkpoint.reading import DTYPES
-from jaxlowp.checkpoint.writing import replacing_files, write_file
+from jaxlowp.checkpoint.companions import old_weights
+from jaxlowp.checkpoint.folder import INDEX, SINGLE
+from jaxlowp.checkpoint.layouts.compressed_tensors_writer import encode_weight
+from jaxlowp.checkpoint.layouts.targets import quantization_config
+from jaxlowp.checkpoint.reading import DTYPES, NEWER_DTYPES
+from jaxlowp.checkpoint.swap import CONFIG, replacing_files
+from jaxlowp.checkpoint.writing import on_host, write_file
 from jaxlowp.quant.array import is_quantized
+from jaxlowp.quant.siblings import fused_groups
 
 SHARD_BYTES = 500_000_000
 
@@ -26,6 +31,9 @@ def save_pretrained(folder: str | os.PathLike, weights: Mapping[str, Any], confi
     NaN and infinity too, with one exception: the layout divides by NVFP4's tensor scale, so one
     that multiplies is inverted, which can move a float32 value by its last bits. To avoid that,
     quantize with `get_scheme("nvfp4", tensor_scale="divide")`.
+
+    It warns where transformers is known to fail, and where weights that engines fuse have
+    different tensor scales: see `quantize_tree`'s `share_tensor_scales`.
 
     Args:
         folder: Where to write.
@@ -40,13 +48,25 @@ def save_pretrained(folder: str | os.PathLike, weights: Mapping[str, Any], confi
         if not isinstance(value, Mapping):
             raise TypeError(f"{name} must be a dict, not {type(value).__name__}.")
     widths = {w.shape[-1] for w in weights.values() if is_quantized(w)}
-    with replacing_files(pathlib.Path(folder), is_weight_file) as new:
+    with replacing_files(pathlib.Path(folder), old_weights) as new:
         write_model(new, weights.items(), config, widths)
+        _warn_of_unshared_scales(weights)
 
 
-def is_weight_file(name: str) -> bool:
-    pattern = r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|hf_quant_config\.json"
-    return bool(re.fullmatch(pattern, name))
+def _warn_of_unshared_scales(weights: Mapping[str, Any]) -> None:
+    scaled = {n: w for n, w in weights.items() if is_quantized(w) and w.scheme.tensor_scale}
+    unshared = [
+        group
+        for group in fused_groups(scaled)
+        if len({np.asarray(scaled[name].tensor_scale).tobytes() for name in group}) > 1
+    ]
+    if unshared:
+        warnings.warn(
+            f"{' and '.join(unshared[0])} have different tensor scales. Engines such as vLLM fuse "
+            f"them under one, and give wrong results ({len(unshared)} such sets in all). "
+            "Use quantize_tree(..., share_tensor_scales=True).",
+            stacklevel=3,
+        )
 
 
 def write_model(
@@ -58,45 +78,44 @@ def write_model(
     shards: list[list[str]] = []
     pending: dict[str, np.ndarray] = {}
     groups: dict[str, list[str]] = {}
-    plain, seen, total = ["lm_head"], set[str](), 0  # a tied head has no tensor
+    plain, seen, total, flushed = dict[str, int](), set[str](), 0, 0
 
     def flush() -> None:
-        write_file(folder / str(len(shards)), pending, {"format": "pt"})
+        write_file(folder / f"{len(shards)}.shard", pending, {"format": "pt"})
         shards.append(list(pending))
         pending.clear()
 
     for name, weight in weights:
         with blame(name):
             if is_quantized(weight):
-                group, tensors = encode_weight(name, weight, widths)
+                group, tensors = encode_weight(name, jax.tree.map(on_host, weight), widths)
                 groups.setdefault(json.dumps(group), []).append(name.removesuffix(".weight"))
             else:
-                tensors = {name: np.asarray(weight)}
-                if tensors[name].dtype not in DTYPES.values():
-                    raise TypeError(
-                        f"safetensors cannot hold {tensors[name].dtype}; is it an array?"
-                    )
-                if name.endswith(".weight") and tensors[name].ndim == 2:
-                    plain.append(name.removesuffix(".weight"))
-            if twice := seen & set(tensors):
+                tensors = {name: (x := on_host(weight))}
+                if x.dtype not in (*DTYPES.values(), *NEWER_DTYPES.values()):
+                    raise TypeError(f"safetensors cannot write {x.dtype}; is it an array?")
+                if name.endswith(".weight"):
+                    plain[name.removesuffix(".weight")] = x.ndim
+            if twice := seen.intersection(tensors):
                 raise ValueError(f"Two weights need the tensor name {min(twice)}.")
-        seen |= set(tensors)
+        seen.update(tensors)
         size = sum(x.nbytes for x in tensors.values())
-        if pending and size + sum(x.nbytes for x in pending.values()) > SHARD_BYTES:
+        if pending and total - flushed + size > SHARD_BYTES:
             flush()
+            flushed = total
         pending |= tensors
         total += size
     flush()
 
     files = [f"model-{i + 1:05}-of-{len(shards):05}.safetensors" for i in range(len(shards))]
     for i, file in enumerate(files):
-        (folder / str(i)).rename(folder / (file if len(files) > 1 else SINGLE))
+        (folder / f"{i}.shard").rename(folder / (file if len(files) > 1 else SINGLE))
     if len(files) > 1:
         places = {name: file for file, names in zip(files, shards, strict=True) for name in names}
         _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": places})
     config = {key: value for key, value in config.items() if key != "quantization_config"}
     if groups:
-        config["quantization_config"] = quantization_config(groups, plain)
+        config["quantization_config"] = quantization_config(groups, plain, config)
     _write_json(folder / CONFIG, config)
 
 

@@ -1,80 +1,117 @@
-"""Finds a Hugging Face checkpoint's files, and opens them as one set of tensors."""
+"""Opens the files of a Hugging Face checkpoint as one set of tensors, all from one save."""
 
-import os
+import contextlib
 import pathlib
 import re
-from typing import Any
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
-from jaxlowp._checks import blame, extra
+from jaxlowp._checks import blame
 from jaxlowp.checkpoint.reading import Stored, expect, open_file, read_json
+from jaxlowp.checkpoint.swap import CONFIG, is_swapping, settle
 
-INDEX, SINGLE, CONFIG = "model.safetensors.index.json", "model.safetensors", "config.json"
-# The tokenizer, templates, licence and the like.
-COMPANIONS = "*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "LICENSE*", "NOTICE*"
+INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
+# Where quantizers describe their work: transformers, ModelOpt, GPTQ, AWQ and Mistral.
+SETTINGS = (
+    CONFIG,
+    "hf_quant_config.json",
+    "quantize_config.json",
+    "quant_config.json",
+    "params.json",
+)
+_ATTEMPTS = 100
+_HELD = 64  # shards that stay open. Any more could use up the process's file descriptors
 
 
-def locate(source: str | os.PathLike) -> pathlib.Path:
-    """A local file or folder. A string `owner/name` that is neither is downloaded."""
-    path = pathlib.Path(source)
-    if path.exists():
-        return path
-    is_repo = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source, re.ASCII)
-    if not is_repo or path.suffix == ".safetensors":
-        raise FileNotFoundError(f"{source} is not a file, a folder or a repo id (owner/name).")
-    hub, patterns = extra("huggingface_hub", "hub"), [*COMPANIONS, "model*.safetensors"]
-    try:
-        folder = hub.snapshot_download(source, allow_patterns=patterns, ignore_patterns="*/*")
-    except Exception as error:  # its errors share no base class
-        cause = " ".join(str(error).split())
-        raise OSError(
-            f"{source} is not a local path, and downloading it failed: {cause}"
-        ) from error
-    return pathlib.Path(folder)
+class Folder(NamedTuple):
+    tensors: dict[str, Stored]
+    metadata: dict[str, str]  # if there is only one file
+    settings: dict[str, dict[str, Any]]  # by the file's name
 
 
 def folder_of(path: pathlib.Path) -> pathlib.Path:
     return path if path.is_dir() else path.parent
 
 
-def read_config(path: pathlib.Path, name: str = CONFIG) -> dict[str, Any]:
-    file = folder_of(path) / name
-    return read_json(file) if file.exists() else {}
+def open_folder(path: pathlib.Path, own_key: str) -> Folder:
+    """Of a folder, or of a file in it. One with `own_key` in its metadata describes itself."""
+    folder = folder_of(path)
+    for _ in range(_ATTEMPTS):
+        settle(folder)
+        before = _versions(folder)
+        try:
+            tensors, metadata = _open_tensors(path)
+            names = [CONFIG] if own_key in metadata else SETTINGS
+            settings = {n: read_json(folder / n) for n in names if (folder / n).exists()}
+            if own_key in metadata:
+                return Folder(tensors, metadata, settings)
+        except (OSError, ValueError):
+            if not is_swapping(folder) and _versions(folder) == before:
+                raise
+        else:
+            if not is_swapping(folder) and _versions(folder) == before:
+                return Folder(tensors, metadata, settings)
+    raise OSError(f"{folder} was replaced each of the {_ATTEMPTS} times that it was opened.")
 
 
-def open_tensors(path: pathlib.Path) -> tuple[dict[str, Stored], dict[str, str]]:
-    """All tensors, with the metadata if there is only one file."""
+def _versions(folder: pathlib.Path) -> dict[str, tuple[int, int]]:
+    versions = {}
+    for name in (*SETTINGS, INDEX, SINGLE):
+        with contextlib.suppress(FileNotFoundError):
+            status = (folder / name).lstat()
+            versions[name] = status.st_ino, status.st_ctime_ns
+    return versions
+
+
+def entry_file(names: Collection[str], place: Any) -> str:
+    """Of a folder's files, the one that holds the model or lists its shards."""
+    indexes = [name for name in names if name.endswith(".safetensors.index.json")]
+    files = [name for name in names if name.endswith(".safetensors")]
+    if usual := [name for name in (SINGLE, INDEX) if name in names]:
+        return usual[0]
+    if len(indexes) == 1:
+        return indexes[0]
+    if len(files) != 1 or re.search(r"-of-(?!0*1\.)\d+", files[0]):
+        found = f"{len(files)} other safetensors files" if files else "no safetensors file"
+        raise FileNotFoundError(f"{place} has no {SINGLE} or {INDEX}, and {found}.")
+    return files[0]
+
+
+def _open_tensors(path: pathlib.Path) -> tuple[dict[str, Stored], dict[str, str]]:
     if not path.is_dir():
         return open_file(path)
-    if (path / SINGLE).exists():
-        return open_file(path / SINGLE)
-    if (path / INDEX).exists():
-        return _open_shards(path / INDEX), {}
-    files = sorted(path.glob("*.safetensors"))
-    if len(files) != 1 or re.search(r"-of-(?!0*1\.)\d+", files[0].name):
-        found = f"{len(files)} other safetensors files" if files else "no safetensors file"
-        raise FileNotFoundError(f"{path} has no {SINGLE} or {INDEX}, and {found}.")
-    return open_file(files[0])
+    entry = path / entry_file([file.name for file in path.iterdir()], path)
+    return (_open_shards(entry), {}) if entry.suffix == ".json" else open_file(entry)
+
+
+def shards_of(index: pathlib.Path) -> dict[str, set[str]]:
+    """The names of the tensors in each shard."""
+    listed: dict[str, set[str]] = {}
+    with blame(index):
+        for name, shard in expect(read_json(index).get("weight_map"), dict, "weight_map").items():
+            listed.setdefault(expect(shard, str, f"The shard of {name}"), set()).add(name)
+        for shard in listed:
+            check_inside(shard, "The shard name")
+    return listed
+
+
+def check_inside(name: str, what: str) -> None:
+    """By name alone, since the Hub's cache is made of links."""
+    where = pathlib.PureWindowsPath(name)
+    if where.anchor or ".." in where.parts:
+        raise ValueError(f"{what} {name!r} leaves the folder.")
 
 
 def _open_shards(index: pathlib.Path) -> dict[str, Stored]:
     tensors: dict[str, Stored] = {}
-    with blame(index):
-        listed: dict[str, set[str]] = {}
-        for name, shard in expect(read_json(index).get("weight_map"), dict, "weight_map").items():
-            listed.setdefault(expect(shard, str, f"The shard of {name}"), set()).add(name)
-        for shard in listed:
-            # By name alone, since the hub's cache is made of links.
-            where = pathlib.PureWindowsPath(shard)
-            if where.anchor or ".." in where.parts:
-                raise ValueError(f"The shard name {shard!r} leaves the folder.")
-            if not (index.parent / shard).is_file():
-                raise ValueError(f"The shard {shard} is missing.")
-    for shard, names in listed.items():
-        part, _ = open_file(index.parent / shard)
-        with blame(index.parent / shard):
-            if absent := names - set(part):
+    for count, (shard, names) in enumerate(shards_of(index).items()):
+        if not (file := index.parent / shard).is_file():
+            raise ValueError(f"{index}: The shard {shard} is missing.")
+        part, _ = open_file(file, hold=count < _HELD)
+        with blame(file):
+            if absent := names - part.keys():
                 raise ValueError(f"The index lists {min(absent)} here, but it is missing.")
-            if twice := set(part) & set(tensors):
+            if twice := [name for name in part if name in tensors]:
                 raise ValueError(f"{min(twice)} is also in another shard.")
         tensors |= part
     return tensors

@@ -4,12 +4,13 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 
 from jaxlowp._checks import whole_number
+from jaxlowp.checkpoint.placing import is_key
 from jaxlowp.checkpoint.reading import DTYPES, Stored, expect
+from jaxlowp.checkpoint.writing import on_host
 from jaxlowp.codec.inputs import is_float
 from jaxlowp.formats import FORMATS, FloatFormat
 from jaxlowp.quant.array import QuantizedArray, abstract, validate
@@ -27,25 +28,21 @@ _AS_BYTES = {
 _BY_NAME = {dtype.name: dtype for dtype in DTYPES.values()} | _AS_BYTES
 
 
-def is_key(x: Any) -> bool:
-    return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
-
-
 def describe(leaf: Any) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The leaf's description, and its tensors by the part that each plays."""
     if isinstance(leaf, QuantizedArray):
         outer = validate(leaf).tensor_scale
         if outer is not None and outer.shape != leaf.shape[:-2]:
             raise ValueError("Cannot save a tensor scale for each row; quantize whole matrices.")
-        parts = {part: np.asarray(x) for part in PARTS if (x := getattr(leaf, part)) is not None}
+        parts = {part: on_host(x) for part in PARTS if (x := getattr(leaf, part)) is not None}
         scheme = scheme_to_json(leaf.scheme)
         entry = {"scheme": scheme, "shape": leaf.shape, "axis": leaf.axis, "dtype": leaf.dtype.name}
         return {"kind": "quantized", **entry}, parts
     if is_key(leaf):
         entry = {"kind": "key", "impl": str(jax.random.key_impl(leaf))}
-        return entry, {"array": np.asarray(jax.random.key_data(leaf))}
+        return entry, {"array": on_host(jax.random.key_data(leaf))}
     if isinstance(leaf, jax.Array | np.ndarray | np.generic) and leaf.dtype.name in _BY_NAME:
-        x = np.asarray(leaf, _BY_NAME[leaf.dtype.name], order="C")
+        x = np.asarray(on_host(leaf), _BY_NAME[leaf.dtype.name], order="C")
         data = x[..., None].view(np.uint8) if x.dtype.name in _AS_BYTES else x
         return {"kind": "array", "dtype": x.dtype.name}, {"array": data}
     if isinstance(leaf, _PLAIN):

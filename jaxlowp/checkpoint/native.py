@@ -11,7 +11,8 @@ import numpy as np
 
 from jaxlowp._checks import blame, whole_number
 from jaxlowp.checkpoint.leaves import describe, restore
-from jaxlowp.checkpoint.reading import Stored, expect, open_file, parse_json, to_device
+from jaxlowp.checkpoint.placing import current_sharding, to_device
+from jaxlowp.checkpoint.reading import Stored, expect, open_file, parse_json
 from jaxlowp.checkpoint.writing import replacing_file, write_file
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.quant.paths import is_box, key_name, leaves_with_paths
@@ -26,7 +27,8 @@ def save(path: str | os.PathLike, tree: Any) -> None:
     """Writes a pytree to one safetensors file, bit for bit, with quantized arrays still packed.
 
     Leaves are arrays, quantized arrays, random keys, numbers and strings. Of a function only its
-    place is kept. An existing file is replaced in one step, or not at all.
+    place is kept. An existing file is replaced in one step, or not at all, and a read-only one
+    is refused. So is an array that is sharded across processes: use orbax for those.
 
     Examples:
         >>> lp.save("weights.safetensors", {"w": lp.quantize(jnp.ones((2, 32)), "mxfp4")})
@@ -186,7 +188,7 @@ def _place(leaf: Any, template: Any) -> Any:
             return to_device(x)
         mesh = getattr(sharding, "mesh", None)  # after eval_shape it names axes, not devices
         if isinstance(mesh, jax.sharding.AbstractMesh):
-            return jax.device_put(x, sharding.spec) if any(sharding.spec) else to_device(x)
-        return jax.device_put(x, sharding)
+            return to_device(x, current_sharding(sharding.spec) if any(sharding.spec) else None)
+        return to_device(x, sharding)
 
     return template if leaf is None else jax.tree.map(put, leaf, template)

@@ -3,90 +3,127 @@
 import os
 import pathlib
 import re
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-import numpy as np
+import jax
+from jax.sharding import NamedSharding, Sharding
 
 from jaxlowp._checks import blame
 from jaxlowp.checkpoint import native
-from jaxlowp.checkpoint.folder import locate, open_tensors, read_config
-from jaxlowp.checkpoint.layouts import compressed_tensors, deepseek, gpt_oss, modelopt
-from jaxlowp.checkpoint.layouts.common import FLOAT_SCALES, Tensors, setting
-from jaxlowp.checkpoint.reading import DTYPES, Stored, expect, to_device
-
-_LAYOUTS: dict[str, Any] = {
-    "compressed-tensors": compressed_tensors,
-    "modelopt": modelopt,
-    "mxfp4": gpt_oss,
-    "fp8": deepseek,
-}
-_QUANTIZED_PART = re.compile(
-    r"(^|\.)(weight_(packed|scale|scale_2|scale_inv|global_scale|zero_point|g_idx)"
-    r"|\w+_proj_(blocks|scales)|weight\.(blocks|scales|absmax)|pre_quant_scale|qweight)$"
-)
+from jaxlowp.checkpoint.folder import open_folder
+from jaxlowp.checkpoint.hub import locate
+from jaxlowp.checkpoint.layouts.dispatch import read_layout
+from jaxlowp.checkpoint.placing import current_sharding, to_device
+from jaxlowp.checkpoint.reading import Stored
+from jaxlowp.checkpoint.swap import CONFIG
+from jaxlowp.ops.quantize import quantize
+from jaxlowp.ops.trees import partition_specs
+from jaxlowp.quant.array import abstract, is_quantized
+from jaxlowp.quant.paths import Choice, Rules, first_matches, match
 
 
-def load_pretrained(folder_or_repo_id: str | os.PathLike) -> dict[str, Any]:
+class Model(NamedTuple):
+    path: pathlib.Path
+    weights: dict[str, Stored]
+    config: dict[str, Any]
+
+
+def load_pretrained(
+    folder_or_repo_id: str | os.PathLike,
+    *,
+    revision: str | None = None,
+    subfolder: str | os.PathLike | None = None,
+    shardings: Any = None,
+    rules: Rules | None = None,
+) -> dict[str, Any]:
     """Reads a Hugging Face checkpoint as `{name: array or QuantizedArray}`, with weights packed.
 
-    It takes a folder, a safetensors file, or a repo id (with the `hub` extra). The layouts are
-    plain floats, compressed-tensors, ModelOpt NVFP4, gpt-oss MXFP4 and DeepSeek FP8; any other is
-    refused. Names are the unquantized model's, so scales of activations are left out.
+    The layouts are plain floats, compressed-tensors, FP8, ModelOpt, gpt-oss, GPTQ, AWQ and
+    bitsandbytes NF4; any other is refused. Names are the unquantized model's, so scales of
+    activations are left out. NaN and infinity are read as stored, and `rules` treat them as
+    `quantize` does. Besides the result, it holds one tensor at a time.
+
+    Args:
+        folder_or_repo_id: A folder, a safetensors file, or a repo id (with the `hub` extra).
+        revision: A repo's branch, tag or commit.
+        subfolder: Where in the folder or repo the model is.
+        shardings: One sharding for all tensors, or a dict to shardings from names or from regular
+            expressions, as in `rules`. A `PartitionSpec` is for the mesh of `jax.set_mesh`. A
+            tensor with fewer axes than its spec is replicated.
+        rules: As in `quantize_tree`. Each float matrix that they select is quantized on arrival.
 
     Examples:
-        >>> weights = {"proj.weight": lp.quantize(jnp.ones((8, 32)), "mxfp4")}
-        >>> lp.save_pretrained("model", weights, {})
-        >>> lp.load_pretrained("model")
+        >>> lp.save_pretrained("model", {"proj.weight": jnp.ones((8, 32))}, {})
+        >>> lp.load_pretrained("model", rules={"proj": "mxfp4"})
         {'proj.weight': QuantizedArray(float32[8, 32], mxfp4, axis=-1, 4.25 bits a value)}
     """
-    weights = open_weights(locate(folder_or_repo_id))
-    return {name: to_device(stored.read()) for name, stored in weights.items()}
+    weights = open_model(locate(folder_or_repo_id, revision, subfolder)).weights
+    names, specs = list(weights), [stored.spec for stored in weights.values()]
+    choices = [None] * len(names) if rules is None else match(rules, names, specs, None)
+    steps = {}
+    for name, choice, given in zip(names, choices, _for_each(shardings, names), strict=True):
+        with blame(name):  # all is checked before anything is read
+            steps[name] = _loader(name, weights[name], choice, given)
+    loaded = {}
+    for name, step in steps.items():
+        with blame(name):
+            loaded[name] = jax.block_until_ready(step())  # or reads would run ahead, and pile up
+    return loaded
 
 
-def open_weights(path: pathlib.Path) -> dict[str, Stored]:
-    """The weights of any checkpoint that we read, ours too, without their data."""
-    tensors, metadata = open_tensors(path)
-    if native.METADATA_KEY in metadata:
-        with blame(path):
-            _, leaves = native.contents(tensors, metadata)
-        weights = {"/".join(keys): s for keys, s in leaves.items() if s.spec is not None}
-        if len(weights) < sum(s.spec is not None for s in leaves.values()):
-            raise ValueError(f"{path}: Two leaves have one name; read the file with load.")
-        return weights
-    config, older = read_config(path), read_config(path, "hf_quant_config.json")
-    rest, weights = Tensors(tensors), {}
+def _for_each(shardings: Any, names: list[str]) -> list[Any]:
+    if not isinstance(shardings, Mapping):
+        return [shardings] * len(names)
+    known = set(names)
+    patterns = {key: value for key, value in shardings.items() if key not in known}
+    found = first_matches(patterns, names)
+    return [shardings.get(name, other) for name, other in zip(names, found, strict=True)]
+
+
+def _loader(name: str, stored: Stored, choice: Choice | None, given: Any) -> Any:
+    spec, sharding = stored.spec, _sharding(given, stored.spec.shape)
+    if choice:
+        spec = abstract(spec.shape, choice.scheme, choice.axis_for(name), spec.dtype)
+    split = is_quantized(spec) and isinstance(sharding, NamedSharding)
+    places = partition_specs(spec, sharding) if split else None
+
+    def load() -> Any:
+        if choice:
+            x = quantize(to_device(stored.read(), sharding), choice.scheme, axis=spec.axis)
+            return jax.device_put(x, places) if split else x
+        x = stored.read()
+        return jax.tree.map(to_device, x, places) if split else to_device(x, sharding)
+
+    return load
+
+
+def _sharding(given: Any, shape: tuple[int, ...]) -> Sharding | None:
+    if isinstance(given, jax.P):
+        given = current_sharding(given)
+    if given is None:
+        return None
+    if not isinstance(given, Sharding):
+        raise TypeError(f"shardings takes shardings and partition specs, not {given!r:.80}.")
+    if isinstance(given, NamedSharding) and len(given.spec) > len(shape):
+        return given.update(spec=jax.P())
+    given.shard_shape(shape)  # which refuses a shape that does not divide
+    return given
+
+
+def open_model(path: pathlib.Path) -> Model:
+    """Any checkpoint that we read, ours too, without its data."""
+    tensors, metadata, settings = open_folder(path, native.METADATA_KEY)
     with blame(path):
-        try:
-            if (settings := _settings(config, older)) is not None:
-                method = setting({"quant_method": None} | settings, "quant_method", list(_LAYOUTS))
-                weights = _LAYOUTS[method].read(rest, settings, _model_dtype(config))
-                rest.drop_activation_scales()
-        except TypeError as error:
-            raise ValueError(f"Invalid quantization_config: {error}") from None
-        for name, stored in rest.items():
-            raw = settings and name.endswith(".weight") and stored.spec.dtype.itemsize == 1
-            if raw or name in weights or _QUANTIZED_PART.search(name):
-                raise ValueError(
-                    f"{name} belongs to a quantized weight, but its other tensors are missing, "
-                    "or config.json does not describe it in a supported quantization_config."
-                )
-    return dict(sorted((rest | weights).items(), key=lambda item: _natural_order(item[0])))
-
-
-def _settings(config: dict[str, Any], older: dict[str, Any]) -> dict[str, Any] | None:
-    text = expect(config.get("text_config") or {}, dict, "text_config")
-    found = [config.get("quantization_config"), text.get("quantization_config")]
-    found += [config.get("compression_config"), config.get("quantization")]
-    if older:
-        found += [
-            {"quant_method": "modelopt"} | expect(older.get("quantization"), dict, "quantization")
-        ]
-    return next((expect(s, dict, "quantization_config") for s in found if s), None)
-
-
-def _model_dtype(config: dict[str, Any]) -> np.dtype:
-    name = config.get("dtype") or config.get("torch_dtype")
-    return next((DTYPES[c] for c in FLOAT_SCALES if DTYPES[c].name == name), DTYPES["F32"])
+        if native.METADATA_KEY not in metadata:
+            weights = read_layout(tensors, settings)
+            weights = dict(sorted(weights.items(), key=lambda item: _natural_order(item[0])))
+        else:
+            _, leaves = native.contents(tensors, metadata)
+            weights = {"/".join(keys): s for keys, s in leaves.items() if s.spec is not None}
+            if len(weights) < sum(s.spec is not None for s in leaves.values()):
+                raise ValueError("Two leaves have one name; read the file with load.")
+    return Model(path, weights, settings.get(CONFIG, {}))
 
 
 def _natural_order(name: str) -> str:

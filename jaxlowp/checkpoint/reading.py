@@ -1,19 +1,21 @@
 """Reads safetensors files and JSON, trusting neither."""
 
+import contextlib
 import dataclasses
 import json
 import math
+import os
 import pathlib
-from collections.abc import Callable
-from typing import Any
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO
 
 import jax
-import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 
 from jaxlowp._checks import blame
-from jaxlowp.codec.inputs import can_compute_in
 
 MAX_JSON_BYTES = 100_000_000  # the safetensors library's limit for a header
 _MAX_JSON_DEPTH = 256
@@ -33,6 +35,12 @@ DTYPES = {
         "F8_E8M0": "float8_e8m0fnu",
     }.items()
 }
+# Only newer versions of the library know these, so our own format holds them as bytes.
+NEWER_DTYPES = {
+    "C64": np.dtype(np.complex64),
+    "F8_E4M3FNUZ": np.dtype(ml_dtypes.float8_e4m3fnuz),
+    "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,19 +53,6 @@ class Stored:
     @property
     def nbytes(self) -> int:
         return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(self.spec))
-
-
-def to_device(x: Any) -> Any:
-    """Makes JAX arrays of NumPy's, except for those that JAX would narrow or cannot hold."""
-
-    def convert(leaf: Any) -> Any:
-        if not isinstance(leaf, np.ndarray) or not can_compute_in(leaf.dtype):
-            return leaf
-        return (
-            jnp.asarray(leaf) if jax.dtypes.canonicalize_dtype(leaf.dtype) == leaf.dtype else leaf
-        )
-
-    return jax.tree.map(convert, x)
 
 
 def expect(value: Any, kind: Any, what: str) -> Any:
@@ -100,20 +95,42 @@ def read_json(path: pathlib.Path) -> dict[str, Any]:
         return parse_json(text)
 
 
-def open_file(path: pathlib.Path) -> tuple[dict[str, Stored], dict[str, str]]:
+class _File:
+    """One version of a file. While it is held open, a new file under its name does not matter."""
+
+    def __init__(self, path: pathlib.Path, hold: bool) -> None:
+        self.path, self.held = path, path.open("rb") if hold else None
+        self.version = _version(os.fstat(self.held.fileno()) if self.held else path.stat())
+        if self.held:
+            weakref.finalize(self, self.held.close)
+
+    @contextlib.contextmanager
+    def at(self, offset: int) -> Iterator[BinaryIO]:
+        with contextlib.nullcontext(self.held) if self.held else self.path.open("rb") as file:
+            file.seek(offset)
+            yield file
+            if _version(os.fstat(file.fileno())) != self.version:
+                raise ValueError("The file was changed while it was being read.")
+
+
+def _version(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_size, status.st_ino, status.st_mtime_ns
+
+
+def open_file(path: pathlib.Path, hold: bool = True) -> tuple[dict[str, Stored], dict[str, str]]:
     """A safetensors file's tensors and metadata, from its header alone."""
     import safetensors
 
-    with blame(path), path.open("rb") as file:
-        start, size = file.read(64), path.stat().st_size
-        _refuse_lfs_pointer(start)
+    source = _File(path, hold)
+    with blame(path), source.at(0) as file:
+        _refuse_lfs_pointer(start := file.read(64))
         length = int.from_bytes(start[:8], "little")
         if length > MAX_JSON_BYTES:
             raise ValueError(
                 f"The header claims {length:,} bytes, over the limit of {MAX_JSON_BYTES:,}. "
                 "This is probably not a safetensors file."
             )
-        if size < 8 + length:
+        if source.version[0] < 8 + length:
             raise ValueError("The file is truncated inside its header.")
         file.seek(8)
         header = parse_json(file.read(length))
@@ -126,19 +143,28 @@ def open_file(path: pathlib.Path) -> tuple[dict[str, Stored], dict[str, str]]:
                 raise ValueError("The file is truncated, or longer than its header says.") from None
             raise ValueError(f"Invalid safetensors header: {error}.") from None
         metadata = header.pop("__metadata__", None) or {}
-        return {name: _tensor(path, 8 + length, name, e) for name, e in header.items()}, metadata
+        return {name: _tensor(source, 8 + length, name, e) for name, e in header.items()}, metadata
 
 
-def _tensor(path: pathlib.Path, base: int, name: str, entry: Any) -> Stored:
-    if expect(expect(entry, dict, name)["dtype"], str, "dtype") not in DTYPES:
-        raise ValueError(f"{name} has the unsupported dtype {entry['dtype']}.")
-    dtype, shape, (start, end) = DTYPES[entry["dtype"]], entry["shape"], entry["data_offsets"]
+def _tensor(source: _File, base: int, name: str, entry: Any) -> Stored:
+    code = expect(expect(entry, dict, name)["dtype"], str, "dtype")
+    shape, (start, end) = entry["shape"], entry["data_offsets"]
 
-    def read() -> np.ndarray:
-        data = np.fromfile(path, np.uint8, end - start, offset=base + start)
-        with blame(path), blame(name):
-            if len(data) != end - start:
-                raise ValueError("The file was truncated while it was open.")
-            return data.view(dtype).reshape(shape)
+    def data() -> np.ndarray:
+        with blame(source.path), blame(name), source.at(base + start) as file:
+            return np.fromfile(file, np.uint8, end - start)
 
-    return Stored(jax.ShapeDtypeStruct(shape, dtype), read)
+    def nibbles() -> np.ndarray:
+        pairs = data()[:, None] >> np.array([0, 4], np.uint8) & 15
+        return pairs.view(ml_dtypes.float4_e2m1fn).reshape(shape)
+
+    def raw() -> np.ndarray:
+        message = f"{name} is {code}, which has no agreed order of bits. These are its raw bytes."
+        warnings.warn(message, stacklevel=2)
+        return data()
+
+    if code == "F4":
+        return Stored(jax.ShapeDtypeStruct(shape, ml_dtypes.float4_e2m1fn), nibbles)
+    if (dtype := DTYPES.get(code, NEWER_DTYPES.get(code))) is None:
+        return Stored(jax.ShapeDtypeStruct((end - start,), np.uint8), raw)
+    return Stored(jax.ShapeDtypeStruct(shape, dtype), lambda: data().view(dtype).reshape(shape))

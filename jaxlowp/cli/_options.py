@@ -5,9 +5,14 @@ import json
 import math
 from typing import Any
 
+from jaxlowp.checkpoint.hub import locate
+from jaxlowp.checkpoint.pretrained import Model, open_model
+
 
 def add_model(parser: argparse.ArgumentParser, skips: bool) -> None:
     parser.add_argument("model", help="a safetensors file, a folder, or a Hugging Face repo id")
+    parser.add_argument("--revision", help="the repo's branch, tag or commit")
+    parser.add_argument("--subfolder", help="where in the folder or repo the model is")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     if skips:
         parser.add_argument(
@@ -18,6 +23,10 @@ def add_model(parser: argparse.ArgumentParser, skips: bool) -> None:
             metavar="REGEX",
             help="leave out these tensors, as well as embeddings, norms, routers and the head",
         )
+
+
+def open_argument(args: argparse.Namespace, with_companions: bool = False) -> Model:
+    return open_model(locate(args.model, args.revision, args.subfolder, with_companions))
 
 
 def print_json(data: Any) -> None:

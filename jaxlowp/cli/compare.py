@@ -6,10 +6,8 @@ from typing import Any
 
 from jaxlowp._display import progress_bar
 from jaxlowp.analysis import report
-from jaxlowp.checkpoint.convert import select
-from jaxlowp.checkpoint.folder import locate
-from jaxlowp.checkpoint.pretrained import open_weights
-from jaxlowp.cli._options import add_model, print_json
+from jaxlowp.checkpoint.plan import reasons_to_keep
+from jaxlowp.cli._options import add_model, open_argument, print_json
 from jaxlowp.quant.paths import default_axis
 
 
@@ -26,8 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     schemes = report.as_schemes([name for word in args.schemes for name in word.split(",") if name])
-    weights = open_weights(locate(args.model))
-    names = select(weights, args.skip)
+    weights = open_argument(args).weights
+    kept = reasons_to_keep(weights, args.skip)
+    names = [name for name in weights if name not in kept]
     with progress_bar("Comparing", len(names)) as advance:
 
         def leaves() -> Iterator[tuple[str, Any, int]]:

@@ -4,9 +4,7 @@ import argparse
 import math
 
 from jaxlowp._display import Table, byte_size
-from jaxlowp.checkpoint.folder import locate
-from jaxlowp.checkpoint.pretrained import open_weights
-from jaxlowp.cli._options import add_model, print_json
+from jaxlowp.cli._options import add_model, open_argument, print_json
 from jaxlowp.quant.array import is_quantized
 
 
@@ -26,7 +24,7 @@ def run(args: argparse.Namespace) -> None:
             "scheme": stored.spec.scheme.name if is_quantized(stored.spec) else None,
             **sizes(math.prod(stored.spec.shape), stored.nbytes),
         }
-        for name, stored in open_weights(locate(args.model)).items()
+        for name, stored in open_argument(args).weights.items()
     ]
     total = sizes(*(sum(t[key] for t in tensors) for key in ("values", "bytes")))
     if args.json:

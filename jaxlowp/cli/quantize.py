@@ -5,12 +5,12 @@ import pathlib
 import re
 from typing import Any
 
+from jaxlowp._checks import blame
 from jaxlowp._display import Table, byte_size, progress_bar
 from jaxlowp.analysis import report
 from jaxlowp.checkpoint import convert
-from jaxlowp.checkpoint.folder import locate
-from jaxlowp.checkpoint.pretrained import open_weights
-from jaxlowp.cli._options import add_model, print_json
+from jaxlowp.checkpoint.plan import plan
+from jaxlowp.cli._options import add_model, open_argument, print_json
 from jaxlowp.quant.scheme import get_scheme
 
 
@@ -26,10 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    scheme, source = get_scheme(args.scheme), locate(args.model)
-    convert.check_output(source, args.output, args.force)
-    weights = open_weights(source)
-    schemes = convert.plan(weights, scheme, args.skip)
+    scheme, model = get_scheme(args.scheme), open_argument(args, with_companions=True)
+    convert.check_output(model.path, args.output, args.force)
+    weights = model.weights
+    with blame(model.path):
+        schemes, kept = plan(weights, scheme, args.skip, model.config)
     before = sum(stored.nbytes for stored in weights.values())
     errors = []
     with progress_bar("Quantizing", before) as advance:
@@ -39,34 +40,35 @@ def run(args: argparse.Namespace) -> None:
                 errors.append(report.measure(name, x, result))
             advance(x.nbytes)
 
-        convert.convert(source, args.output, weights, schemes, observe)
+        convert.convert(model, args.output, schemes, args.force, observe)
 
-    kept = [name for name in weights if name not in schemes]
     total = report.total(errors, scheme.name).summary()
     after = total["bytes"] + sum(weights[name].nbytes for name in kept)
     if args.json:
         sizes = {"bytes_before": before, "bytes_after": after}
         tensors = [row.summary() for row in errors]
-        return print_json({"tensors": tensors, "total": total, "kept": kept, **sizes})
-    print(_table(weights, {row.name: row for row in errors}, scheme.name))
+        others = {"kept": list(kept), "reasons": kept}
+        return print_json({"tensors": tensors, "total": total, **others, **sizes})
+    print(_table(weights, {row.name: row for row in errors}, kept, scheme.name))
     print(f"\nWrote {args.output}: {byte_size(after)}, from {byte_size(before)}")
 
 
-def _table(weights: dict[str, Any], errors: dict[str, report.Errors], scheme: str) -> Table:
+def _table(
+    weights: dict[str, Any], errors: dict[str, report.Errors], kept: dict[str, str], scheme: str
+) -> Table:
     """One row for the tensors that differ only in their layer's number."""
-    families: dict[tuple[str, bool], list[str]] = {}
+    families: dict[tuple[str, str], list[str]] = {}
     for name in weights:
-        families.setdefault((re.sub(r"\.\d+\.", ".*.", name), name in errors), []).append(name)
-    families["(all quantized)", True] = list(errors)
+        families.setdefault((re.sub(r"\.\d+\.", ".*.", name), kept.get(name, "")), []).append(name)
+    families["(all quantized)", ""] = list(errors)
     rows = []
-    for (family, quantized), names in families.items():
+    for (family, reason), names in families.items():
         size = byte_size(sum(weights[name].nbytes for name in names))
         outcome = ["kept", "", "", ""]
-        if quantized:
+        if not reason:
             row = report.total([errors[name] for name in names], scheme).summary()
             outcome = [byte_size(row["bytes"]), f"{row['bits_per_value']:.2f}"]
             outcome += [f"{row['sqnr_db']:.1f}", f"{row['max_error']:.3g}"]
-        rows.append([family, len(names), size, *outcome])
-    return Table(
-        scheme, ["tensors", "count", "before", "after", "bits", "SQNR (dB)", "max error"], rows
-    )
+        rows.append([family, reason, len(names), size, *outcome])
+    figures = ["count", "before", "after", "bits", "SQNR (dB)", "max error"]
+    return Table(scheme, ["tensors", "why kept", *figures], rows, labels=2)

@@ -1,5 +1,4 @@
 import json
-import os
 
 import ml_dtypes
 import numpy as np
@@ -7,10 +6,9 @@ import pytest
 import safetensors.numpy
 
 import jaxlowp as lp
-from jaxlowp.checkpoint import export
 
 import oracle
-from helpers import ASYMMETRIC, assert_same, mutations, normal
+from helpers import assert_same, mutations, normal, read_header, write_header
 
 E4M3, BF16 = ml_dtypes.float8_e4m3fn, ml_dtypes.bfloat16
 RNG = np.random.default_rng(0)
@@ -145,7 +143,7 @@ def test_gpt_oss_swaps_the_last_two_axes(tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda s, t: s.update(quant_method="awq"), "quant_method='awq' is not supported"),
+        (lambda s, t: s.update(quant_method="hqq"), "quant_method='hqq' is not supported"),
         (lambda s, t: s.update(format="marlin-24"), "marlin-24"),
         (lambda s, t: s.update(sparsity_config={"format": "sparse-bitmask"}), "sparse-bitmask"),
         (lambda s, t: s.update(transform_config={"config_groups": {}}), "transform_config"),
@@ -179,87 +177,168 @@ def test_fuzzed_settings_give_the_right_values_or_an_error(tmp_path, name):
     assert all(message.startswith(str(tmp_path)) for message in refusals)
 
 
-@pytest.fixture
-def sharded(tmp_path, monkeypatch):
-    monkeypatch.setattr(export, "SHARD_BYTES", 100)
-    w = normal(8, 192)
-    schemes = ["int4", "mxfp4", ASYMMETRIC, lp.Scheme("int8", "tensor", zero_point=True)]
-    weights = {f"{i}.weight": lp.quantize(w, scheme) for i, scheme in enumerate(schemes)}
-    weights["naïve/t"] = w.T
-    (tmp_path / "notes.txt").write_text("mine")
-    lp.save_pretrained(tmp_path, weights, {"model_type": "llama"})
-    return weights
+def folder_with(folder, tensors, settings, file="config.json"):
+    dense = {name: np.asarray(x, order="C") for name, x in tensors.items()}
+    safetensors.numpy.save_file(dense, folder / "model.safetensors")
+    document = {"quantization_config": settings} if file == "config.json" else settings
+    (folder / file).write_text(json.dumps(document))
+    return folder
 
 
-def test_shards_and_mixed_schemes(tmp_path, sharded):
-    loaded = lp.load_pretrained(tmp_path)
-    assert list(loaded) == list(sharded)
-    for name, weight in lp.dequantize_tree(loaded, np.float32).items():
-        assert_same(weight, sharded[name])
-    lp.save_pretrained(tmp_path, {"a": normal(2)}, {})
-    assert sorted(os.listdir(tmp_path)) == ["config.json", "model.safetensors", "notes.txt"]
+def assert_decodes(folder, name, want):
+    weights = lp.load_pretrained(folder)
+    assert list(weights) == [name]
+    assert_same(lp.dequantize(weights[name], np.float32), want.astype(np.float32))
+
+
+STACK, THREE = FP8.reshape(3, 4, K), np.float32(3).reshape(())
+PER_EXPERT, TILES = np.float32([2, 3, 5]), np.exp(normal(3, 2, 2))
+BY_TILE = STACK.astype("f4") * TILES.repeat(2, 1).repeat(32, 2)
+POWERS = np.uint8([[126, 129]])
+BY_POWER = FP8.astype("f4") * np.repeat([0.5, 4], 32)
+ROWS, COLUMNS = np.exp(normal(N)), np.exp(normal(3, K))
+TILED = {"weight_block_size": [2, 32]}
+IN_POWERS = {"weight_block_size": [128, 32], "scale_fmt": "ue8m0"}
+MODELOPT = {"quant_method": "modelopt", "quant_algo": "FP8"}
 
 
 @pytest.mark.parametrize(
-    ("shard", "cause"),
+    ("settings", "scale", "stored", "want"),
     [
-        ("gone.safetensors", "gone.safetensors is missing"),
-        ("../model.safetensors", "leaves the folder"),
-        ("/model.safetensors", "leaves the folder"),
-        ("model-00002-of-00005.safetensors", "lists naïve/t here, but it is missing"),
+        ({"fmt": "float8_e4m3fn"}, "m.weight_scale_inv", THREE, FP8.astype("f4") * 3),
+        (TILED, "m.weight_scale", THREE[None], FP8.astype("f4") * 3),
+        (MODELOPT, "m.weight_scale", THREE, FP8.astype("f4") * 3),
+        ({"quant_method": "fbgemm_fp8"}, "m.weight_scale", ROWS[:, None], FP8 * ROWS[:, None]),
+        (MODELOPT, "m.weight_scale", ROWS, FP8 * ROWS[:, None]),
+        (IN_POWERS, "m.scale", POWERS, BY_POWER),
+        (IN_POWERS, "m.weight_scale_inv", POWERS.view(ml_dtypes.float8_e8m0fnu), BY_POWER),
+        (TILED, "m.up_proj_scale_inv", TILES, BY_TILE),
+        ({}, "m.up_proj_scale", PER_EXPERT, STACK * PER_EXPERT[:, None, None]),
+        (MODELOPT, "m.up_proj_weight_scale", THREE, STACK.astype("f4") * 3),
+        (MODELOPT, "m.up_proj_weight_scale", COLUMNS, STACK * COLUMNS[:, None]),
     ],
 )
-def test_a_wrong_index(tmp_path, sharded, shard, cause):
-    index = json.loads((path := tmp_path / "model.safetensors.index.json").read_text())
-    index["weight_map"]["naïve/t"] = shard
-    path.write_text(json.dumps(index))
-    with pytest.raises(ValueError, match=cause):
-        lp.load_pretrained(tmp_path)
+def test_fp8_in_its_spellings(tmp_path, settings, scale, stored, want):
+    name, codes = ("m.up_proj", STACK) if want.ndim == 3 else ("m.weight", FP8)
+    tensors = {name: codes, scale: stored, "m.input_scale": THREE, "m.up_proj_input_scale": THREE}
+    assert_decodes(folder_with(tmp_path, tensors, {"quant_method": "fp8"} | settings), name, want)
 
 
-@pytest.mark.parametrize("failing_move", [1, 8, 9])
-def test_a_failure_while_files_move_puts_the_old_ones_back(
-    tmp_path, sharded, monkeypatch, failing_move
-):
-    before, replace, moves = {p.name: p.read_bytes() for p in tmp_path.iterdir()}, os.replace, []
-
-    def flaky(source, target):
-        moves.append(source)
-        if len(moves) == failing_move:
-            raise OSError(28, "No space left on device")
-        replace(source, target)
-
-    monkeypatch.setattr(os, "replace", flaky)
-    with pytest.raises(OSError, match="No space"):
-        lp.save_pretrained(tmp_path, {"a": normal(2)}, {})
-    assert {p.name: p.read_bytes() for p in tmp_path.iterdir()} == before
+def test_mistrals_own_files(tmp_path):
+    tensors = {"wq.weight": FP8, "wq.qscale_weight": THREE, "wq.qscale_act": THREE}
+    folder_with(tmp_path, tensors, {"quantization": {"qformat_weight": "fp8_e4m3"}}, "params.json")
+    (tmp_path / "model.safetensors").rename(tmp_path / "consolidated.safetensors")
+    assert_decodes(tmp_path, "wq.weight", FP8.astype("f4") * 3)
 
 
-def test_what_the_layout_cannot_hold_is_refused(tmp_path):
-    w = normal(4, 48)
-    for q, cause in [
-        (lp.quantize(w, "nf4"), "cannot hold nf4"),
-        (lp.quantize(w, "mxfp4"), "do not divide rows of 48"),
-        (lp.quantize(w, "int8", axis=0), "along axis -1"),
-    ]:
-        with pytest.raises(ValueError, match=f"m.weight: .*{cause}"):
-            lp.save_pretrained(tmp_path / "out", {"m.weight": q}, {})
-    assert not os.listdir(tmp_path)
+@pytest.mark.parametrize("outer", [THREE, PER_EXPERT])
+@pytest.mark.parametrize("turn", [np.asarray, np.matrix_transpose])
+def test_a_modelopt_mixture_with_stacked_experts(tmp_path, outer, turn):
+    s, v = (x.reshape(3, 4, 4) for x in scales(N, 4, E4M3))
+    tensors = {"e.up_proj": turn(PACKED.reshape(3, 4, 32)), "e.up_proj_weight_scale": turn(s)}
+    tensors |= {"e.up_proj_weight_scale_2": outer, "m.weight": FP8, "m.weight_scale": THREE}
+    layers = {"e": {"quant_algo": "W4A16_NVFP4", "group_size": 16}, "m": {"quant_algo": "FP8"}}
+    settings = {"quantization": {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}}
+    weights = lp.load_pretrained(folder_with(tmp_path, tensors, settings, "hf_quant_config.json"))
+    want = FP4.reshape(3, 4, K) * (v * outer[..., None, None]).repeat(16, 2)
+    assert_same(weights["e.up_proj"], turn(want).astype("f4"))
+    assert_same(weights["m.weight"], FP8.astype("f4") * 3)
+    layers["m"]["quant_algo"] = "W4A16_AWQ"
+    with pytest.raises(ValueError, match="m: quant_algo='W4A16_AWQ' is not supported"):
+        lp.load_pretrained(folder_with(tmp_path, tensors, settings, "hf_quant_config.json"))
 
 
-def test_a_repo_id_goes_to_the_hub(tmp_path, monkeypatch):
-    write(tmp_path, *LAYOUTS["modelopt"][:2])
-    monkeypatch.setattr(
-        "huggingface_hub.snapshot_download", lambda repo, **_: {"a/b": tmp_path}[repo]
+def integers(bits, size):
+    """Codes as (in, out), with zero points and scales for each group."""
+    codes, zeros = (RNG.integers(2**bits, size=(rows, 16)) for rows in (K, K // size))
+    zeros[0, :2] = 0, 2**bits - 1
+    return codes, zeros, scales(K // size, 16, np.float16)[0]
+
+
+@pytest.mark.parametrize("version", ["gptq", "gptq_v2"])
+@pytest.mark.parametrize(("bits", "size"), [(4, 16), (8, K), (2, 32)])
+def test_gptq(tmp_path, bits, size, version):
+    codes, zeros, s = integers(bits, size)
+    offsets = words(np.full_like(zeros, version == "gptq"), bits)
+    tensors = {"m.qweight": words(codes.T, bits).T, "m.qzeros": words(zeros, bits) - offsets}
+    tensors |= {"m.scales": s, "m.g_idx": (places := np.arange(K, dtype="i4") // size)}
+    settings = {"bits": bits, "group_size": size % K or -1, "checkpoint_format": version}
+    want = ((codes - zeros[places]) * s[places]).T
+    assert_decodes(
+        folder_with(tmp_path, tensors, settings, "quantize_config.json"), "m.weight", want
     )
-    assert "m.weight" in lp.load_pretrained("a/b")
-    with pytest.raises(FileNotFoundError, match="not a file, a folder or a repo id"):
-        lp.load_pretrained("no/such/folder")
+
+    settings = {"quant_method": "gptq", "bits": 4, "format": version, "dynamic": {"+:m": {}}}
+    assert_decodes(folder_with(tmp_path, tensors, settings), "m.weight", want)
+    if size < K:
+        places = tensors["m.g_idx"] = RNG.permutation(places)
+        with pytest.warns(UserWarning, match="desc_act .* decoded to floats"):
+            got = lp.load_pretrained(folder_with(tmp_path, tensors, settings))["m.weight"]
+        assert_same(got, ((codes - zeros[places]) * s[places]).T.astype("f2"))
 
 
-def test_one_scheme_makes_one_config_group(tmp_path):
-    weights = {f"{width}.weight": lp.quantize(normal(2, width), "int4") for width in (192, 256)}
-    lp.save_pretrained(tmp_path, weights, {})
-    config = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
-    assert [group["weights"]["group_size"] for group in config["config_groups"].values()] == [64]
-    assert_same(lp.load_pretrained(tmp_path)["256.weight"], weights["256.weight"])
+def test_awq(tmp_path):
+    (codes, zeros, s), order = (
+        integers(4, 32),
+        np.add.outer([0, 8], [0, 2, 4, 6, 1, 3, 5, 7]).ravel(),
+    )
+    tensors = {"m.qweight": words(codes[:, order], 4), "m.qzeros": words(zeros[:, order], 4)}
+    settings = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "gemm"}
+    want = ((codes - zeros.repeat(32, 0)) * s.repeat(32, 0)).T
+    assert_decodes(folder_with(tmp_path, tensors | {"m.scales": s}, settings), "m.weight", want)
+    with pytest.raises(ValueError, match="version='gemv' is not supported"):
+        lp.load_pretrained(folder_with(tmp_path, tensors, settings | {"version": "gemv"}))
+
+
+def test_bitsandbytes_blocks_run_across_rows(tmp_path):
+    table, (s, _) = np.asarray(lp.decode(np.arange(16), "nf4")), scales(N, 1, np.float32)
+    state = json.dumps({"blocksize": 64, "dtype": "bfloat16", "shape": [8, 96]}).encode()
+    tensors = {"": (NIBBLES[:, ::2] << 4 | NIBBLES[:, 1::2]).reshape(-1, 1), ".absmax": s[:, 0]}
+    tensors |= {".quant_map": table, ".quant_state.bitsandbytes__nf4": np.frombuffer(state, "u1")}
+    tensors = {f"m.weight{end}": x for end, x in tensors.items()}
+    folder_with(tmp_path, tensors, {"quant_method": "bitsandbytes", "bnb_4bit_quant_type": "nf4"})
+    assert_decodes(tmp_path, "m.weight", (table[NIBBLES] * s).reshape(8, 96))
+
+
+@pytest.mark.parametrize("settings", [None, {"quant_method": "mxfp4"}, LAYOUTS["ct nvfp4"][0]])
+@pytest.mark.parametrize(
+    ("name", "codes", "scale"),
+    [
+        ("e.gate_up_proj", STACK, "e.gate_up_proj_scale_inv"),
+        ("e.w13", PACKED, "e.w13_weight_scale_2"),
+        ("wq.weight", FP8, "wq.qscale_weight"),
+        ("m.weight", FP8, "m.scale_weight"),
+        ("m.weight", INT8, "m.SCB"),
+        ("m.weight", INT8.view(np.uint32), "m.scales"),
+        ("m.weight._data", INT8, "m.weight._scale"),
+        ("m/kernel", INT8, "m/kernel/scale"),
+    ],
+)
+def test_codes_never_pass_for_weights(tmp_path, settings, name, codes, scale):
+    with pytest.raises(ValueError, match=f"({name}|{scale}) belongs to a quantized weight"):
+        lp.load_pretrained(folder_with(tmp_path, {name: codes, scale: THREE}, settings))
+
+
+def test_other_dtypes_do_not_block_a_file(tmp_path):
+    tensors = {"mask": NIBBLES, "logit_scale": THREE, "bare": FP8, "z": normal(4).view("c8")}
+    tensors |= {"f4": PACKED, "f6": PACKED[:3]}
+    header, data = read_header(file := folder_with(tmp_path, tensors, None) / "model.safetensors")
+    header["f4"] |= {"dtype": "F4", "shape": [N, K]}
+    header["f6"] |= {"dtype": "F6_E2M3", "shape": [4, 32]}
+    write_header(file, header, data)
+    with pytest.warns(UserWarning, match="f6 is F6_E2M3.*raw bytes"):
+        weights = lp.load_pretrained(tmp_path)
+    for name, want in (tensors | {"f4": FP4, "f6": PACKED[:3].ravel()}).items():
+        np.testing.assert_array_equal(np.asarray(weights[name]).astype(want.dtype), want)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "cause"),
+    [("(m|mm)+$", "time limit"), ("(m{9999}){9999}", "limit of size"), ("(", "not a regular")],
+)
+def test_a_regular_expression_cannot_hang_the_reader(tmp_path, pattern, cause):
+    settings = ct("float-quantized", type="float")
+    settings["config_groups"]["h"] = settings["config_groups"]["g"] | {"targets": [f"re:{pattern}"]}
+    tensors = {"m" * 80 + "!.weight": FP8, "m" * 80 + "!.weight_scale": THREE}
+    with pytest.raises(ValueError, match=cause):
+        lp.load_pretrained(folder_with(tmp_path, tensors, settings))

@@ -96,3 +96,27 @@ def test_compare_agrees_with_the_function(model, capsys):
     result = json.loads(run(capsys, "compare", model, "--schemes", "int8,mxfp4", "--json")[1])
     report = lp.compare(lp.load_pretrained(model), ["int8", "mxfp4"], skip="embed|norm|head")
     assert result["totals"] == [pytest.approx(row) for row in report.totals]
+
+
+def test_what_is_kept_is_listed_with_its_reason(tmp_path, capsys):
+    reasons = {
+        "cls.predictions.decoder.weight": "the output head",
+        "tied_somehow.weight": "an embedding or the output head",
+        "l.0.moe.router.layer.weight": "a router",
+        "visual.blocks.0.fc.weight": "a vision or audio part",
+        "l.0.experts.0.w1.weight": "stacked with an expert that is kept",
+        "l.0.experts.1.w1.weight": "skipped",
+        "l.0.A_log": "not a linear layer",
+        "l.1.experts.up_proj": "stacked experts or a convolution",
+        "l.1.odd.weight": "blocks of 16 do not divide its rows",
+    }
+    weights = dict.fromkeys([*reasons, "l.2.experts.0.w1.weight"], normal(8, 32))
+    weights |= {"l.1.experts.up_proj": normal(2, 8, 32), "l.1.odd.weight": normal(8, 20)}
+    lp.save_pretrained(tmp_path / "in", weights, {"vocab_size": 8})
+    words = ["quantize", tmp_path / "in", "--scheme", "nvfp4", "--skip", r"experts\.1", "--force"]
+    _, out, err = run(capsys, *words, "-o", tmp_path / "out", "--json")
+    assert json.loads(out)["reasons"] == reasons
+    assert "transformers 5.27 drops the tensor scale of NVFP4 experts" in err
+    assert "transformers 5.27 cannot load float experts" in err
+    table = run(capsys, *words, "-o", tmp_path / "out")[1]
+    assert all(reason in table for reason in reasons.values())

@@ -1,6 +1,7 @@
 """What the layouts share: taking tensors by shape, and checking settings."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,10 @@ from jaxlowp.checkpoint.reading import DTYPES, Stored
 from jaxlowp.quant.array import QuantizedArray
 
 FLOAT_SCALES = "F32", "BF16", "F16"
+_OF_ACTIVATIONS = re.compile(
+    r"(^|[._])((input|output)_(scale|zero_point)|input_global_scale|input_scale_ub"
+    r"|activation_scale|qscale_act)$|(^|\.)(k|v|kv|q|prob)_scale$"
+)
 
 
 class Tensors(dict[str, Stored]):
@@ -42,10 +47,15 @@ class Tensors(dict[str, Stored]):
 
     def drop_activation_scales(self) -> None:
         """They describe how an engine rounds activations and caches, and are not weights."""
-        kinds = "input_scale", "input_global_scale", "input_zero_point", "output_scale"
-        for name in list(self):
-            if name.rpartition(".")[2] in (*kinds, "output_zero_point", "k_scale", "v_scale"):
-                del self[name]
+        for name in list(filter(_OF_ACTIVATIONS.search, self)):
+            del self[name]
+
+
+def fields(x: np.ndarray, bits: int) -> np.ndarray:
+    """The integers that are packed along the last axis, lowest first."""
+    data = np.ascontiguousarray(x).view(np.uint8)
+    parts = data[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & (1 << bits) - 1
+    return parts.reshape(*data.shape[:-1], data.shape[-1] * 8 // bits)
 
 
 def setting(settings: dict[str, Any], name: str, supported: Sequence[Any]) -> Any:

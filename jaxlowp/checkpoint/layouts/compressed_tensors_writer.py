@@ -1,8 +1,6 @@
 """Turns quantized weights into the tensors and settings of the compressed-tensors layout."""
 
-import json
 import math
-import re
 from collections.abc import Collection
 from typing import Any
 
@@ -15,23 +13,8 @@ from jaxlowp.formats import IntFormat, get_format
 from jaxlowp.quant.array import QuantizedArray
 from jaxlowp.quant.scheme import Scheme
 
-EMBEDDINGS = r"embed|(^|\.)(wte|wpe|shared|relative_attention_bias)\."
 _LEAST_GROUP = 16
 _SCALE_DTYPES = {DTYPES[code].name: DTYPES[code] for code in FLOAT_SCALES}
-
-
-def quantization_config(groups: dict[str, list[str]], plain: list[str]) -> dict[str, Any]:
-    modules = [module for names in groups.values() for module in names]
-    by_class = len(groups) == 1 and not any(re.search(EMBEDDINGS, f"{m}.") for m in modules)
-    listed = [json.loads(g) | {"targets": ["Linear"] if by_class else m} for g, m in groups.items()]
-    formats = {group["format"] for group in listed}
-    return {
-        "quant_method": "compressed-tensors",
-        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
-        "quantization_status": "compressed",
-        "config_groups": {f"group_{i}": group for i, group in enumerate(listed)},
-        "ignore": sorted(set(plain) - set(modules)),
-    }
 
 
 def layout_of(scheme: Scheme) -> str:

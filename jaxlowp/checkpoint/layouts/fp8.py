@@ -1,29 +1,74 @@
-"""DeepSeek-V3's FP8 in tiles."""
+"""FP8 with a scale for each matrix, row or tile: DeepSeek's, Mistral's and their relatives."""
 
 from typing import Any
 
 import numpy as np
 
+from jaxlowp._checks import blame
 from jaxlowp.checkpoint.layouts.common import FLOAT_SCALES, Tensors, quantized, setting
 from jaxlowp.checkpoint.reading import DTYPES, Stored, expect
 from jaxlowp.quant.array import abstract
 from jaxlowp.quant.scheme import Scheme
 
+_CODES = {DTYPES[code]: code for code in ("F8_E4M3", "F8_E5M2")}
+_FORMATS = ["e4m3", "e4m3fn", "fp8_e4m3", "float8_e4m3fn", "e5m2", "float8_e5m2", None]
+
 
 def read(tensors: Tensors, settings: dict[str, Any], dtype: np.dtype) -> dict[str, Stored]:
-    setting(settings, "fmt", ["e4m3", None])
-    setting(settings, "scale_fmt", [None, "float", "ue8m0"])
-    tile = tuple(expect(settings.get("weight_block_size"), list, "weight_block_size"))
-    weights = {}
-    for name in list(tensors):
-        if name.endswith(".weight") and tensors[name].spec.dtype == DTYPES["F8_E4M3"]:
-            scale = f"{name}_scale_inv"  # despite the name, it multiplies
-            kinds = *FLOAT_SCALES, "F8_E8M0"
-            scheme = Scheme("e4m3", tile, scale_format=tensors.peek(scale, *kinds).dtype)
-            spec = abstract(tensors.matrix(name, "F8_E4M3"), scheme, -1, dtype)
-            weights[name] = quantized(
-                spec,
-                data=tensors.take(name, spec.shape, "F8_E4M3"),
-                scales=tensors.take(scale, spec.scales.shape, *kinds),
-            )
-    return weights
+    setting(settings, "fmt", _FORMATS)
+    powers = setting(settings, "scale_fmt", [None, "float", "ue8m0"]) == "ue8m0"
+    tile = settings.get("weight_block_size")
+    tile = tile if tile is None else tuple(expect(tile, list, "weight_block_size"))
+    names = [name for name, stored in tensors.items() if stored.spec.dtype in _CODES]
+    return {name: weight(tensors, name, tile, dtype, powers) for name in names}
+
+
+def scale_of(tensors: Tensors, name: str) -> str:
+    """The name of a weight's scale. All of them multiply, even `scale_inv`."""
+    names = [f"{name}_scale_inv", f"{name}_scale", f"{name}_weight_scale"]
+    if name.endswith(".weight"):
+        names += [f"{name.removesuffix('weight')}{end}" for end in ("qscale_weight", "scale")]
+    found = [other for other in names if other in tensors]
+    if len(found) > 1:
+        raise ValueError(f"{name} has two scales, {found[0]} and {found[1]}.")
+    if not found:
+        raise ValueError(f"The scale of {name} is missing: there is no {' or '.join(names[:2])}.")
+    return found[0]
+
+
+def weight(tensors: Tensors, name: str, tile: Any, dtype: np.dtype, powers: bool = False) -> Stored:
+    """A matrix or a stack of them. With `powers`, scales may be the bytes of E8M0."""
+    codes, scale = tensors[name].spec, scale_of(tensors, name)
+    if codes.ndim < 2:
+        raise ValueError(f"{name} has shape {codes.shape}, but only matrices are supported.")
+    kinds = *FLOAT_SCALES, "F8_E8M0", *["U8"] * powers
+    found = tensors.peek(scale, *kinds)
+    with blame(name):
+        block, axis, stored = _blocks(codes.shape, found.shape, tile)
+    fmt = "e8m0" if found.dtype == np.uint8 else found.dtype
+    spec = abstract(codes.shape, Scheme(codes.dtype, block, scale_format=fmt), axis, dtype)
+    shape = spec.scales.shape
+    scales = tensors.take(scale, shape if stored is None else stored, *kinds)
+    return quantized(
+        spec,
+        data=tensors.take(name, codes.shape, _CODES[codes.dtype]),
+        scales=lambda: np.resize(scales(), shape),  # which repeats one scale for a whole stack
+    )
+
+
+def _blocks(shape: tuple[int, ...], scales: tuple[int, ...], tile: Any) -> tuple[Any, int, Any]:
+    """The block, its axis, and the shape of the stored scales if that differs from ours."""
+    *stack, rows, columns = shape
+    if tile is not None and len(scales) >= len(shape):
+        spaced = len(scales) == len(shape) + 2 and scales[-3] == scales[-1] == 1  # ModelOpt's tiles
+        grid = abstract(shape, Scheme("e4m3", tile), -1, DTYPES["F32"]).scales.shape
+        return tile, -1, (*grid[:-1], 1, grid[-1], 1) if spaced else None
+    if set(scales) <= {1} or scales in [(*stack, *[1] * n) for n in range(3)]:
+        return "tensor", -1, scales
+    if tile is not None:
+        return tile, -1, None
+    if stack and scales == (*stack, rows) == (*stack, columns):  # experts may be (in, out)
+        raise ValueError(f"Its scales of shape {scales} could be for the rows or for the columns.")
+    if stack and scales in ((*stack, 1, columns), (*stack, columns)):
+        return "axis", -2, scales
+    return "axis", -1, scales if scales == (*stack, rows) else None

@@ -1,27 +1,70 @@
-"""NVIDIA ModelOpt's NVFP4."""
+"""NVIDIA ModelOpt's NVFP4 and FP8, and mixtures of them."""
 
 from typing import Any
 
 import numpy as np
 
+from jaxlowp._checks import blame
+from jaxlowp.checkpoint.layouts import fp8
 from jaxlowp.checkpoint.layouts.common import Tensors, quantized, setting
-from jaxlowp.checkpoint.reading import Stored
+from jaxlowp.checkpoint.reading import DTYPES, Stored, expect
 from jaxlowp.quant.array import abstract
 from jaxlowp.quant.scheme import get_scheme
 
+_NVFP4 = ["NVFP4", "W4A16_NVFP4"]
+_TILES = {"FP8": None, "FP8_PER_CHANNEL_PER_TOKEN": None, "FP8_PB_WO": (128, 128)}
+
 
 def read(tensors: Tensors, settings: dict[str, Any], dtype: np.dtype) -> dict[str, Stored]:
-    setting({"quant_algo": None} | settings, "quant_algo", ["NVFP4"])
-    setting(settings, "group_size", [16, None])
+    algorithms = _algorithms(settings)
     weights = {}
-    for name in list(tensors):
-        if name.endswith(".weight") and tensors[name].spec.dtype == np.uint8:
-            rows, width = tensors.matrix(name, "U8")
-            spec = abstract((rows, 2 * width), get_scheme("nvfp4"), -1, dtype)
-            weights[name] = quantized(
-                spec,
-                data=tensors.take(name, spec.data.shape, "U8"),
-                scales=tensors.take(f"{name}_scale", spec.scales.shape, "F8_E4M3"),
-                tensor_scale=tensors.take(f"{name}_scale_2", (), "F32"),
-            )
+    # A block scale is FP8 too, so the weights that own one go first.
+    for name in _having(tensors, "U8") if algorithms & set(_NVFP4) else []:
+        if name.endswith(".weight") or f"{name}_weight_scale" in tensors:
+            weights[name] = _nvfp4(tensors, name, dtype)
+    for name in _having(tensors, "F8_E4M3") if algorithms & set(_TILES) else []:
+        tiled = tensors[fp8.scale_of(tensors, name)].spec.ndim == tensors[name].spec.ndim + 2
+        tile = _TILES["FP8_PB_WO"] if tiled and "FP8_PB_WO" in algorithms else None
+        weights[name] = fp8.weight(tensors, name, tile, dtype)
     return weights
+
+
+def _algorithms(settings: dict[str, Any]) -> set[str]:
+    def checked(layer: dict[str, Any], *more: Any) -> str:
+        name = setting({"quant_algo": None} | layer, "quant_algo", [*_NVFP4, *_TILES, *more])
+        if name in _NVFP4:
+            setting(layer, "group_size", [16, None])
+        return name
+
+    if (algorithm := checked(settings, "MIXED_PRECISION")) != "MIXED_PRECISION":
+        return {algorithm}
+    found = set()
+    layers = expect(settings.get("quantized_layers") or {}, dict, "quantized_layers")
+    for name, layer in layers.items():
+        with blame(name):
+            found.add(checked(expect(layer, dict, "A layer's settings")))
+    return found or {*_NVFP4, *_TILES}
+
+
+def _having(tensors: Tensors, code: str) -> list[str]:
+    return [name for name, stored in tensors.items() if stored.spec.dtype == DTYPES[code]]
+
+
+def _nvfp4(tensors: Tensors, name: str, dtype: np.dtype) -> Stored:
+    """Stacked experts may be (experts, in, out), which the shape of their scales tells."""
+    packed, scale = tensors[name].spec.shape, fp8.scale_of(tensors, name)
+    if len(packed) < 2:
+        raise ValueError(f"{name} has shape {packed}, but only matrices are supported.")
+    axis = -2 if len(packed) > 2 and tensors[scale].spec.shape[-1:] == packed[-1:] else -1
+    shape = list(packed)
+    shape[axis] *= 2
+    spec, stack = abstract(tuple(shape), get_scheme("nvfp4"), axis, dtype), packed[:-2]
+    found = tensors.peek(f"{scale}_2", "F32").shape
+    shared = set(found) <= {1} or found == (*stack, 1, 1)
+    outer = tensors.take(f"{scale}_2", found if shared else stack, "F32")
+    return quantized(
+        spec,
+        data=tensors.take(name, packed, "U8"),
+        scales=tensors.take(scale, spec.scales.shape, "F8_E4M3"),
+        tensor_scale=lambda: np.resize(outer(), stack),
+    )

@@ -1,0 +1,79 @@
+"""Finds a checkpoint on disk, or fetches just its files from the Hugging Face Hub."""
+
+import contextlib
+import glob
+import os
+import pathlib
+import re
+from collections.abc import Iterable, Iterator
+
+from jaxlowp._checks import extra
+from jaxlowp.checkpoint.companions import companions, files_in
+from jaxlowp.checkpoint.folder import INDEX, SETTINGS, SINGLE, check_inside, entry_file, shards_of
+
+
+def locate(
+    source: str | os.PathLike,
+    revision: str | None = None,
+    subfolder: str | os.PathLike | None = None,
+    with_companions: bool = False,
+) -> pathlib.Path:
+    """A local file or folder. A string `owner/name` that is neither is downloaded."""
+    path, inside = pathlib.Path(source), pathlib.PurePosixPath(subfolder or "")
+    check_inside(str(inside), "The subfolder")
+    if path.exists():
+        if revision is not None:
+            raise ValueError(f"{source} is a local path, so it has no revision {revision!r}.")
+        if not (path / inside).exists():
+            raise FileNotFoundError(f"{source} has no subfolder {inside}.")
+        return path / inside
+    is_repo = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source, re.ASCII)
+    if not is_repo or path.suffix == ".safetensors":
+        raise FileNotFoundError(f"{source} is not a file, a folder or a repo id (owner/name).")
+    return _download(str(source), revision, inside, with_companions)
+
+
+def _download(
+    repo: str, revision: str | None, inside: pathlib.PurePosixPath, with_companions: bool
+) -> pathlib.Path:
+    hub = extra("huggingface_hub", "hub")
+
+    def fetch(names: Iterable[str]) -> pathlib.Path:
+        patterns = [glob.escape(str(inside / name)) for name in names]
+        with _failure_of(repo):
+            return pathlib.Path(
+                hub.snapshot_download(repo, revision=revision, allow_patterns=patterns)
+            )
+
+    def listing(cached: pathlib.Path) -> list[str]:
+        with _failure_of(repo):
+            try:
+                paths = [
+                    pathlib.PurePosixPath(n) for n in hub.list_repo_files(repo, revision=revision)
+                ]
+            except hub.errors.OfflineModeIsEnabled:
+                return files_in(cached)
+        return [str(path.relative_to(inside)) for path in paths if inside in path.parents]
+
+    snapshot = fetch([*SETTINGS, SINGLE, INDEX])
+    # The snapshot is named by its commit. A branch could move between two downloads.
+    folder, revision = snapshot / inside, snapshot.name
+    names = [name for name in (SINGLE, INDEX) if (folder / name).exists()]
+    if with_companions or not names:
+        names = listing(folder)
+    entry = entry_file([name for name in names if "/" not in name], repo / inside)
+    wanted = [entry, *companions(names)] if with_companions else [entry]
+    if missing := [name for name in wanted if not (folder / name).exists()]:
+        fetch(missing)
+    if entry.endswith(".json"):
+        fetch(shards_of(folder / entry))
+    return folder
+
+
+@contextlib.contextmanager
+def _failure_of(repo: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the library's errors share no base class
+        cause = " ".join(str(error).split())
+        raise OSError(f"{repo} is not a local path, and downloading it failed: {cause}") from error

@@ -1,0 +1,41 @@
+"""AWQ's GEMM layout: as GPTQ's, but packed along the outputs, and in an order of its own."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxlowp._checks import blame
+from jaxlowp.checkpoint.layouts.common import Tensors, fields, quantized, setting
+from jaxlowp.checkpoint.layouts.gptq import grouped
+from jaxlowp.checkpoint.reading import Stored
+
+_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble of a word that holds each of its eight outputs
+
+
+def read(tensors: Tensors, settings: dict[str, Any], dtype: np.dtype) -> dict[str, Stored]:
+    for name in ("version", "format", "checkpoint_format"):
+        setting(settings, name, ["gemm", "GEMM", None])
+    for name in ("bits", "w_bit"):
+        setting(settings, name, [4])
+    size, weights = settings.get("group_size", settings.get("q_group_size", 128)), {}
+    for module in tensors.stems(".qweight"):
+        with blame(module):
+            weights[f"{module}.weight"] = _weight(tensors, module, size)
+    return weights
+
+
+def _weight(tensors: Tensors, module: str, size: Any) -> Stored:
+    width, count = tensors.matrix(f"{module}.qweight", "I32")
+    spec, scales = grouped(tensors, module, (8 * count, width), 4, size)
+    words = tensors.take(f"{module}.qweight", (width, count), "I32")
+    zeros = tensors.take(f"{module}.qzeros", (spec.scales.shape[1], count), "I32")
+
+    def data() -> np.ndarray:
+        codes = np.pad(_by_output(words()), [(0, 0), (0, width % 2)])
+        return codes[:, ::2] | codes[:, 1::2] << 4
+
+    return quantized(spec, data=data, scales=scales, zero_points=lambda: _by_output(zeros()))
+
+
+def _by_output(words: np.ndarray) -> np.ndarray:
+    return fields(words, 4).reshape(*words.shape, 8)[..., _PLACES].reshape(len(words), -1).T

@@ -1,0 +1,65 @@
+"""bitsandbytes' NF4: a flattened weight, whose scales may be quantized in turn."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxlowp._checks import blame, whole_number
+from jaxlowp.checkpoint.layouts.common import FLOAT_SCALES, Tensors, fields, quantized, setting
+from jaxlowp.checkpoint.reading import DTYPES, Stored, expect, parse_json
+from jaxlowp.codec.convert import decode
+from jaxlowp.quant.array import abstract
+from jaxlowp.quant.scheme import get_scheme
+
+_STATE = ".quant_state.bitsandbytes__nf4"
+_FLOATS = {DTYPES[code].name: DTYPES[code] for code in FLOAT_SCALES}
+
+
+def read(tensors: Tensors, settings: dict[str, Any], dtype: np.dtype) -> dict[str, Stored]:
+    setting(settings, "load_in_8bit", [False, None])
+    setting(settings, "bnb_4bit_quant_type", ["nf4"])
+    weights = {}
+    for name in tensors.stems(_STATE):
+        with blame(name):
+            weights[name] = _weight(tensors, name)
+    return weights
+
+
+def _weight(tensors: Tensors, name: str) -> Stored:
+    state = parse_json(tensors.pop(name + _STATE).read().tobytes())
+    shape = tuple(whole_number("shape", n, 1) for n in expect(state.get("shape"), list, "shape"))
+    size, block = math.prod(shape), whole_number("blocksize", state.get("blocksize"), 1)
+    table = tensors.take(f"{name}.quant_map", (16,), "F32")()
+    if not np.allclose(table, decode(np.arange(16, dtype=np.uint8), "nf4"), rtol=0, atol=1e-7):
+        raise ValueError("Its quant_map is not NF4's.")
+    stored = tensors.peek(name, "U8", *FLOAT_SCALES)  # FSDP wants the bytes to look like floats
+    if stored.size * stored.dtype.itemsize != (size + 1) // 2 or not shape:
+        raise ValueError(f"{stored.dtype}{list(stored.shape)} cannot hold shape {shape}.")
+    packed, scales = tensors.pop(name).read, _scales(tensors, name, -(-size // block), state)
+    # Blocks run on from row to row. Shorter ones that do not can repeat their scales.
+    unit, dtype = math.gcd(block, shape[-1]), _FLOATS[setting(state, "dtype", list(_FLOATS))]
+    spec = abstract(shape, get_scheme("nf4", block=unit), -1, dtype)
+
+    def data() -> np.ndarray:
+        codes = fields(packed().reshape(-1), 4).reshape(-1, 2)[:, ::-1].ravel()  # high nibble first
+        rows = np.pad(codes[:size].reshape(-1, shape[-1]), [(0, 0), (0, shape[-1] % 2)])
+        return (rows[:, ::2] | rows[:, 1::2] << 4).reshape(spec.data.shape)
+
+    return quantized(
+        spec,
+        data=data,
+        scales=lambda: scales()[np.arange(0, size, unit) // block].reshape(spec.scales.shape),
+    )
+
+
+def _scales(tensors: Tensors, name: str, count: int, state: dict[str, Any]) -> Callable:
+    if "nested_blocksize" not in state:
+        return tensors.take(f"{name}.absmax", (count,), "F32")
+    block = whole_number("nested_blocksize", state["nested_blocksize"], 1)
+    offset = np.float32(expect(state.get("nested_offset"), int | float, "nested_offset"))
+    codes = tensors.take(f"{name}.absmax", (count,), "U8")
+    table = tensors.take(f"{name}.nested_quant_map", (256,), "F32")
+    outer = tensors.take(f"{name}.nested_absmax", (-(-count // block),), "F32")
+    return lambda: table()[codes()] * outer()[np.arange(count) // block] + offset

@@ -1,0 +1,131 @@
+"""Declares in a compressed-tensors config exactly the modules that were quantized."""
+
+import collections
+import json
+import math
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from jaxlowp.quant import architectures as known
+
+Numbers = tuple[str, ...]
+_ANY_LAYER = r"re:.*\.\d+(\.|$)"
+
+
+def quantization_config(
+    groups: dict[str, list[str]], plain: dict[str, int], model: Mapping
+) -> dict[str, Any]:
+    """Takes the modules of each group, given as JSON, and the rank of each other one's weight."""
+    quantized = [module for modules in groups.values() for module in modules]
+    kind, matrices = str(model.get("model_type")), [m for m, rank in plain.items() if rank == 2]
+    names = _Names([*quantized, *plain], kind)
+    listed = [json.loads(g) | {"targets": names.targets(modules)} for g, modules in groups.items()]
+    if kind in known.RENAMED:
+        # The reader's names are not known, but all in layers, and nothing else, needs none.
+        if (
+            len(listed) == 1
+            and all(map(_in_layer, quantized))
+            and not any(map(_in_layer, matrices))
+        ):
+            listed[0]["targets"].append(_ANY_LAYER)
+        else:
+            _warn(f"renames the layers of {kind}, and may not find those that were quantized")
+    _warn_of_failures(groups, matrices, kind)
+    formats = {group["format"] for group in listed}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "quantization_status": "compressed",
+        "config_groups": {f"group_{i}": group for i, group in enumerate(listed)},
+        # vLLM wants each linear layer to be mentioned, and a tied head has no tensor.
+        "ignore": sorted({"lm_head", *matrices} - set(quantized)),
+    }
+
+
+def _in_layer(module: str) -> bool:
+    return bool(re.search(known.LAYER, f"{module}."))
+
+
+def _warn(failure: str) -> None:
+    warnings.warn(f"transformers 5.27 {failure}.", stacklevel=2)
+
+
+def _warn_of_failures(groups: dict[str, list[str]], matrices: list[str], kind: str) -> None:
+    if kind in known.REGROUPED:
+        _warn(f"regroups the matrices of {kind}, and cannot load them quantized")
+    if kind in known.NOT_LINEAR:
+        _warn(f"cannot load {kind}'s {known.NOT_LINEAR[kind]} layers quantized")
+    for text, modules in groups.items():
+        args = (group := json.loads(text))["weights"]
+        traits = group["format"], args["strategy"], None if args["symmetric"] else "zero points"
+        failures = [known.FAILING_EXPERTS[t] for t in traits if t in known.FAILING_EXPERTS]
+        if failures and any(re.search(known.EXPERTS, module) for module in modules):
+            _warn(f"{failures[0]}. For that reader, use mxfp4, fp8, int8 or int4")
+    if any("pack-quantized" in json.loads(text)["format"] for text in groups):
+        if kind in known.NEEDS_WEIGHTS:
+            _warn(f"cannot load {kind} with packed weights. For that reader, use fp8 or mxfp8")
+        if any(re.search(known.EXPERTS, module) for module in matrices):
+            _warn("cannot load float experts beside packed weights. For that reader, use fp8")
+
+
+class _Names:
+    """Patterns for some of a model's modules. They match under any wrappers, and match no other."""
+
+    def __init__(self, modules: list[str], kind: str) -> None:
+        own = [kind.replace("-", "_")] if re.fullmatch(r"[a-z][\w-]*", kind) else []
+        wrappers = "|".join(dict.fromkeys([*known.WRAPPERS, *own]))
+        self.prefix = rf"(({wrappers})\.)*"
+        self.parts = {module: self._split(module) for module in modules}
+        self.counts = collections.Counter(self.parts.values())
+        self.families: dict[tuple, list[Numbers]] = {}
+        for family, numbers in self.counts:
+            self.families.setdefault(family, []).append(numbers)
+
+    def _split(self, module: str) -> tuple[tuple, Numbers]:
+        """The name without its wrappers and with None for each number, and those numbers."""
+        parts = re.sub(f"^{self.prefix}", "", module).split(".")
+        return (
+            tuple(None if part.isdecimal() else part for part in parts),
+            tuple(part for part in parts if part.isdecimal()),
+        )
+
+    def targets(self, modules: list[str]) -> list[str]:
+        exact, chosen = [], dict[tuple, list[Numbers]]()
+        for module in modules:
+            family, numbers = self.parts[module]
+            if self.counts[family, numbers] > 1:  # only the wrappers tell them apart
+                exact.append(module)
+            else:
+                chosen.setdefault(family, []).append(numbers)
+        return exact + [
+            self._pattern(family, choices)
+            for family, numbers in chosen.items()
+            for choices in _products(numbers, self.families[family])
+        ]
+
+    def _pattern(self, family: tuple, choices: list[str]) -> str:
+        numbers = iter(choices)
+        parts = [next(numbers) if part is None else re.escape(part) for part in family]
+        # Without it, a tower's name must still differ from all others.
+        bare = tuple(part for part in family if part != known.VISION_WRAPPER)
+        droppable = known.VISION_WRAPPER if bare not in self.families else None
+        inner = [rf"({part}\.)?" if part == droppable else rf"{part}\." for part in parts[:-1]]
+        return f"re:{self.prefix}{''.join(inner)}{parts[-1]}$"
+
+
+def _products(chosen: list[Numbers], existing: list[Numbers]) -> Iterator[list[str]]:
+    """Covers just the chosen numbers, each time with a pattern for every place."""
+    places = [list(dict.fromkeys(column)) for column in zip(*chosen, strict=True)]
+    if len(chosen) == len(existing):
+        yield [r"\d+"] * len(places)
+    elif len(chosen) == math.prod(map(len, places)):
+        yield [f"({'|'.join(values)})" for values in places]
+    else:
+        first = next(i for i, values in enumerate(places) if len(values) > 1)
+        parts: dict[str, list[Numbers]] = {}
+        for numbers in chosen:
+            parts.setdefault(numbers[first], []).append(numbers)
+        for part in parts.values():
+            yield from _products(part, existing)

@@ -1,0 +1,39 @@
+"""Moves what was read onto devices, also those of several processes."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlowp.codec.inputs import can_compute_in
+from jaxlowp.ops.meshes import spread
+
+
+def is_key(x: Any) -> bool:
+    return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def current_sharding(spec: Any) -> jax.NamedSharding:
+    if jax.sharding.get_abstract_mesh().empty:
+        raise ValueError(f"{spec} needs a mesh: give a NamedSharding, or use jax.set_mesh.")
+    return jax.device_put(np.int8(0), jax.P()).sharding.update(spec=spec)  # which has its devices
+
+
+def to_device(x: Any, sharding: Any = None) -> Any:
+    """Makes JAX arrays of NumPy's, except for those that JAX would narrow or cannot hold."""
+    return jax.tree.map(lambda leaf: _put(leaf, sharding), x)
+
+
+def _put(x: Any, sharding: Any) -> Any:
+    if isinstance(x, np.ndarray):
+        if not can_compute_in(x.dtype) or jax.dtypes.canonicalize_dtype(x.dtype) != x.dtype:
+            return x
+        if sharding is None:
+            return jnp.asarray(x)
+    if sharding is None:
+        return x
+    if is_key(x):
+        data = spread(jax.random.key_data(x), sharding)
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
+    return spread(x, sharding)

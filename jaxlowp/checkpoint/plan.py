@@ -1,0 +1,92 @@
+"""Which tensors of a checkpoint are quantized and how, and why each other one is kept."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jaxlowp.checkpoint.layouts.compressed_tensors import MICROSCALED
+from jaxlowp.checkpoint.layouts.compressed_tensors_writer import layout_of, usable_block
+from jaxlowp.checkpoint.reading import Stored
+from jaxlowp.quant import architectures as known
+from jaxlowp.quant.array import is_quantized
+from jaxlowp.quant.paths import first_matches, is_float_array
+from jaxlowp.quant.scheme import Scheme, get_scheme
+
+
+def reasons_to_keep(weights: dict[str, Stored], skip: Sequence[str]) -> dict[str, str]:
+    """The tensors that are not worth quantizing, in any scheme."""
+    if done := [name for name, stored in weights.items() if is_quantized(stored.spec)]:
+        raise ValueError(f"The model is already quantized, for example {done[0]}.")
+    skipped = first_matches(dict.fromkeys(filter(None, skip), "skipped"), list(weights))
+    kept = {}
+    for (name, stored), reason in zip(weights.items(), skipped, strict=True):
+        if (
+            not is_float_array(stored.spec)
+            or stored.spec.ndim < 2
+            or stored.spec.dtype.itemsize < 2
+        ):
+            reason = "not a float matrix"
+        if reason := reason or next((r for r, p in known.KEPT.items() if re.search(p, name)), None):
+            kept[name] = reason
+    rest = [name for name in weights if name not in kept]
+    towers = {name for name in rest if re.search(known.TOWERS, name)}
+    if any(re.search(known.LAYER, name) for name in rest if name not in towers):
+        kept |= dict.fromkeys(towers, "a vision or audio part")
+    return kept
+
+
+def plan(
+    weights: dict[str, Stored], scheme: Scheme, skip: Sequence[str], config: Mapping
+) -> tuple[dict[str, Scheme], dict[str, str]]:
+    """Each quantized weight's scheme, in a form that the layout holds exactly, and the reasons."""
+    if (kind := str(config.get("model_type"))) in known.NOT_LINEAR:
+        raise ValueError(
+            f"{kind} has {known.NOT_LINEAR[kind]} layers, "
+            "which transformers cannot load from the compressed-tensors layout."
+        )
+    microscaled, kept = layout_of(scheme) in MICROSCALED, reasons_to_keep(weights, skip)
+    for name, stored in weights.items():
+        if name not in kept and (reason := _obstacle(name, stored.spec, scheme, config)):
+            kept[name] = reason
+    _keep_experts_together(weights, kept)
+    specs = {name: stored.spec for name, stored in weights.items() if name not in kept}
+    widths, schemes = {spec.shape[1] for spec in specs.values()}, {}
+    for name, spec in specs.items():
+        options = {"tensor_scale": "divide"} if scheme.tensor_scale else {}
+        if not microscaled and spec.dtype.itemsize == 2:
+            options["scale_format"] = spec.dtype  # readers hold scales in the model's dtype
+        block = usable_block(scheme, spec.shape[1], widths)
+        schemes[name] = get_scheme(scheme, block=block, **options)
+    if not schemes:
+        raise ValueError(
+            "Nothing is left to quantize: it takes float matrices named <module>.weight, "
+            "whose rows divide into blocks."
+        )
+    return schemes, {name: kept[name] for name in weights if name in kept}
+
+
+def _obstacle(name: str, spec: Any, scheme: Scheme, config: Mapping) -> str | None:
+    if spec.ndim > 2:
+        return "stacked experts or a convolution"
+    if not name.endswith(".weight"):
+        return "not a linear layer"
+    if not re.search(known.LAYER, name):
+        if spec.shape[0] == config.get("vocab_size"):
+            return "an embedding or the output head"
+        if str(config.get("model_type")) in known.RENAMED:
+            return "transformers may rename it"
+    if not usable_block(scheme, spec.shape[1]):
+        return f"blocks of {scheme.block} do not divide its rows"
+    return None
+
+
+def _keep_experts_together(weights: dict[str, Stored], kept: dict[str, str]) -> None:
+    """Readers stack a layer's experts, and so need all of them in one form."""
+    layers = {n: n[: found.start()] for n in weights if (found := re.search(known.EXPERTS, n))}
+    matrices = [
+        name for name in layers if name.endswith(".weight") and weights[name].spec.ndim == 2
+    ]
+    mixed = {layers[name] for name in matrices if name in kept}
+    for name in matrices:
+        if layers[name] in mixed:
+            kept.setdefault(name, "stacked with an expert that is kept")

@@ -1,0 +1,90 @@
+import fnmatch
+import os
+import shutil
+
+import huggingface_hub
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import jaxlowp as lp
+from jaxlowp.cli import main
+
+UNUSED = ["model.fp32-00001-of-00002.safetensors", "model.safetensors.index.fp32.json"]
+UNUSED += ["pytorch_model.bin", "onnx/model.onnx", "onnx/tokenizer.json", ".gitattributes"]
+COMPANIONS = ["source.spm", "additional_chat_templates/tools.jinja"]
+
+
+@pytest.fixture
+def publish(tmp_path, monkeypatch):
+    """Stands in for the Hub, whose branch `v2` is the commit `abc`. Gives what is in the cache."""
+    repo, cache = tmp_path / "repo", tmp_path / "snapshots/abc"
+
+    def files(root):
+        return {p.relative_to(root).as_posix() for p in root.rglob("*") if p.is_file()}
+
+    def download(name, revision, allow_patterns):
+        assert (name, revision) == ("a/b", "abc" if cache.exists() else "v2")
+        cache.mkdir(parents=True, exist_ok=True)
+        for file in files(repo):
+            if any(fnmatch.fnmatch(file, pattern) for pattern in allow_patterns):
+                (cache / file).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(repo / file, cache / file)
+        return str(cache)
+
+    def publish(texts, weights):
+        for name in [*texts, *weights]:
+            (repo / name).parent.mkdir(parents=True, exist_ok=True)
+            (repo / name).write_text(texts.get(name) or "{}")
+        for i, name in enumerate(weights):
+            safetensors.numpy.save_file({f"{i}.weight": np.ones((2, 32), "f4")}, repo / name)
+        return lambda: files(cache)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: sorted(files(repo)))
+    return publish
+
+
+INDEX = '{"weight_map": {"0.weight": "layers-[0].safetensors", "1.weight": "x/1.safetensors"}}'
+
+
+@pytest.mark.parametrize("subfolder", ["", "text/encoder"])
+@pytest.mark.parametrize(
+    ("index", "shards", "spare"),
+    [
+        (None, ["model.safetensors"], UNUSED),
+        (None, ["consolidated.safetensors"], UNUSED[2:]),
+        ("model", ["layers-[0].safetensors", "x/1.safetensors"], ["consolidated.safetensors"]),
+        ("consolidated", ["layers-[0].safetensors", "x/1.safetensors"], UNUSED),
+    ],
+)
+def test_exactly_the_models_files_are_fetched(publish, subfolder, index, shards, spare):
+    def inside(names):
+        return [os.path.join(subfolder, name) for name in names]
+
+    needed = {"config.json": ""} | ({f"{index}.safetensors.index.json": INDEX} if index else {})
+    texts = dict.fromkeys(spare + COMPANIONS) | needed
+    cached = publish(dict(zip(inside(texts), texts.values(), strict=True)), inside(shards))
+    assert len(lp.load_pretrained("a/b", revision="v2", subfolder=subfolder)) == len(shards)
+    assert cached() == set(inside([*needed, *shards]))
+
+
+def test_the_command_fetches_companions_too(tmp_path, publish):
+    cached = publish(dict.fromkeys(["config.json", *UNUSED, *COMPANIONS]), ["model.safetensors"])
+    out = tmp_path / "out"
+    assert main(["quantize", "a/b", "--revision", "v2", "--scheme", "fp8", "-o", str(out)]) == 0
+    assert cached() == {"config.json", "model.safetensors", *COMPANIONS}
+    assert all((out / name).exists() for name in COMPANIONS)
+
+
+def test_wrong_places_are_named(tmp_path, publish):
+    publish({"config.json": ""}, [])
+    for source, options, cause in [
+        ("a/b", {"revision": "v2"}, "a/b has no model.safetensors"),
+        ("no/such/folder", {}, "not a file, a folder or a repo id"),
+        (tmp_path, {"revision": "v2"}, "local path, so it has no revision"),
+        (tmp_path, {"subfolder": "gone"}, "has no subfolder gone"),
+        (tmp_path, {"subfolder": "../x"}, "leaves the folder"),
+    ]:
+        with pytest.raises((ValueError, OSError), match=cause):
+            lp.load_pretrained(source, **options)
