@@ -1,4 +1,4 @@
-"""Peak memory of `jaxlowp quantize` on synthetic checkpoints of growing size. Needs Linux."""
+"""Peak memory and time of converting and loading synthetic checkpoints. Needs Linux."""
 
 import argparse
 import json
@@ -12,45 +12,69 @@ import ml_dtypes
 import numpy as np
 import safetensors.numpy
 
+import jaxlowp as lp
 from jaxlowp._display import Table, byte_size
 
+WORK = {
+    "quantize": "main(['quantize', folder, '--scheme', 'nvfp4', '-o', folder + '/out'])",
+    "load in NVFP4": "lp.load_pretrained(folder, rules='nvfp4')",
+    "load as it is": "lp.load_pretrained(folder)",
+}
 # ru_maxrss would start from this process's own peak.
-COMMAND = """
+SCRIPT = """
 import re, sys
+import jaxlowp as lp
 from jaxlowp.cli import main
-status = main(sys.argv[1:])
+folder = sys.argv[1]
+assert {} != 2
 print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
-sys.exit(status)
 """
 
 
-def measure(folder, weight, count):
-    """Writes `count` layers of one weight, and converts them."""
+def peaks(folder, weight, count):
+    """Writes `count` layers of one weight, and does each piece of work in a new process."""
     shards = {f"layers.{i}.proj.weight": f"{i}.safetensors" for i in range(count)}
     for name, shard in shards.items():
         safetensors.numpy.save_file({name: weight}, folder / shard)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
-    words = ["quantize", folder, "--scheme", "nvfp4", "-o", folder / "out"]
-    start = time.perf_counter()
-    out = subprocess.run([sys.executable, "-c", COMMAND, *words], capture_output=True, check=True)
-    peak, seconds = 1024 * int(out.stdout.split()[-1]), time.perf_counter() - start
-    return [byte_size(count * weight.nbytes), byte_size(peak), f"{seconds:.0f}"]
+    yield byte_size(count * weight.nbytes)
+    for work in WORK.values():
+        command = [sys.executable, "-c", SCRIPT.format(work), folder]
+        yield byte_size(1024 * int(subprocess.check_output(command).split()[-1]))
+
+
+def seconds(folder, count):
+    """To write and to load many small tensors, in two schemes."""
+    forms = [lp.quantize(np.ones((2, 32), np.float32), scheme) for scheme in ("mxfp4", "fp8")]
+    picks = np.random.default_rng(0).integers(2, size=count)
+    weights = {f"l.{i // 200}.e.{i % 200}.w.weight": forms[pick] for i, pick in enumerate(picks)}
+    for work in (
+        lambda: lp.save_pretrained(folder, weights, {}),
+        lambda: lp.load_pretrained(folder),
+    ):
+        start = time.perf_counter()
+        work()
+        yield time.perf_counter() - start
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("gigabytes", nargs="*", type=float, default=[0.1, 2, 6])
+    weight = np.random.default_rng(0).standard_normal((4096, 8192), np.float32)
+    weight, rows = weight.astype(ml_dtypes.bfloat16), []
+    for size in parser.parse_args().gigabytes:
+        with tempfile.TemporaryDirectory() as folder:
+            count = round(size * 1e9 / weight.nbytes) or 1
+            rows.append(list(peaks(pathlib.Path(folder), weight, count)))
+    print(Table(f"Peak memory, with tensors of {byte_size(weight.nbytes)}", ["model", *WORK], rows))
+    with tempfile.TemporaryDirectory() as folder:
+        _, few, many = (list(seconds(folder, count)) for count in (10, 2000, 20000))
+    rows = [
+        [name, f"{a:.2f}", f"{b:.2f}", f"{b / a:.1f}×"]
+        for name, a, b in zip(["save_pretrained", "load_pretrained"], few, many, strict=True)
+    ]
+    print(Table("Seconds, by the number of tensors", ["work", "2,000", "20,000", "ratio"], rows))
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("gigabytes", nargs="*", type=float, default=[0.1, 2, 6])
-    weight = (
-        np.random.default_rng(0)
-        .standard_normal((4096, 8192), np.float32)
-        .astype(ml_dtypes.bfloat16)
-    )
-    rows = []
-    for size in parser.parse_args().gigabytes:
-        with tempfile.TemporaryDirectory() as folder:
-            rows.append(
-                measure(pathlib.Path(folder), weight, round(size * 1e9 / weight.nbytes) or 1)
-            )
-    print(
-        Table(f"Tensors of {byte_size(weight.nbytes)}", ["model", "peak memory", "seconds"], rows)
-    )
+    main()
