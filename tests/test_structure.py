@@ -75,7 +75,7 @@ def test_each_mechanism_has_one_place(pattern, places):
 
 
 def test_importing_needs_no_more_than_jax_and_optax():
-    others = ["rich", "safetensors", "matplotlib", "huggingface_hub", "flax"]
+    others = ["rich", "safetensors", "filelock", "regex", "matplotlib", "huggingface_hub", "flax"]
     code = f"import sys; sys.modules.update(dict.fromkeys({others})); import jaxlowp"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 

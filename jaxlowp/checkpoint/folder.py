@@ -41,10 +41,9 @@ def open_folder(path: pathlib.Path, own_key: str) -> Folder:
         before = _versions(folder)
         try:
             tensors, metadata = _open_tensors(path)
-            names = [CONFIG] if own_key in metadata else SETTINGS
-            settings = {n: read_json(folder / n) for n in names if (folder / n).exists()}
             if own_key in metadata:
-                return Folder(tensors, metadata, settings)
+                return Folder(tensors, metadata, _read_settings(folder, needed=()))
+            settings = _read_settings(folder, needed=SETTINGS[:2])
         except (OSError, ValueError):
             if not is_swapping(folder) and _versions(folder) == before:
                 raise
@@ -52,6 +51,17 @@ def open_folder(path: pathlib.Path, own_key: str) -> Folder:
             if not is_swapping(folder) and _versions(folder) == before:
                 return Folder(tensors, metadata, settings)
     raise OSError(f"{folder} was replaced each of the {_ATTEMPTS} times that it was opened.")
+
+
+def _read_settings(folder: pathlib.Path, needed: Collection[str]) -> dict[str, dict[str, Any]]:
+    """A file with a name as common as `params.json` may be anything, so it can be unreadable."""
+    settings = {}
+    for name in SETTINGS:
+        with contextlib.suppress(
+            *([FileNotFoundError] if name in needed else [OSError, ValueError])
+        ):
+            settings[name] = read_json(folder / name)
+    return settings
 
 
 def _versions(folder: pathlib.Path) -> dict[str, tuple[int, int]]:

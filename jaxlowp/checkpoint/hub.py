@@ -5,6 +5,7 @@ import glob
 import os
 import pathlib
 import re
+import warnings
 from collections.abc import Iterable, Iterator
 
 from jaxlowp._checks import extra
@@ -46,13 +47,14 @@ def _download(
             )
 
     def listing(cached: pathlib.Path) -> list[str]:
-        with _failure_of(repo):
-            try:
-                paths = [
-                    pathlib.PurePosixPath(n) for n in hub.list_repo_files(repo, revision=revision)
-                ]
-            except hub.errors.OfflineModeIsEnabled:
-                return files_in(cached)
+        try:
+            with _failure_of(repo):
+                paths = map(pathlib.PurePosixPath, hub.list_repo_files(repo, revision=revision))
+        except OSError:
+            warnings.warn(
+                f"{repo} cannot be listed, so only its cached files are used.", stacklevel=2
+            )
+            return files_in(cached)
         return [str(path.relative_to(inside)) for path in paths if inside in path.parents]
 
     snapshot = fetch([*SETTINGS, SINGLE, INDEX])

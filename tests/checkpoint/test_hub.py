@@ -1,6 +1,7 @@
 import fnmatch
 import os
 import shutil
+from unittest import mock
 
 import huggingface_hub
 import numpy as np
@@ -88,3 +89,12 @@ def test_wrong_places_are_named(tmp_path, publish):
     ]:
         with pytest.raises((ValueError, OSError), match=cause):
             lp.load_pretrained(source, **options)
+
+
+def test_offline_the_cache_serves(tmp_path, publish, monkeypatch, capsys):
+    publish({"config.json": ""}, ["model.safetensors"])
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", mock.Mock(side_effect=ConnectionError))
+    assert (
+        main(["quantize", "a/b", "--revision", "v2", "--scheme", "fp8", "-o", f"{tmp_path}/o"]) == 0
+    )
+    assert "only its cached files are used" in capsys.readouterr().err

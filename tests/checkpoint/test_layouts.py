@@ -342,3 +342,9 @@ def test_a_regular_expression_cannot_hang_the_reader(tmp_path, pattern, cause):
     tensors = {"m" * 80 + "!.weight": FP8, "m" * 80 + "!.weight_scale": THREE}
     with pytest.raises(ValueError, match=cause):
         lp.load_pretrained(folder_with(tmp_path, tensors, settings))
+
+
+@pytest.mark.parametrize("document", [[1], {"quantization": "none"}])
+def test_someone_elses_params_file_is_no_obstacle(tmp_path, document):
+    folder_with(tmp_path, {"w": ROWS}, document, "params.json")
+    assert_same(lp.load_pretrained(tmp_path)["w"], ROWS)

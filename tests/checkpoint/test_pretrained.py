@@ -151,3 +151,10 @@ def test_wrong_shardings_are_refused_before_anything_is_read(
     ]:
         with pytest.raises((TypeError, ValueError), match=cause):
             lp.load_pretrained(tmp_path / "inner", **options)
+
+
+def test_a_large_mixture_is_read_without_matching_patterns(tmp_path, monkeypatch):
+    forms = [lp.quantize(normal(2, 32), scheme) for scheme in ("mxfp4", "fp8")]
+    lp.save_pretrained(tmp_path, {f"l{i}.weight": forms[i % 2] for i in range(400)}, {})
+    monkeypatch.delattr("regex.compile")
+    assert [w.scheme.name for w in lp.load_pretrained(tmp_path).values()] == ["mxfp4", "fp8"] * 200

@@ -1,5 +1,6 @@
 """The compressed-tensors layout, which transformers and vLLM read."""
 
+import functools
 import math
 import re
 import time
@@ -55,13 +56,17 @@ class _Targets:
             for target in expect(group.get("targets"), list, "targets")
         }
         self.classes = [t for t in self.groups if t.isidentifier() and t[0].isupper()]
-        self.patterns = {t: _compile(t[3:]) for t in sorted(self.groups) if t.startswith("re:")}
+
+    @functools.cached_property
+    def patterns(self) -> dict[str, Any]:
+        return {t: _compile(t[3:]) for t in sorted(self.groups) if t.startswith("re:")}
 
     def group(self, module: str) -> dict[str, Any]:
         if found := self.only or self.groups.get(module):
             return found
-        start, self.seconds = time.perf_counter(), self.seconds + _SECONDS_A_MODULE
-        for target, pattern in self.patterns.items():
+        patterns, start = self.patterns, time.perf_counter()
+        self.seconds += _SECONDS_A_MODULE
+        for target, pattern in patterns.items():
             try:
                 left = self.seconds - (time.perf_counter() - start)
                 matched = pattern.match(module, timeout=max(left, 1e-6))

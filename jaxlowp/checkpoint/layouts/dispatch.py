@@ -84,7 +84,7 @@ def _settings(files: dict[str, dict[str, Any]]) -> dict[str, Any] | None:
     if older := files.get("hf_quant_config.json"):
         older = expect(older.get("quantization"), dict, "quantization")
         found += [{"quant_method": "modelopt"} | older]
-    if "qformat_weight" in (own := expect(mistral.get("quantization") or {}, dict, "quantization")):
+    if isinstance(own := mistral.get("quantization"), dict) and "qformat_weight" in own:
         found += [{"quant_method": "fp8", "fmt": own["qformat_weight"]}]
     for name, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
         if {"bits", "w_bit"} & files.get(name, {}).keys():

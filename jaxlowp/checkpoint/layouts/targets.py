@@ -12,6 +12,8 @@ from jaxlowp.quant import architectures as known
 
 Numbers = tuple[str, ...]
 _ANY_LAYER = r"re:.*\.\d+(\.|$)"
+# Past this, a mixture lists its names too. Trying each pattern on each would be quadratic.
+_MOST_MATCHING = 5_000_000
 
 
 def quantization_config(
@@ -22,6 +24,10 @@ def quantization_config(
     kind, matrices = str(model.get("model_type")), [m for m, rank in plain.items() if rank == 2]
     names = _Names([*quantized, *plain], kind)
     listed = [json.loads(g) | {"targets": names.targets(modules)} for g, modules in groups.items()]
+    characters = sum(len(target) for group in listed for target in group["targets"])
+    if len(listed) > 1 and characters * len(quantized) > _MOST_MATCHING:
+        for group, modules in zip(listed, groups.values(), strict=True):
+            group["targets"] = list(dict.fromkeys(modules + group["targets"]))
     if kind in known.RENAMED:
         # The reader's names are not known, but all in layers, and nothing else, needs none.
         if (
