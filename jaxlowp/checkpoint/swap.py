@@ -95,14 +95,12 @@ def _swap(folder: pathlib.Path, stale: Iterable[pathlib.Path]) -> None:
 
 
 def _undo(folder: pathlib.Path) -> None:
-    if (scratch := folder / _SCRATCH).is_symlink() or any(
-        p.is_symlink() for p in scratch.glob("*")
-    ):
+    scratch = folder / _SCRATCH
+    if any(path.is_symlink() for path in (scratch, *scratch.glob("*"))):
         raise OSError(f"{scratch} holds links, so jaxlowp did not make it; remove it.")
     if is_swapping(folder):
-        gone = [
-            name for name in _files(scratch / "moving") if not (scratch / "new" / name).exists()
-        ]
+        waiting = set(_files(scratch / "new"))
+        gone = [name for name in _files(scratch / "moving") if name not in waiting]
         _move([name for name in gone[::-1] if (folder / name).exists()], folder, scratch / "new")
         _move(_files(scratch / "old"), scratch / "old", folder)
         os.replace(scratch / "moving", scratch / "done")
@@ -128,6 +126,12 @@ def _config_last(names: Iterable[Any]) -> list[pathlib.Path]:
 
 def _move(names: list[pathlib.Path], source: pathlib.Path, target: pathlib.Path) -> None:
     for name in names:
+        # Readers undo swaps too, and a folder from a stranger could lead them anywhere.
+        linked = any((root / p).is_symlink() for root in (source, target) for p in name.parents)
+        if linked or any(part.startswith(".") for part in name.parts):
+            raise OSError(f"{name} is hidden or lies behind links, so jaxlowp does not move it.")
+        if os.path.lexists(target / name):
+            raise FileExistsError(f"Something else wrote {name}; the old files are in {source}.")
         (target / name).parent.mkdir(parents=True, exist_ok=True)
         os.replace(source / name, target / name)
         for parent in name.parents[:-1]:

@@ -159,7 +159,20 @@ def test_scratch_made_of_links_is_not_followed(tmp_path, model):
     (model / swap._SCRATCH / "old").symlink_to(elsewhere)
     with pytest.raises(OSError, match="holds links"):
         lp.load_pretrained(model)
+    (model / swap._SCRATCH / "old").unlink()
+    create(model / swap._SCRATCH, ["old/link/planted"])
+    (model / "link").symlink_to(elsewhere)
+    with pytest.raises(OSError, match="behind links"):
+        lp.load_pretrained(model)
     assert os.listdir(elsewhere) == ["private"]
+
+
+def test_undoing_a_swap_overwrites_no_later_file(model):
+    create(model / swap._SCRATCH, ["moving/config.json", "new/config.json", "old/config.json"])
+    before = contents(model)
+    with pytest.raises(OSError, match=r"Something else wrote config\.json"):
+        lp.load_pretrained(model)
+    assert contents(model) == before
 
 
 def quantize(source, output, *more):
