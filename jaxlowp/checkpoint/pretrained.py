@@ -91,7 +91,7 @@ def _loader(name: str, stored: Stored, choice: Choice | None, given: Any) -> Any
     def load() -> Any:
         if choice:
             x = quantize(to_device(stored.read(), sharding), choice.scheme, axis=spec.axis)
-            return jax.device_put(x, places) if split else x
+            return jax.device_put(x, partition_specs(x, sharding)) if split else x
         x = stored.read()
         return jax.tree.map(to_device, x, places) if split else to_device(x, sharding)
 

@@ -20,6 +20,7 @@ TOWERS = (
     r"(^|\.)(visual\w*|vision\w*|audio_(tower|model|encoder)|image_encoder|sam_model|codec_model"
     r"|multi_modal_projector|mm_projector|connector|mlp1|projector|mlp_AR|patch_merge_mlp|resampler_model)\."
 )
+TIED = r"(^|\.)(embed_tokens|word_embeddings|embed_in|wte|shared)$"
 LAYER = r"(^|\.)\d+\."
 EXPERTS = r"(^|\.)experts\.\d+\."
 

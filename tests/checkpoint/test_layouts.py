@@ -348,3 +348,9 @@ def test_a_regular_expression_cannot_hang_the_reader(tmp_path, pattern, cause):
 def test_someone_elses_params_file_is_no_obstacle(tmp_path, document):
     folder_with(tmp_path, {"w": ROWS}, document, "params.json")
     assert_same(lp.load_pretrained(tmp_path)["w"], ROWS)
+
+
+def test_a_models_own_scales_are_not_taken_for_those_of_activations(tmp_path):
+    own = {"attn.q_scale": ROWS, "layer.attn_output_scale": THREE}
+    folder_with(tmp_path, own | {"attn.k_scale": THREE}, {"quant_method": "fp8"})
+    assert list(lp.load_pretrained(tmp_path)) == list(own)

@@ -158,3 +158,18 @@ def test_a_large_mixture_is_read_without_matching_patterns(tmp_path, monkeypatch
     lp.save_pretrained(tmp_path, {f"l{i}.weight": forms[i % 2] for i in range(400)}, {})
     monkeypatch.delattr("regex.compile")
     assert [w.scheme.name for w in lp.load_pretrained(tmp_path).values()] == ["mxfp4", "fp8"] * 200
+
+
+@pytest.mark.parametrize(
+    ("config", "name", "failure"),
+    [
+        ({"tie_word_embeddings": True}, "model.embed_tokens", "cannot tie a head"),
+        ({"model_type": "vit"}, "encoder.layer.1.fc", "renames the layers of vit"),
+        ({"model_type": "nomic_bert"}, "layers.0.Wqkv", "regroups the matrices"),
+        ({"model_type": "gpt2"}, "h.0.c_attn", "cannot load gpt2's Conv1D"),
+    ],
+)
+def test_known_failures_of_the_reader_are_named(tmp_path, config, name, failure):
+    weights = {f"{name}.weight": lp.quantize(normal(2, 32), "fp8"), "l.0.x.weight": normal(2, 32)}
+    with pytest.warns(UserWarning, match=f"transformers 5.27 {failure}"):
+        lp.save_pretrained(tmp_path, weights, config)

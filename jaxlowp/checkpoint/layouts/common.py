@@ -12,8 +12,8 @@ from jaxlowp.quant.array import QuantizedArray
 
 FLOAT_SCALES = "F32", "BF16", "F16"
 _OF_ACTIVATIONS = re.compile(
-    r"(^|[._])((input|output)_(scale|zero_point)|input_global_scale|input_scale_ub"
-    r"|activation_scale|qscale_act)$|(^|\.)(k|v|kv|q|prob)_scale$"
+    r"(^|\.|_proj_)((input|output)_(scale|zero_point)|input_global_scale|input_scale_ub"
+    r"|activation_scale|qscale_act|[kv]_scale)$"
 )
 
 

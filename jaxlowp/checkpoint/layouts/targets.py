@@ -39,6 +39,8 @@ def quantization_config(
         else:
             _warn(f"renames the layers of {kind}, and may not find those that were quantized")
     _warn_of_failures(groups, matrices, kind)
+    if model.get("tie_word_embeddings") and any(re.search(known.TIED, m) for m in quantized):
+        _warn("cannot tie a head to a quantized embedding")
     formats = {group["format"] for group in listed}
     return {
         "quant_method": "compressed-tensors",
