@@ -122,7 +122,9 @@ def test_sharded_calls_need_no_collective(scheme, axis, how):
     else:
         args = chips.placed(args, shardings)
     with chips.described(MAIN, mesh):
-        compiled = jax.jit(fn, **options).lower(*args).compile()
+        # Left to itself, an Explicit mesh asks for "gpu", which JAX resolves only with a card.
+        traced = jax.jit(fn, **options).trace(*args)
+        compiled = traced.lower(lowering_platforms=("tpu" if ON_TPU else "cuda",)).compile()
     assert not [name for name in COLLECTIVES if name in compiled.as_text()]
     assert bool(kernels(compiled)) == (how == "shard_map" and scheme != "int8")
 
