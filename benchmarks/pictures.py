@@ -15,8 +15,7 @@ FORMATS = "e2m1", "nf4", "e3m2", "e4m3", "e5m2"
 tx = lp.dynamic_loss_scale(byte_model.adamw(STEPS), init_scale=2**23, growth_interval=100)
 
 
-def loss(params, batch):
-    return byte_model.loss(lp.Policy("float16").cast_to_compute(params), batch)
+loss = lp.autocast(byte_model.loss, "float16")
 
 
 def step(carry, batch):

@@ -2,6 +2,7 @@
 
 from jaxlowp.analysis import plots
 from jaxlowp.analysis.report import compare
+from jaxlowp.analysis.uses import explain
 from jaxlowp.analysis.verify import verify
 from jaxlowp.calibration.gptq import gptq
 from jaxlowp.calibration.model import quantize_calibrated
@@ -18,6 +19,7 @@ from jaxlowp.ops.products import dot_general, matmul
 from jaxlowp.ops.quantize import dequantize, quantize
 from jaxlowp.ops.trees import dequantize_tree, fake_quantize, partition_specs, quantize_tree
 from jaxlowp.quant.array import QuantizedArray
+from jaxlowp.quant.recipe import Recipe
 from jaxlowp.quant.scheme import Scheme, get_scheme
 from jaxlowp.training.dot import quantized_dot_general
 from jaxlowp.training.leaves import nonfinite_leaves
@@ -34,6 +36,8 @@ from jaxlowp.training.step import (
     unless_skipped,
 )
 from jaxlowp.training.updates import apply_updates
+from jaxlowp.transform.autocast import autocast, full_precision
+from jaxlowp.transform.models import quantization_aware, quantize_model, quantized
 
 _exported.register(_LossScaleState, _LossScaleStats, _QuantizedState)
 
@@ -44,8 +48,10 @@ __all__ = [
     "Minifloat",
     "Policy",
     "QuantizedArray",
+    "Recipe",
     "Scheme",
     "apply_updates",
+    "autocast",
     "cast",
     "compare",
     "decode",
@@ -54,7 +60,9 @@ __all__ = [
     "dot_general",
     "dynamic_loss_scale",
     "encode",
+    "explain",
     "fake_quantize",
+    "full_precision",
     "get_format",
     "get_scheme",
     "gptq",
@@ -66,10 +74,13 @@ __all__ = [
     "pack",
     "partition_specs",
     "plots",
+    "quantization_aware",
     "quantize",
     "quantize_calibrated",
+    "quantize_model",
     "quantize_state",
     "quantize_tree",
+    "quantized",
     "quantized_dot_general",
     "round_to",
     "save",

@@ -17,6 +17,13 @@ CPU_MULTIPLIES_INT8 = jax.__version_info__ >= (0, 12, 0)
 # And the TPU's writes to memory a broadcast that is then reshaped, such as scales over blocks.
 TPU_STORES_BROADCASTS = jax.__version_info__ < (0, 12, 0)
 
+# `jnp.asarray` takes any pytree for a nested list, and fails obscurely on a `QuantizedArray`.
+# Just before that, it looks for CUDA's array interface.
+ARRAY_READS_LEAVES = jax.__version_info__ < (0, 8, 0)
+
+# A scan on an Explicit mesh cannot stack what a gradient saves inside `auto_axes`.
+SCAN_MIXES_MESHES = jax.__version_info__ < (0, 12, 0)
+
 # Inlines a jitted function while it is traced, which True no longer does.
 INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 
@@ -29,8 +36,16 @@ GPU_KERNELS = triton is not None and jax.__version_info__ >= (0, 11, 0)
 
 def manual_axes(x: Any) -> frozenset[str]:
     """The `shard_map` axes along which `x` differs."""
-    kind = jax.typeof(x)
+    return varying_axes(jax.typeof(x))
+
+
+def varying_axes(kind: Any) -> frozenset[str]:
     return kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else kind.vma
+
+
+def mapped_axes(params: dict[str, Any]) -> frozenset[str]:
+    """The axes that a `shard_map` equation makes manual."""
+    return params["newly_manual_axes" if "newly_manual_axes" in params else "manual_axes"]
 
 
 def vary(x: jax.Array, axes: frozenset[str]) -> jax.Array:

@@ -109,7 +109,7 @@ def compare(
     names, leaves, _ = named_leaves(params)
     rules: Any = dict.fromkeys([skip] if isinstance(skip, str) else skip) | {"": chosen[0]}
     selected = [
-        (name, leaf, choice.axis_for(name))
+        (name, leaf, choice.axis_for(name, leaf.shape))
         for name, leaf, choice in zip(names, leaves, match(rules, names, leaves, axis), strict=True)
         if choice
     ]

@@ -57,6 +57,13 @@ class Cpu(Xla):
         bits = lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
         return lax.bitcast_convert_type(lax.div(bits, hidden_one(bits)), x.dtype)
 
+    def after(self, q: QuantizedArray, x: jax.Array) -> QuantizedArray:
+        if not self.whole or is_symbolic_dim(x.size) or not x.size:
+            return q
+        # The CPU's scheduler sees no barrier, only what depends on what.
+        one = hidden_one(bits_of(x[(0,) * x.ndim].astype(jnp.float32)))
+        return dataclasses.replace(q, data=q.data * one.astype(q.data.dtype))
+
     def divide(self, top: jax.Array, bottom: jax.Array) -> jax.Array:
         return divide(top, bottom)
 
@@ -137,7 +144,7 @@ class Cpu(Xla):
         multiply = functools.partial(product, how=wide)
         x = x.astype(wide.dtype)  # a CPU has no fast 16-bit product
         if not self.whole or (tiles := _tiles(x, q, how)) is None:
-            return multiply(x, q).astype(how.dtype)
+            return multiply(x, self.after(q, x)).astype(how.dtype)
         (axis, size), (x_summed, q_summed) = tiles, how.axes.summed
         count, rest = divmod(q.shape[axis], size)
 

@@ -10,6 +10,7 @@ from jax import lax
 from jaxlowp.backends import gpu_kernels
 from jaxlowp.backends.matrices import (
     as_matrices,
+    flattened,
     has_plain_blocks,
     in_strips,
     is_matrix_product,
@@ -87,6 +88,8 @@ class Gpu(Xla):
         return lax.optimization_barrier(super().output_scale(q, axes, side))
 
     def block_product(self, x: jax.Array, q: QuantizedArray, how: Product) -> jax.Array:
+        if self.kernels and (flat := flattened(x, q, how)):
+            return self.block_product(*flat[0]).reshape(flat[1])
         if not (self.kernels and is_matrix_product(x, how)):
             return super().block_product(x, q, how)
         summed = how.axes.summed[1][0] - q.ndim

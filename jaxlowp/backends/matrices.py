@@ -1,15 +1,14 @@
 """What kernels can take, and how operands become the stacks of matrices that they work on."""
 
-import dataclasses
 import math
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.export import is_symbolic_dim
 
 from jaxlowp.codec.stochastic import Seed
+from jaxlowp.quant import views
 from jaxlowp.quant.array import QuantizedArray
 from jaxlowp.quant.contraction import Contraction, Product
 from jaxlowp.quant.request import Request
@@ -62,14 +61,23 @@ def as_matrices(x: jax.Array, axes: Contraction) -> tuple[jax.Array, Callable]:
 
 def in_strips(q: QuantizedArray, axis: int) -> QuantizedArray:
     """Restates tiles of bytes as blocks along one of their axes, by repeating the scales."""
-    tile, other = q.scheme.block, -3 - axis
-    if not isinstance(tile, tuple) or q.ndim < 2 or q.scheme.element.bits != 8:
-        return q
+    tiled = isinstance(q.scheme.block, tuple) and q.ndim > 1 and q.scheme.element.bits == 8
+    return views.untiled(q, axis) if tiled else q
 
-    def repeated(per_tile: jax.Array) -> jax.Array:
-        per_line = jnp.repeat(per_tile, min(tile[other], q.shape[other]), other)
-        return lax.slice_in_dim(per_line, 0, q.shape[other], axis=other)
 
-    scales, points = jax.tree.map(repeated, (q.scales, q.zero_points))
-    scheme = dataclasses.replace(q.scheme, block=tile[axis])
-    return dataclasses.replace(q, scales=scales, zero_points=points, scheme=scheme, axis=axis)
+def flattened(x: jax.Array, q: QuantizedArray, how: Product) -> tuple | None:
+    """A product with a weight of several axes, such as attention's heads, as one of matrices."""
+    (left, right), free = how.axes.summed, how.axes.free(1)
+    if q.ndim < 3 or how.axes.batch[1] or not (free and right) or not _can_index(x.size):
+        return None
+    right, left = zip(*sorted(zip(right, left, strict=True)), strict=True)
+    groups = sorted([right, free])
+    if groups[0] + groups[1] != tuple(range(q.ndim)):
+        return None
+    matrix = views.reshaped(q, tuple(math.prod(q.shape[a] for a in group) for group in groups))
+    if matrix is None:
+        return None
+    rows = x.transpose(how.axes.free(0) + left).reshape(-1, matrix.shape[groups.index(right)])
+    axes = Contraction(((1,), (groups.index(right),)), ((), ()), (2, 2))
+    shape = (*(x.shape[a] for a in how.axes.free(0)), *(q.shape[a] for a in free))
+    return (rows, matrix, how._replace(axes=axes)), shape

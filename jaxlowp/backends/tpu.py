@@ -13,6 +13,7 @@ from jaxlowp._compat import TPU_STORES_BROADCASTS
 from jaxlowp.backends import tpu_kernels
 from jaxlowp.backends.matrices import (
     as_matrices,
+    flattened,
     has_plain_blocks,
     in_strips,
     is_matrix_product,
@@ -93,6 +94,8 @@ class Tpu(Xla):
         return super().dequantize(q, dtype)
 
     def block_product(self, x: jax.Array, q: QuantizedArray, how: Product) -> jax.Array:
+        if self.kernels and (flat := flattened(x, q, how)):
+            return self.block_product(*flat[0]).reshape(flat[1])
         w = in_strips(q, -2)
         fits = self._has_kernel(w.shape, w.scheme, w.axis, x.dtype, w.dtype, how.dtype)
         if not (fits and is_matrix_product(x, how)):

@@ -56,6 +56,10 @@ class Xla(Schedule):
         """The same backend, whose kernels carry a label in a profile."""
         return self
 
+    def after(self, q: QuantizedArray, x: jax.Array) -> QuantizedArray:
+        """`q`, once `x` is there. XLA would otherwise decode all of a model's weights up front."""
+        return lax.optimization_barrier((q, x))[0]
+
     def quantize(self, x: Input, request: Request) -> QuantizedArray:
         scheme, axis, tensor_scale = request.scheme, request.axis, request.tensor_scale
         blocks, bits = Blocks(x.shape, scheme, axis), scheme.element.bits

@@ -18,7 +18,7 @@ from jaxlowp.ops.quantize import quantize
 from jaxlowp.quant.array import QuantizedArray, is_quantized
 from jaxlowp.quant.blocks import check_axis, spans_matrix
 from jaxlowp.quant.paths import Rules, match, named_leaves
-from jaxlowp.transform.tracing import Program, Run
+from jaxlowp.transform.program import Program, Run
 
 # How much of the error in its inputs a weight makes up for. All of it overfits the samples.
 _CORRECTION = 0.5
@@ -61,7 +61,9 @@ def quantize_calibrated(
     axes = {}
     for i, choice in choices.items():
         with blame(names[i]):
-            axes[i] = check_axis(choice.axis_for(names[i]), leaves[i].shape, choice.scheme)
+            axes[i] = check_axis(
+                choice.axis_for(names[i], leaves[i].shape), leaves[i].shape, choice.scheme
+            )
     followed = {
         i: None if choice.axis is None else axes[i]
         for i, choice in choices.items()

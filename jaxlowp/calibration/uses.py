@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlowp.transform.tracing import Product
+from jaxlowp.transform.program import Product
 
 
 class Arrangement(NamedTuple):

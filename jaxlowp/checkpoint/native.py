@@ -14,6 +14,7 @@ from jaxlowp.checkpoint.leaves import describe, restore
 from jaxlowp.checkpoint.placing import current_sharding, to_device
 from jaxlowp.checkpoint.reading import Stored, expect, open_file, parse_json
 from jaxlowp.checkpoint.writing import replacing_file, write_file
+from jaxlowp.ops.meshes import fitted
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.quant.paths import is_box, key_name, leaves_with_paths
 
@@ -56,8 +57,9 @@ def load(path: str | os.PathLike, like: Any = None) -> Any:
     Args:
         path: The file.
         like: A tree, which may be abstract, whose structure and shardings the result takes. A
-            different path, shape, dtype or scheme is refused. Without it, dicts, lists and tuples
-            come back as they were, and other containers as dicts.
+            different path, shape, dtype or scheme is refused. A quantized array keeps the axis
+            that it was saved with. Without `like`, dicts, lists and tuples come back as they were,
+            and other containers as dicts.
 
     Examples:
         >>> lp.save("weights.safetensors", [lp.quantize(jnp.ones((2, 32)), "mxfp4"), 7])
@@ -177,7 +179,7 @@ def _load_like(stored: dict[Path, Stored], like: Any) -> Any:
 def _signature(x: Any) -> str:
     if not hasattr(x, "dtype"):
         return "a Python value"
-    storage = f" in {x.scheme.name} along axis {x.axis}" if is_quantized(x) else ""
+    storage = f" in {x.scheme.name}" if is_quantized(x) else ""
     return f"{x.dtype}{list(x.shape)}{storage}"
 
 
@@ -191,4 +193,13 @@ def _place(leaf: Any, template: Any) -> Any:
             return to_device(x, current_sharding(sharding.spec) if any(sharding.spec) else None)
         return to_device(x, sharding)
 
+    if is_quantized(leaf) and leaf.axis != template.axis:
+        return jax.tree.map(lambda x: put(x, _sharded_like(template.data, x.shape)), leaf)
     return template if leaf is None else jax.tree.map(put, leaf, template)
+
+
+def _sharded_like(like: Any, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+    sharding = getattr(like, "sharding", None) if getattr(like, "committed", True) else None
+    if isinstance(sharding, jax.NamedSharding):
+        sharding = fitted(sharding, shape)
+    return jax.ShapeDtypeStruct(shape, like.dtype, sharding=sharding)

@@ -84,7 +84,7 @@ def _for_each(shardings: Any, names: list[str]) -> list[Any]:
 def _loader(name: str, stored: Stored, choice: Choice | None, given: Any) -> Any:
     spec, sharding = stored.spec, _sharding(given, stored.spec.shape)
     if choice:
-        spec = abstract(spec.shape, choice.scheme, choice.axis_for(name), spec.dtype)
+        spec = abstract(spec.shape, choice.scheme, choice.axis_for(name, spec.shape), spec.dtype)
     split = is_quantized(spec) and isinstance(sharding, NamedSharding)
     places = partition_specs(spec, sharding) if split else None
 

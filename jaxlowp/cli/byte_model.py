@@ -1,14 +1,13 @@
 """The demo's language model: a residual MLP that predicts a byte from the ones before it."""
 
 import pathlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import lax
 
 CONTEXT, EMBEDDING, WIDTH, BATCH = 8, 32, 256, 256
 _LEAST_BYTES = 1000
@@ -53,17 +52,17 @@ def init(seed: int = 0) -> dict[str, Any]:
     }
 
 
-def loss(params: dict[str, Any], windows: Any, dot: Callable = lax.dot_general) -> jax.Array:
-    """Nats a byte. The layers compute in the parameters' dtype, and the softmax in float32."""
+def loss(params: dict[str, Any], windows: Any) -> jax.Array:
+    """Nats a byte. It is plain JAX, and knows nothing of low precision."""
 
     def dense(layer: dict[str, jax.Array], x: jax.Array) -> jax.Array:
-        return dot(x, layer["kernel"], (((1,), (0,)), ((), ()))) + layer["bias"]
+        return jnp.dot(x, layer["kernel"]) + layer["bias"]
 
     ids = jnp.asarray(windows, jnp.int32)
     x = dense(params["input"], params["embedding"][ids[:, :-1]].reshape(len(ids), -1))
     for layer in params["hidden"]:
         x += dense(layer, jax.nn.relu(x))
-    logits = dense(params["output"], jax.nn.relu(x)).astype(jnp.float32)
+    logits = dense(params["output"], jax.nn.relu(x))
     return optax.softmax_cross_entropy_with_integer_labels(logits, ids[:, -1]).mean()
 
 

@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
 
         def leaves() -> Iterator[tuple[str, Any, int]]:
             for name in names:
-                yield name, weights[name].read(), default_axis(name)
+                yield name, weights[name].read(), default_axis(name, weights[name].spec.shape)
                 advance()
 
         result = report.compare_each(leaves(), schemes)

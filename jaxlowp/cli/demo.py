@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import optax
-from jax import lax
 
 import jaxlowp as lp
 from jaxlowp._checks import whole_number
@@ -25,13 +24,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def training(steps: int, dtype: str = "float16") -> tuple[Any, Callable]:
     """The optimizer, and a step that computes in `dtype`."""
-    policy = lp.Policy(dtype)
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), byte_model.adamw(steps))
     # Starting too high and growing often shows the scaler finding float16's limit.
     tx = optax.chain(lp.dynamic_loss_scale(optimizer, init_scale=2**23, growth_interval=200))
-
-    def half_loss(params: Any, batch: Any) -> jax.Array:
-        return byte_model.loss(policy.cast_to_compute(params), batch)
+    half_loss = lp.autocast(byte_model.loss, dtype)
 
     def step(params: Any, state: Any, batch: Any) -> Any:
         _, grads = lp.scaled_value_and_grad(half_loss, state)(params, batch)
@@ -56,13 +52,13 @@ def run(args: argparse.Namespace) -> None:
     print(f"Steps skipped: {stats.total_skipped} of {steps}")
     print(f"Final loss scale: {stats.scale:.0f}\n")
 
-    trees = {"float32": params}
+    trees, quantize = {"float32": params}, jax.jit(lp.quantize_model, static_argnums=(0, 3))
     for scheme in _SCHEMES:
-        trees[scheme] = jax.jit(lp.quantize_tree, static_argnums=1)(params, scheme)
-    evaluate = jax.jit(byte_model.loss, static_argnames="dot")
+        trees[scheme] = quantize(byte_model.loss, params, held_out, scheme)
+    evaluate = jax.jit(lp.quantized(byte_model.loss))
     rows = []
     for name, tree in trees.items():
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
-        loss = evaluate(tree, held_out, dot=lp.dot_general if name in _SCHEMES else lax.dot_general)
+        loss = evaluate(tree, held_out)
         rows.append([name, f"{size:,}", f"{loss:.4f}"])
     print(Table("Quantized under jit", ["weights", "bytes", "held-out loss"], rows))

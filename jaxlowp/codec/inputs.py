@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxlowp._checks import choose
 from jaxlowp.codec.codes import from_codes, from_native
 from jaxlowp.codec.number import (
     INF,
@@ -23,6 +24,13 @@ from jaxlowp.codec.number import (
 )
 from jaxlowp.codec.rounding import shift_left
 from jaxlowp.formats import FORMATS, get_format
+
+_COMPUTE_DTYPES = {
+    **dict.fromkeys(["float16", "f16", "fp16"], "float16"),
+    **dict.fromkeys(["bfloat16", "bf16"], "bfloat16"),
+    **dict.fromkeys(["float32", "f32", "fp32", "full"], "float32"),
+    **dict.fromkeys(["float64", "f64"], "float64"),
+}
 
 
 @jax.tree_util.register_dataclass
@@ -97,6 +105,12 @@ def float_dtype(dtype: Any, what: str = "dtype") -> np.dtype:
         raise TypeError(f"{what} must be a float dtype that JAX computes in, not {dtype}.")
     require_x64(dtype, what)
     return dtype
+
+
+def compute_dtype(spec: Any, what: str) -> np.dtype:
+    """A float dtype of 16 bits or more, or any of its usual names."""
+    spelled = spec if isinstance(spec, str) else jnp.dtype(spec).name
+    return jnp.dtype(_COMPUTE_DTYPES[choose(what, spelled, _COMPUTE_DTYPES)])
 
 
 def require_x64(dtype: np.dtype, what: str) -> None:

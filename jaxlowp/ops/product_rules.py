@@ -21,7 +21,7 @@ def product(x: Any, q: QuantizedArray, how: Product, sharding: Any = None) -> ja
     x = x if is_quantized(x) else x.astype(operand_dtype(x, q))
     form = functools.partial(_multiply, how=how, sharding=sharding)
     operands = jax.tree.structure((x, q))
-    return bind(_product, form, x, q, operands=operands, how=how, sharding=sharding)
+    return bind(PRODUCT, form, x, q, operands=operands, how=how, sharding=sharding)
 
 
 def _multiply(backend: Xla, x: Any, q: QuantizedArray, how: Product, sharding: Any) -> jax.Array:
@@ -63,10 +63,10 @@ def _is_transposed(value: Any) -> bool:
 
 
 def _jvp(leaves: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -> Any:
-    outputs = _product.bind(*leaves, **params)
+    outputs = PRODUCT.bind(*leaves, **params)
     if is_quantized(params["operands"].unflatten(leaves)[0]) or isinstance(tangents[0], ad.Zero):
         return without_gradient(outputs)
-    return outputs, _product.bind(tangents[0], *leaves[1:], **params)
+    return outputs, PRODUCT.bind(tangents[0], *leaves[1:], **params)
 
 
 def _transpose(
@@ -104,7 +104,7 @@ def _map(
     return [product(x, q, how._replace(axes=wider), sharding)], [place]
 
 
-_product = operation("jaxlowp_product", _fold_transpose)
-ad.primitive_jvps[_product] = _jvp
-ad.primitive_transposes[_product] = _transpose
-batching.primitive_batchers[_product] = _map
+PRODUCT = operation("jaxlowp_product", _fold_transpose)
+ad.primitive_jvps[PRODUCT] = _jvp
+ad.primitive_transposes[PRODUCT] = _transpose
+batching.primitive_batchers[PRODUCT] = _map

@@ -1,6 +1,7 @@
 """Quantization of whole pytrees."""
 
 import functools
+import warnings
 from typing import Any
 
 import jax
@@ -12,11 +13,14 @@ from jaxlowp._checks import blame
 from jaxlowp.codec.stochastic import check_mode
 from jaxlowp.ops.convert import straight_through
 from jaxlowp.ops.quantize import dequantize, quantize
-from jaxlowp.quant.array import QuantizedArray, assemble, is_quantized
+from jaxlowp.quant.array import QuantizedArray, abstract, assemble, is_quantized
 from jaxlowp.quant.blocks import Blocks
-from jaxlowp.quant.paths import Rules, match, named_leaves
+from jaxlowp.quant.paths import Choice, Rules, match, named_leaves
 from jaxlowp.quant.scheme import Scheme
 from jaxlowp.quant.siblings import fused_groups, widest
+
+_LARGE = 4096  # along such an axis, a scheme takes the bits that it is known for
+_NEGLIGIBLE = 128  # values
 
 
 def quantize_tree(
@@ -37,7 +41,8 @@ def quantize_tree(
         rules: One scheme, or a dict from a regular expression, searched in the `/`-joined path,
             to a scheme, `(scheme, axis)` or None. The first match wins; a rule without one warns.
         axis: The block axis where a rule gives none. By default it is -2 for a leaf named
-            `kernel`, and -1 for any other.
+            `kernel`, -3 for the `query`, `key` and `value` kernels of Flax's attention, and -1 for
+            any other. It warns if that axis is so short that the scales cost many bits.
         rounding: The elements' rounding mode.
         key: For stochastic rounding. Each leaf gets its own key from it.
         share_tensor_scales: Whether siblings that engines fuse, such as `q_proj`, `k_proj` and
@@ -48,27 +53,53 @@ def quantize_tree(
         >>> lp.quantize_tree(params, {"embed": None, ".*": "mxfp4"})["dense"]
         {'kernel': QuantizedArray(float32[64, 8], mxfp4, axis=-2, 4.25 bits a value)}
     """
-    check_mode(rounding, key)
     names, leaves, structure = named_leaves(params)
     choices = match(rules, names, leaves, axis)
+    new = quantize_leaves(names, leaves, choices, rounding, key, share_tensor_scales)
+    guessed = [(n, q) for n, q, c in zip(names, new, choices, strict=True) if c and c.axis is None]
+    if wasteful := [f"{n} ({q.bits_per_value:.3g})" for n, q in guessed if _is_wasteful(q)]:
+        warnings.warn(
+            f"{len(wasteful)} leaves are blocked along a short axis, and take far more bits a "
+            f"value than their scheme: {', '.join(wasteful[:4])}. quantize_model finds each "
+            "leaf's axis from how the model uses it.",
+            stacklevel=2,
+        )
+    return structure.unflatten(new)
+
+
+def quantize_leaves(
+    names: list[str],
+    leaves: list[Any],
+    choices: list[Choice | None],
+    rounding: str,
+    key: jax.Array | None,
+    share_tensor_scales: bool,
+) -> list[Any]:
+    check_mode(rounding, key)
     shared = _shared_scales(names, leaves, choices) if share_tensor_scales else {}
+    leaves = list(leaves)
     for i, choice in enumerate(choices):
         if choice is not None:
             with blame(names[i]):
                 leaves[i] = quantize(
                     leaves[i],
                     choice.scheme,
-                    axis=choice.axis_for(names[i]),
+                    axis=choice.axis_for(names[i], leaves[i].shape),
                     rounding=rounding,
                     key=None if key is None else jax.random.fold_in(key, i),
                     tensor_scale=shared.get(names[i]),
                 )
-    return structure.unflatten(leaves)
+    return leaves
+
+
+def _is_wasteful(q: QuantizedArray) -> bool:
+    usual = abstract((_LARGE, _LARGE), q.scheme, -1, q.dtype).bits_per_value
+    return q.size >= _NEGLIGIBLE and q.bits_per_value > 1.5 * usual
 
 
 def _shared_scales(names: list[str], leaves: list[Any], choices: list[Any]) -> dict[str, jax.Array]:
     scaled = {
-        name: (leaf, choice.scheme, choice.axis_for(name))
+        name: (leaf, choice.scheme, choice.axis_for(name, leaf.shape))
         for name, leaf, choice in zip(names, leaves, choices, strict=True)
         if choice and choice.scheme.tensor_scale
     }

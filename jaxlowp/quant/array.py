@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxlowp._compat import ARRAY_READS_LEAVES
 from jaxlowp.codec.codes import code_dtype, from_native
 from jaxlowp.codec.inputs import float_dtype, integer_array, is_float, real_array
 from jaxlowp.codec.packing import group_size, packed_size
@@ -17,14 +18,27 @@ from jaxlowp.quant.blocks import Blocks, check_axis, spans_matrix
 from jaxlowp.quant.scales import Scaling
 from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme
 
+_ADVICE = "wrap the function in jaxlowp.quantized, or call dequantize"
+
+
+class _Advising(type):
+    """JAX's errors print the class of what they refuse, so there it can say what to do.
+
+    With `__jax_array__`, JAX would accept it, but silently decode it even in `x @ q`.
+    """
+
+    def __repr__(cls) -> str:
+        return f"<class 'jaxlowp.{cls.__name__}': {_ADVICE}>"
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class QuantizedArray:
+class QuantizedArray(metaclass=_Advising):
     """An array stored in a block scheme. Make one with `quantize` or `from_codes`.
 
     It is a pytree whose leaves keep the array's axes in order, so jit, vmap, scan and sharding
     treat it as they would the array. `x @ q`, `q @ x`, `q.T`, `q[ids]` and `np.asarray(q)` work.
+    For layers and `jnp` functions, wrap the function that calls them in `quantized`.
 
     Attributes:
         data: The codes as uint8, packed along `axis`.
@@ -131,14 +145,14 @@ class QuantizedArray:
     @property
     def T(self) -> "QuantizedArray":
         """The array with its axes reversed, still quantized."""
-        return _transpose(self, tuple(reversed(range(self.ndim))))
+        return transpose(self, tuple(reversed(range(self.ndim))))
 
     @property
     def mT(self) -> "QuantizedArray":
         """The array with its last two axes swapped, still quantized."""
         if self.ndim < 2:
             raise ValueError(f"mT needs two axes, but the shape is {self.shape}.")
-        return _transpose(self, (*range(self.ndim - 2), self.ndim - 1, self.ndim - 2))
+        return transpose(self, (*range(self.ndim - 2), self.ndim - 1, self.ndim - 2))
 
     @property
     def at(self) -> Any:
@@ -171,7 +185,20 @@ class QuantizedArray:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError("A QuantizedArray cannot be viewed as floats without a copy.")
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(self)):
+            raise TypeError(f"A traced QuantizedArray is no plain array: {_ADVICE}.")
         return np.array(_operators().dequantize(self), dtype)
+
+    def __getattr__(self, name: str) -> Any:
+        if ARRAY_READS_LEAVES and name == "__cuda_array_interface__":
+            raise TypeError(f"A QuantizedArray is no plain array: {_ADVICE}.")
+        raise AttributeError(f"A QuantizedArray has no {name!r}: {_ADVICE}.")
+
+    def _refuse(self, *_: Any) -> Any:
+        raise TypeError(f"A QuantizedArray has no arithmetic but @: {_ADVICE}.")
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __pow__ = __rpow__ = _refuse
+    __truediv__ = __rtruediv__ = __neg__ = __abs__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -293,7 +320,7 @@ def _as_codes(x: Any, fmt: Format, what: str) -> jax.Array:
     return jnp.asarray(x).astype(code_dtype(fmt.bits)) & (1 << fmt.bits) - 1
 
 
-def _transpose(q: QuantizedArray, order: tuple[int, ...]) -> QuantizedArray:
+def transpose(q: QuantizedArray, order: tuple[int, ...]) -> QuantizedArray:
     scheme, leading = q.scheme, 0 if q.tensor_scale is None else q.tensor_scale.ndim
     leading = max(leading, q.ndim - 2) if spans_matrix(scheme) else leading
     if order[:leading] != tuple(range(leading)):

@@ -12,6 +12,7 @@ import numpy as np
 from jaxlowp._checks import blame, whole_number
 from jaxlowp.codec.inputs import is_float
 from jaxlowp.quant.array import is_quantized
+from jaxlowp.quant.blocks import spans_matrix
 from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme
 
 Rules = SchemeLike | Mapping[Any, SchemeLike | tuple[SchemeLike, int] | None]
@@ -23,13 +24,20 @@ class Choice(NamedTuple):
     scheme: Scheme
     axis: int | None
 
-    def axis_for(self, name: str) -> int:
-        return default_axis(name) if self.axis is None else self.axis
+    def axis_for(self, name: str, shape: tuple[int, ...]) -> int:
+        if self.axis is not None:
+            return self.axis
+        return max(default_axis(name, shape), -2 if spans_matrix(self.scheme) else -3)
 
 
-def default_axis(name: str) -> int:
+def default_axis(name: str, shape: tuple[int, ...]) -> int:
     """Flax's kernels are (in, out), and most other weights (out, in)."""
-    return -2 if name.rpartition("/")[2] == "kernel" else -1
+    *_, layer, leaf = ("", *name.split("/"))
+    if leaf != "kernel":
+        return -1
+    # Its attention's are (in, heads, out). A stack of plain layers has fewer layers than inputs.
+    has_heads = layer in ("query", "key", "value") and len(shape) > 2 and shape[-3] > shape[-2]
+    return -3 if has_heads else -2
 
 
 def leaves_with_paths(tree: Any) -> tuple[list[tuple[str, ...]], list[Any], Any]:
@@ -54,6 +62,24 @@ def key_name(key: Any) -> str:
 
 def is_box(key: Any) -> bool:
     return getattr(key, "name", "") in ("value", "raw_value")
+
+
+def _flax_classes(node: Any) -> set[str]:
+    return {c.__name__ for c in type(node).__mro__ if c.__module__.startswith("flax.nnx")}
+
+
+def is_flax_state(node: Any) -> bool:
+    """Whether it is an array that a Flax NNX layer changes as it runs, such as a statistic."""
+    classes = _flax_classes(node)
+    return "Variable" in classes and "Param" not in classes and len(jax.tree.leaves(node)) == 1
+
+
+def flax_state_in_modules(tree: Any) -> list[str]:
+    """The kinds of such state in the tree's NNX modules."""
+    nodes = jax.tree.leaves(tree, lambda node: "Module" in _flax_classes(node))
+    modules = [node for node in nodes if _flax_classes(node)]
+    state = filter(is_flax_state, jax.tree.leaves(modules, is_flax_state))
+    return sorted({type(box).__name__ for box in state} - {"RngKey"})
 
 
 def is_float_array(leaf: Any) -> bool:

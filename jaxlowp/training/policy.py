@@ -1,6 +1,7 @@
 """Which dtype parameters are stored in, computed in and returned in."""
 
 import dataclasses
+import warnings
 from typing import Any
 
 import jax
@@ -8,15 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlowp._checks import choose
-from jaxlowp.codec.inputs import is_float
+from jaxlowp.codec.inputs import compute_dtype, is_float
 from jaxlowp.quant.array import is_quantized
-
-_NAMES = {
-    **dict.fromkeys(["float16", "f16", "fp16"], "float16"),
-    **dict.fromkeys(["bfloat16", "bf16"], "bfloat16"),
-    **dict.fromkeys(["float32", "f32", "fp32", "full"], "float32"),
-    **dict.fromkeys(["float64", "f64"], "float64"),
-}
+from jaxlowp.quant.paths import flax_state_in_modules
 
 
 @jax.tree_util.register_static
@@ -42,8 +37,7 @@ class Policy:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            spelled = value if isinstance(value, str) else jnp.dtype(value).name
-            object.__setattr__(self, name, jnp.dtype(_NAMES[choose(name, spelled, _NAMES)]))
+            object.__setattr__(self, name, compute_dtype(value, name))
 
     @classmethod
     def from_string(cls, text: str) -> "Policy":
@@ -79,7 +73,13 @@ class Policy:
         return _cast(tree, self.param_dtype)
 
     def cast_to_compute(self, tree: Any) -> Any:
-        """Casts to `compute_dtype`."""
+        """Casts to `compute_dtype`. It warns if the copy would lose a Flax NNX layer's updates."""
+        if lost := flax_state_in_modules(tree):
+            warnings.warn(
+                f"Casting copies this NNX module, so updates to its {', '.join(lost)} are lost: "
+                "Dropout repeats its mask and BatchNorm keeps no statistics. Use jaxlowp.autocast.",
+                stacklevel=2,
+            )
         return _cast(tree, self.compute_dtype)
 
     def cast_to_output(self, tree: Any) -> Any:

@@ -1,0 +1,75 @@
+"""What a function does with each of its weights."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from jaxlowp._display import Table, Tabular
+from jaxlowp.quant.array import is_quantized
+from jaxlowp.quant.paths import is_float_array, named_leaves
+from jaxlowp.transform.survey import survey
+from jaxlowp.transform.tracing import trace
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Explanation(Tabular):
+    """What `explain` returns. It prints as a table.
+
+    Attributes:
+        rows: A dict for each leaf, with its `path`, `shape`, `scheme` (or dtype), `axis`,
+            `bits_per_value`, `uses`, and `decodes`: the shape, operation and line of each use that
+            needs it as floats.
+    """
+
+    rows: list[dict[str, Any]]
+
+    def table(self) -> Table:
+        lines = [
+            [
+                row["path"],
+                list(row["shape"]),
+                row["scheme"],
+                "" if row["axis"] is None else row["axis"],
+                f"{row['bits_per_value']:.2f}",
+                ", ".join(row["uses"]),
+                "; ".join(row["decodes"]),
+            ]
+            for row in self.rows
+        ]
+        decoded = sum(bool(row["decodes"]) for row in self.rows)
+        columns = ["leaf", "shape", "scheme", "axis", "bits", "uses", "decoded"]
+        return Table(
+            f"{len(lines)} leaves, {decoded} of them decoded", columns, lines, len(columns)
+        )
+
+
+def explain(fn: Callable, params: Any, *args: Any, **kwargs: Any) -> Explanation:
+    """Lists what `quantized(fn)(params, ...)` does with each leaf of `params`. It only traces.
+
+    Quantized leaves and float matrices are listed. Values, NaN and infinity play no part.
+
+    Examples:
+        >>> params = {"w": lp.quantize(jnp.ones((64, 8)), "mxfp4", axis=0)}
+        >>> (row,) = lp.explain(lambda p, x: x @ p["w"] + p["w"].max(), params, jnp.ones(64)).rows
+        >>> row["uses"], row["decodes"][0].partition(" at ")[0]
+        (['product'], '[64, 8] for reduce_max')
+    """
+    names, leaves, _ = named_leaves(params)
+    places = [
+        i for i, x in enumerate(leaves) if is_quantized(x) or (is_float_array(x) and x.ndim > 1)
+    ]
+    rows = []
+    for i, source in survey(trace(fn, (params, *args), kwargs, is_quantized), places).items():
+        leaf, packed = leaves[i], is_quantized(leaves[i])
+        rows.append(
+            {
+                "path": names[i],
+                "shape": leaf.shape,
+                "scheme": leaf.scheme.name if packed else leaf.dtype.name,
+                "axis": leaf.axis if packed else None,
+                "bits_per_value": leaf.bits_per_value if packed else 8.0 * leaf.dtype.itemsize,
+                "uses": list(dict.fromkeys(use.kind for use in source.uses)),
+                "decodes": list(source.decodes),
+            }
+        )
+    return Explanation(rows)

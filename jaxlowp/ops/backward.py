@@ -1,0 +1,97 @@
+"""A layer whose backward products read quantized operands too, each along its own contraction."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxlowp._compat import manual_axes, vary
+from jaxlowp.ops.layers import Layer, dot, mixed, rounded
+from jaxlowp.ops.meshes import in_auto_axes, on_auto_axes, result_type
+from jaxlowp.quant.contraction import Contraction, inverse
+from jaxlowp.quant.recipe import Operand, is_random
+
+
+def with_quantized_backward(
+    forward: Callable, x: jax.Array, w: jax.Array, packed: Any, key: Any, layer: Layer
+) -> jax.Array:
+    """`forward(x, w, packed, key, layer)`, with the recipe's two backward products."""
+    varying = manual_axes(x) | manual_axes(w)
+    x, w = vary(x, varying), vary(w, varying)
+    return _jitted(forward, layer, (jax.typeof(x), jax.typeof(w)), x, w, packed, key)
+
+
+def matrix_product(x: jax.Array, w: jax.Array, _: Any, key: Any, layer: Layer) -> jax.Array:
+    """A forward product that quantizes the weight itself."""
+    a = _matrices(x, layer.recipe.activations, layer.axes, 0, key)
+    b = _matrices(w, layer.recipe.weights, layer.axes, 1, key)
+    return _multiply(a, b, layer.axes, layer.precision, layer.like)
+
+
+def _groups(axes: Contraction, side: int) -> tuple[list[tuple[int, ...]], int]:
+    """The axes that make each axis of an operand's stack of matrices, and the summed one."""
+    summed, rest = axes.summed[side], axes.free(side)
+    first = bool(summed and rest) and summed[0] < rest[0]  # keeping the order saves a transpose
+    matrix = [summed, rest] if first else [rest, summed]
+    return [(a,) for a in axes.batch[side]] + matrix, -2 if first else -1
+
+
+def _matrices(x: jax.Array, how: Operand | None, axes: Contraction, side: int, key: Any) -> Any:
+    """An operand as a stack of matrices, quantized along the sum."""
+    groups, axis = _groups(axes, side)
+
+    def arrange(x: jax.Array, key: Any) -> Any:
+        shape = [math.prod(x.shape[a] for a in group) for group in groups]
+        x = x.transpose([a for group in groups for a in group]).reshape(shape)
+        return rounded(x, how, axis, jax.random.fold_in(mixed(key), side))
+
+    sharding = jax.typeof(x).sharding
+    names = [n if isinstance(n, tuple) else (n,) if n else () for n in sharding.spec]
+    spec = jax.P(*(sum((names[a] for a in group), ()) or None for group in groups))
+    return in_auto_axes(arrange, sharding.update(spec=spec), x, key)
+
+
+def _multiply(a: Any, b: Any, axes: Contraction, precision: Any, like: Any) -> jax.Array:
+    batch = tuple(range(a.ndim - 2))
+    numbers = tuple((a.ndim + _groups(axes, side)[1],) for side in (0, 1)), (batch, batch)
+
+    def multiply(a: Any, b: Any) -> jax.Array:
+        return dot(a, b, numbers, precision, like.dtype).reshape(like.shape)
+
+    return on_auto_axes(multiply, like)(a, b)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _product(forward: Callable, layer: Layer, types: tuple, *operands: Any) -> jax.Array:
+    return forward(*operands, layer)
+
+
+def _save(
+    forward: Callable, layer: Layer, _: tuple, x: jax.Array, w: jax.Array, packed: Any, key: Any
+) -> tuple:
+    """Saves the operands as the backward products read them, so no float copy is kept."""
+    recipe, axes, y = layer.recipe, layer.axes, forward(x, w, packed, key, layer)
+    # The gradient alone may repeat from step to step, and its noise must not.
+    key = mixed(key, x, w) if is_random(recipe) else None
+    weights = _matrices(w, recipe.weights, axes.left_gradient()[0], 1, key)
+    inputs = _matrices(x, recipe.activations, axes.right_gradient()[0], 0, key)
+    return y, (inputs, weights, key)
+
+
+def _backward(_: Callable, layer: Layer, types: tuple, saved: tuple, g: jax.Array) -> tuple:
+    inputs, weights, key = saved
+
+    def gradient(side: int, back: Contraction, order: tuple[int, ...]) -> jax.Array:
+        like = result_type(lambda v: v.transpose(inverse(order)), types[side])
+        low = _matrices(g, layer.recipe.gradients, back, side, key)
+        a, b = (inputs, low) if side else (low, weights)
+        return _multiply(a, b, back, layer.precision, like).transpose(order)
+
+    axes = layer.axes
+    return gradient(0, *axes.left_gradient()), gradient(1, *axes.right_gradient()), None, None
+
+
+_product.defvjp(_save, _backward)
+_jitted = jax.jit(_product, static_argnums=(0, 1, 2))

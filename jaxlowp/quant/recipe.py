@@ -1,0 +1,70 @@
+"""Which operands of a layer's products are quantized, and how."""
+
+import dataclasses
+from typing import NamedTuple
+
+from jaxlowp._checks import blame, choose
+from jaxlowp.codec.rounding import MODES
+from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme
+
+
+class Operand(NamedTuple):
+    scheme: Scheme
+    rounding: str
+
+
+OperandLike = SchemeLike | tuple[SchemeLike, str] | None
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class Recipe:
+    """How a layer's products are quantized. Each part is a scheme, `(scheme, rounding)` or None.
+
+    Args:
+        weights: For the operand that is a parameter.
+        activations: For the other one, with scales from its own values.
+        gradients: For the gradient of the output. With it, the two backward products quantize
+            their operands anew, along their own contractions. Without it, they multiply the float
+            gradient by the operands of the forward pass.
+
+    Examples:
+        >>> lp.Recipe(weights="mxfp4", gradients=("mxfp8_e5m2", "stochastic")).gradients.rounding
+        'stochastic'
+    """
+
+    weights: Operand | None
+    activations: Operand | None
+    gradients: Operand | None
+
+    def __init__(
+        self,
+        weights: OperandLike = None,
+        activations: OperandLike = None,
+        gradients: OperandLike = None,
+    ) -> None:
+        given = {"weights": weights, "activations": activations, "gradients": gradients}
+        for name, spec in given.items():
+            with blame(name):
+                object.__setattr__(self, name, _operand(spec))
+
+
+def _operand(spec: OperandLike) -> Operand | None:
+    if spec is None:
+        return None
+    scheme, rounding = spec if isinstance(spec, tuple) and len(spec) == 2 else (spec, MODES[0])
+    return Operand(get_scheme(scheme), choose("rounding mode", rounding, MODES))
+
+
+PRESETS = {
+    "mxfp8": Recipe("mxfp8", "mxfp8", "mxfp8"),
+    "nvfp4": Recipe("nvfp4", "nvfp4", ("nvfp4", "stochastic")),
+}
+
+
+def get_recipe(spec: Recipe | str) -> Recipe:
+    return spec if isinstance(spec, Recipe) else PRESETS[choose("preset", spec, PRESETS)]
+
+
+def is_random(recipe: Recipe) -> bool:
+    parts = recipe.weights, recipe.activations, recipe.gradients
+    return any(part and part.rounding == "stochastic" for part in parts)

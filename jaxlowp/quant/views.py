@@ -1,0 +1,146 @@
+"""Rearranges a quantized array without decoding it. Each function gives None where it cannot."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxlowp.codec.codes import to_codes
+from jaxlowp.codec.number import NAN, positive
+from jaxlowp.codec.packing import group_size
+from jaxlowp.codec.rounding import NEAREST, to_float32
+from jaxlowp.formats import FloatFormat
+from jaxlowp.quant.array import QuantizedArray, assemble, scaling_of, transpose, window
+from jaxlowp.quant.blocks import Blocks, spans_matrix
+from jaxlowp.quant.scales import block_scale, float_scale
+from jaxlowp.quant.schedule import Axes
+from jaxlowp.quant.scheme import Scheme
+
+_SHORTEST_BLOCK = 4  # below this, the scales would weigh about as much as the floats
+
+
+def untiled(q: QuantizedArray, axis: int) -> QuantizedArray:
+    """Restates tiles as blocks along one of their axes, by repeating the scales."""
+    blocks = Blocks(q.shape, q.scheme, q.axis)
+    for other, size in blocks.sizes.items():
+        if other != axis % q.ndim:
+            q = _repeat_scales(q, other, size, q.shape[other])
+    scheme = dataclasses.replace(q.scheme, block=blocks.nominal[axis % q.ndim] or "axis")
+    return dataclasses.replace(q, scheme=scheme, axis=axis)
+
+
+def linewise(q: QuantizedArray) -> QuantizedArray:
+    """The same values with no tile or tensor scale, so that each line along `axis` stands alone."""
+    if q.scheme.tensor_scale:
+        scaling, scheme = scaling_of(q), q.scheme
+        if scheme.tensor_scale == "multiply":
+            scales = float_scale(scaling, scheme)
+        else:
+            scales = to_float32(block_scale(scaling, scheme))
+        scheme = Scheme(scheme.element, scheme.block, zero_point=scheme.zero_point)
+        q = dataclasses.replace(q, scales=scales, tensor_scale=None, scheme=scheme)
+    return untiled(q, q.axis) if spans_matrix(q.scheme) else q
+
+
+def cuttable(q: QuantizedArray, axis: int, step: int) -> QuantizedArray | None:
+    """The same values, in which a cut at any multiple of `step` splits no block and no byte."""
+    if step % Blocks(q.shape, q.scheme, q.axis).unit(axis) == 0:
+        return q
+    return _refined(linewise(q), step) if axis == q.axis % q.ndim else linewise(q)
+
+
+def joinable(q: QuantizedArray, axis: int) -> QuantizedArray | None:
+    """The same values, in leaves that can each be joined to others like them along an axis."""
+    return _refined(linewise(q), q.shape[axis]) if axis == q.axis % q.ndim else linewise(q)
+
+
+def transposed(q: QuantizedArray, order: Axes) -> QuantizedArray:
+    stays_stacked = order[:-2] == tuple(range(q.ndim - 2))
+    return transpose(q if stays_stacked else linewise(q), order)
+
+
+def reshaped(q: QuantizedArray, shape: tuple[int, ...]) -> QuantizedArray | None:
+    kept = max(2, -q.axis)
+    if shape[-kept:] == q.shape[-kept:] and min(len(shape), q.ndim) >= kept:
+        stack = q.ndim - kept
+        return jax.tree.map(lambda x: x.reshape(shape[:-kept] + x.shape[stack:]), q)
+    length, stride = q.shape[q.axis], math.prod(q.shape[q.axis :][1:])
+    axes = [a for a in range(-len(shape), 0) if shape[a] > 1 and math.prod(shape[a:][1:]) == stride]
+    if not axes or length < 2:
+        return None
+    axis, size = axes[0], shape[axes[0]]
+    lines = linewise(q) if size == length else _refined(linewise(q), math.gcd(size, length))
+    if lines is None:
+        return None
+
+    def reshape(x: jax.Array) -> jax.Array:
+        return x.reshape(*shape[:axis], x.shape[q.axis] * size // length, *shape[axis:][1:])
+
+    return _map_lines(reshape, lines, shape, axis)
+
+
+def broadcast(q: QuantizedArray, shape: tuple[int, ...]) -> QuantizedArray | None:
+    """To a shape of the same rank."""
+    if shape[q.axis] != q.shape[q.axis]:
+        return None
+
+    def repeat(x: jax.Array) -> jax.Array:
+        return jnp.broadcast_to(x, (*shape[: q.axis], x.shape[q.axis], *shape[q.axis :][1:]))
+
+    return q if shape == q.shape else _map_lines(repeat, linewise(q), shape, q.axis)
+
+
+def sliced(
+    q: QuantizedArray, axis: int, start: int | jax.Array, size: int
+) -> QuantizedArray | None:
+    whole = cuttable(q, axis, start if isinstance(start, int) else 1)
+    return None if whole is None else window(whole, axis, start, size)
+
+
+def layered(q: QuantizedArray) -> QuantizedArray | None:
+    """The same values, in leaves that all have one entry for each along the first axis."""
+    if q.axis == -q.ndim:
+        return None
+    return q if q.ndim > 2 else linewise(q)
+
+
+def taken(q: QuantizedArray, ids: jax.Array, valid: jax.Array | None) -> QuantizedArray | None:
+    """`q[ids]`, with NaN wherever `valid` is false."""
+    if (layers := layered(q)) is None:
+        return None
+    rows = jax.tree.map(lambda x: jnp.take(x, ids, 0, mode="clip"), layers)
+    if valid is None:
+        return rows
+    fmt, nan = rows.scheme.scale_format, positive(jnp.int32(NAN))
+    spoiled = to_codes(nan, fmt, NEAREST, True) if isinstance(fmt, FloatFormat) else jnp.nan
+    valid = lax.expand_dims(valid, range(valid.ndim, rows.ndim))
+    return dataclasses.replace(rows, scales=jnp.where(valid, rows.scales, spoiled))
+
+
+def _refined(q: QuantizedArray, step: int) -> QuantizedArray | None:
+    """With blocks whose length divides `step`."""
+    axis = q.axis % q.ndim
+    block = Blocks(q.shape, q.scheme, axis).sizes[axis]
+    finer = math.gcd(block, step)
+    if step % group_size(q.scheme.element.bits) or finer < min(block, _SHORTEST_BLOCK):
+        return None
+    q = _repeat_scales(q, axis, block // finer, -(-q.shape[axis] // finer))
+    return dataclasses.replace(q, scheme=dataclasses.replace(q.scheme, block=finer))
+
+
+def _repeat_scales(q: QuantizedArray, axis: int, times: int, count: int) -> QuantizedArray:
+    scales, points = jax.tree.map(
+        lambda x: lax.slice_in_dim(jnp.repeat(x, times, axis), 0, count, axis=axis),
+        (q.scales, q.zero_points),
+    )
+    return dataclasses.replace(q, scales=scales, zero_points=points)
+
+
+def _map_lines(
+    move: Callable[[jax.Array], jax.Array], q: QuantizedArray, shape: tuple[int, ...], axis: int
+) -> QuantizedArray:
+    leaves = jax.tree.map(move, (q.data, q.scales, None, q.zero_points))
+    return assemble(leaves, shape, q.scheme, axis, q.dtype)

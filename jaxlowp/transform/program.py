@@ -1,0 +1,211 @@
+"""A traced function as a flat program, which calibration runs from one product to the next."""
+
+import collections
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxlowp.transform import jaxprs
+from jaxlowp.transform.moves import as_moves, move_array
+
+_CALLS = jaxprs.CALLS | jaxprs.REMATS | jaxprs.CUSTOM_DERIVATIVES
+
+
+class Step(NamedTuple):
+    """One operation of a flat program, on numbered values."""
+
+    apply: Callable[..., Sequence[Any]]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+class Product(NamedTuple):
+    """A `dot_general` with part of a weight as one operand.
+
+    Attributes:
+        step: Its place in the program.
+        side: Which operand the weight is.
+        leaf: The weight's key.
+        coordinates: For each axis of the weight, where along it each element of the operand lies.
+        dimensions: The product's dimension numbers.
+    """
+
+    step: int
+    side: int
+    leaf: int
+    coordinates: list[np.ndarray]
+    dimensions: Any
+
+
+class Program:
+    """`fn(weights, rest)` as a flat list of steps, with the calls that weights enter unrolled."""
+
+    def __init__(self, fn: Callable, weights: dict[int, jax.Array], rest: Any) -> None:
+        self.steps: list[Step] = []
+        self.products: list[Product] = []
+        count = len(jax.tree.leaves((weights, rest)))
+        self._numbers = itertools.count(count)
+        self._constants: dict[int, Any] = {}
+        self._appliers: dict[int, Callable] = {}
+        # For each value that only rearranges a weight: which weight, and its coordinates.
+        self._views = {
+            n: (i, _coordinates(weights[i].shape)) for n, i in enumerate(sorted(weights))
+        }
+        self._inline(jax.make_jaxpr(fn)(weights, rest), range(count))
+
+    def _constant(self, value: Any) -> int:
+        self._constants[number := next(self._numbers)] = value
+        return number
+
+    def _emit(self, apply: Callable, inputs: Sequence[int], count: int = 1) -> tuple[int, ...]:
+        outputs = tuple(itertools.islice(self._numbers, count))
+        self.steps.append(Step(apply, tuple(inputs), outputs))
+        return outputs
+
+    def _inline(self, closed: Any, inputs: Sequence[int]) -> list[int]:
+        def constant(value: Any, kind: Any) -> int:
+            return self._constant(
+                value if isinstance(value, jax.Array) else np.asarray(value, kind.dtype)
+            )
+
+        return jaxprs.walk(closed, inputs, self._equation, constant)
+
+    def _equation(self, eqn: Any, inputs: list[int]) -> Sequence[int]:
+        name, followed = eqn.primitive.name, any(i in self._views for i in inputs)
+        if followed and name in _CALLS:
+            return self._inline(jaxprs.body(eqn), inputs)
+        if followed and name == "scan" and eqn.params["length"]:
+            return self._unroll(eqn, inputs)
+        if name == "optimization_barrier":
+            return inputs
+        apply = self._appliers.setdefault(id(eqn), functools.partial(jaxprs.bind, eqn))
+        is_scalar = all(getattr(v.aval, "shape", None) == () for v in eqn.outvars)
+        if is_scalar and not eqn.effects and all(i in self._constants for i in inputs):
+            # These are loop counters and the like, which may select a layer.
+            return [self._constant(x) for x in apply(*(self._constants[i] for i in inputs))]
+
+        outputs = self._emit(apply, inputs, len(eqn.outvars))
+        if name == "dot_general":
+            dimensions = eqn.params["dimension_numbers"]
+            self.products += [
+                Product(len(self.steps) - 1, side, *self._views[i], dimensions)
+                for side, i in enumerate(inputs)
+                if i in self._views
+            ]
+        elif followed and all(i in self._constants for i in inputs[1:]):
+            leaf, coordinates = self._views[inputs[0]]
+            plans = as_moves(eqn, [self._constants[i] for i in inputs[1:]]) or []
+            for output, moves in zip(outputs, plans, strict=False):
+                self._views[output] = leaf, [move_array(x, moves) for x in coordinates]
+        return outputs
+
+    def _unroll(self, eqn: Any, inputs: list[int]) -> list[int]:
+        shared, carry, stacked = jaxprs.scan_inputs(eqn, inputs)
+        body, carried = jaxprs.body(eqn), len(carry)
+        direction, results = -1 if eqn.params["reverse"] else 1, []
+        for i in range(eqn.params["length"])[::direction]:
+            outputs = self._inline(body, shared + carry + [self._layer(x, i) for x in stacked])
+            carry = outputs[:carried]
+            results.append(outputs[carried:])
+        return carry + [self._emit(_stack, ys)[0] for ys in zip(*results[::direction], strict=True)]
+
+    def _layer(self, stacked: int, i: int) -> int:
+        if stacked in self._constants:
+            return self._constant(self._constants[stacked][i])
+        (layer,) = self._emit(_index, [stacked, self._constant(np.int32(i))])
+        if stacked in self._views:
+            leaf, coordinates = self._views[stacked]
+            self._views[layer] = leaf, [x[i] for x in coordinates]
+        return layer
+
+    def plan(self, stops: Sequence[Product]) -> "Plan":
+        """Cuts the program at each of the products, and drops what none of them needs."""
+        jit = functools.cache(lambda *code: jax.jit(functools.partial(_execute, *code)))
+        live: set[int] = set()
+        segments = []
+        starts = [0, *(stop.step for stop in stops)]
+        for stop, start in reversed(list(zip(stops, starts, strict=False))):
+            operands = self.steps[stop.step].inputs
+            weight, other = operands[stop.side], operands[1 - stop.side]
+            kept = live = live | {other}
+            steps: list[Step] = []
+            for step in reversed(self.steps[start : stop.step]):
+                if not live.isdisjoint(step.outputs):
+                    live = live - set(step.outputs) | set(step.inputs)
+                    steps.insert(0, step)
+            segments.append(Segment(*_compile(steps, kept, jit), kept, weight, other))
+        return Plan(segments[::-1], self._constants)
+
+
+class Segment(NamedTuple):
+    """The steps up to a product, the values that stay live after them, and its two operands."""
+
+    fn: Callable
+    inputs: list[int]
+    outputs: list[int]
+    kept: set[int]
+    weight: int
+    other: int
+
+
+class Plan(NamedTuple):
+    segments: list[Segment]
+    constants: dict[int, Any]
+
+
+class Run:
+    """One execution of a plan, which pauses before each product."""
+
+    def __init__(self, plan: Plan, arguments: Any) -> None:
+        self._segments = iter(plan.segments)
+        self._values = collections.ChainMap(
+            dict(enumerate(jax.tree.leaves(arguments))), plan.constants
+        )
+
+    def advance(self) -> jax.Array:
+        """Runs up to the next product, and returns the operand that is not the weight."""
+        self._at = at = next(self._segments)
+        own = self._values.maps[0]
+        own.update(zip(at.outputs, at.fn(*(self._values[i] for i in at.inputs)), strict=True))
+        self._values.maps[0] = {i: x for i, x in own.items() if i in at.kept}
+        return self._values[at.other]
+
+    def replace_weight(self, operand: jax.Array) -> None:
+        if (weight := self._at.weight) in self._at.kept:
+            self._values[weight] = operand.astype(self._values[weight].dtype)
+
+
+def _index(x: jax.Array, i: jax.Array) -> list[jax.Array]:
+    return [lax.dynamic_index_in_dim(x, i, keepdims=False)]
+
+
+def _stack(*parts: jax.Array) -> list[jax.Array]:
+    return [jnp.stack(parts)]
+
+
+def _compile(steps: list[Step], kept: set[int], jit: Callable) -> tuple[Callable, list, list]:
+    """Renumbers the values, so that the layers of a scan share one compilation."""
+    made = dict.fromkeys(i for step in steps for i in step.outputs)
+    inputs = list(dict.fromkeys(i for step in steps for i in step.inputs if i not in made))
+    outputs = [i for i in made if i in kept]
+    local = {number: place for place, number in enumerate([*inputs, *made])}
+    code = tuple((step.apply, tuple(local[i] for i in step.inputs)) for step in steps)
+    return jit(code, tuple(local[i] for i in outputs)), inputs, outputs
+
+
+def _execute(code: tuple, outputs: tuple[int, ...], *inputs: Any) -> list[Any]:
+    values = list(inputs)
+    for apply, operands in code:
+        values += apply(*(values[i] for i in operands))
+    return [values[i] for i in outputs]
+
+
+def _coordinates(shape: tuple[int, ...]) -> list[np.ndarray]:
+    """As views, they take no memory until a reshape has to copy them."""
+    return [np.broadcast_to(x, shape) for x in np.indices(shape, np.int32, sparse=True)]

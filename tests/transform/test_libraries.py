@@ -1,0 +1,175 @@
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jaxlowp as lp
+
+import models
+from helpers import normal
+from models import IDS, KEY, MODELS, assert_close
+
+pytestmark = [
+    pytest.mark.usefixtures("standard_promotion"),
+    pytest.mark.filterwarnings("error::UserWarning"),
+]
+
+
+def quantize(fn, params, x, scheme):
+    return eqx.filter_jit(lp.quantize_model)(fn, params, x, scheme)
+
+
+def value_and_grad(fn, params, x):
+    return eqx.filter_jit(eqx.filter_value_and_grad(lambda p: (fn(p, x) ** 2).mean()))(params)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_what_is_trained_is_what_runs_packed(name):
+    fn, params, x = MODELS[name]()
+    small = quantize(fn, params, x, "mxfp4")
+    for row in lp.explain(fn, small, x).rows:
+        is_weight = row["path"].endswith(("kernel", "weight", "embedding"))
+        assert (row["scheme"] == "mxfp4", bool(row["uses"])) == (is_weight, is_weight), row
+        assert row["bits_per_value"] in (4.25, 32) or row["shape"] == (3, 3, 1, 32), row
+        assert not row["decodes"], row
+    floats = lp.dequantize_tree(small)
+    assert_close(eqx.filter_jit(lp.quantized(fn))(small, x), eqx.filter_jit(fn)(floats, x))
+    aware = lp.quantization_aware(fn, lp.Recipe(weights="mxfp4"))
+    assert_close(value_and_grad(aware, params, x), value_and_grad(fn, floats, x))
+
+
+@pytest.mark.parametrize("name", ["linen convolutions", "equinox", "experts"])
+def test_so_it_is_with_activations(name):
+    fn, params, x = MODELS[name]()
+    small, recipe = quantize(fn, params, x, "int8"), lp.Recipe("int8", "mxfp4", "mxfp8")
+    shipped = eqx.filter_jit(lp.quantized(fn, activations="mxfp4"))(small, x)
+    loss, grads = value_and_grad(lp.quantization_aware(fn, recipe), params, x)
+    exact, want = value_and_grad(fn, params, x)
+    assert_close(loss, (shipped**2).mean())
+    assert abs(loss / exact - 1) > 1e-3
+    assert_close(grads, want, 0.5)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_autocast(name):
+    fn, params, x = MODELS[name]()
+    arrays, rest = eqx.partition(params, eqx.is_array)
+
+    def gradient(fn):
+        return jax.jit(jax.grad(lambda p: (fn(eqx.combine(p, rest), x) ** 2).mean()))
+
+    half = gradient(lp.autocast(fn, "float16")).lower(arrays)
+    lines = half.as_text().splitlines()
+    products = [s for s in lines if "stablehlo.dot_general" in s or "stablehlo.convolution" in s]
+    assert products
+    for line in products:
+        operands, result = line.rsplit(" : ", 1)[1].split("->")
+        assert operands.count("xf16>") == 2, line
+        assert "f32>" in result, line
+    assert_close(half.compile()(arrays), gradient(fn)(arrays), 5e-3)
+
+
+def test_a_decode_loop():
+    apply, params, ids = models.linen(scan=False)
+    fn = models.decoding(apply)
+    small = quantize(fn, params, ids, "nvfp4")
+    assert not any(row["decodes"] for row in lp.explain(fn, small, ids).rows)
+    assert_close(jax.jit(lp.quantized(fn))(small, ids), jax.jit(fn)(lp.dequantize_tree(small), ids))
+
+
+@pytest.mark.parametrize("use", ["forward", "decoding", "gradient"])
+def test_temporaries_are_a_small_part_of_the_float_model(use):
+    model = models.Transformer(512, 3, scan=False)
+    params = jax.eval_shape(model.init, KEY, IDS[:1])
+    small = jax.eval_shape(lambda p: lp.quantize_model(model.apply, p, IDS, "mxfp4"), params)
+    fn = lp.quantized(models.decoding(model.apply) if use == "decoding" else model.apply)
+
+    def gradient(small, ids):
+        frozen, free = eqx.partition(
+            small, lambda x: x.ndim > 1, is_leaf=lambda x: hasattr(x, "ndim")
+        )
+        join = lambda free: eqx.combine(frozen, free, is_leaf=lambda x: hasattr(x, "ndim"))  # noqa: E731
+        return jax.grad(lambda free: fn(join(free), ids).sum())(free)
+
+    compiled = jax.jit(gradient if use == "gradient" else fn).lower(small, IDS[:1]).compile()
+    whole = sum(4 * x.size for x in jax.tree.leaves(params))
+    assert compiled.memory_analysis().temp_size_in_bytes < 0.1 * whole
+
+
+def test_a_scan_stays_rolled():
+    def program(depth):
+        model = models.Transformer(depth=depth)
+        small = jax.eval_shape(
+            lambda: lp.quantize_model(model.apply, model.init(KEY, IDS), IDS, "int8")
+        )
+        return jax.jit(lp.quantized(model.apply)).lower(small, IDS).as_text().count("\n")
+
+    assert program(3) == program(30)
+
+
+def noisy():
+    rngs = nnx.Rngs(0)
+    layers = (
+        nnx.Linear(64, 64, rngs=rngs),
+        nnx.BatchNorm(64, rngs=rngs),
+        nnx.Dropout(0.5, rngs=rngs),
+    )
+    return nnx.Sequential(*layers)
+
+
+@pytest.mark.parametrize("how", ["quantized", "quantization_aware", "autocast"])
+@pytest.mark.parametrize("outer", [lambda f: f, nnx.jit], ids=["eager", "jit"])
+def test_nnx_state_keeps_its_updates(how, outer):
+    x, plain, model = normal(8, 64) + 1, noisy(), noisy()
+    if how == "quantized":
+        model, fn = lp.quantize_model(models.call, model, x, "int8"), lp.quantized(models.call)
+    else:
+        fn = getattr(lp, how)(models.call, "float16" if how == "autocast" else lp.Recipe("int8"))
+
+    def step(fn):
+        with_gradient = nnx.grad(lambda m: ((y := fn(m, x)).sum(), y), has_aux=True)
+        return outer(lambda m: fn(m, x) if how == "quantized" else with_gradient(m)[1])
+
+    steps = step(fn), step(models.call)
+    for _ in range(2):
+        assert_close(steps[0](model), steps[1](plain), 0.02)
+    assert_close(nnx.state(model, nnx.BatchStat), nnx.state(plain, nnx.BatchStat), 0.01)
+
+
+def test_a_policy_warns_of_the_updates_that_it_loses():
+    with pytest.warns(UserWarning, match="BatchStat, RngCount are lost.*autocast"):
+        lp.Policy("float16").cast_to_compute({"model": noisy()})
+    lp.Policy("float16").cast_to_compute((nnx.Linear(2, 2, rngs=nnx.Rngs(0)), nnx.state(noisy())))
+
+
+@pytest.mark.parametrize("scan", [False, True])
+def test_quantize_tree_knows_attention(scan):
+    fn, params, ids = models.linen(scan)
+    by_name, by_use = jax.eval_shape(
+        lambda: (
+            lp.quantize_tree(params, {"kernel|embedding": "int4"}),
+            lp.quantize_model(fn, params, ids, "int4"),
+        )
+    )
+    assert jax.tree.structure(by_name) == jax.tree.structure(by_use)
+    assert (
+        lp.quantize_tree({"query": {"kernel": np.ones((2, 64, 64), "f4")}}, "int4")["query"][
+            "kernel"
+        ].axis
+        == -2
+    )
+
+
+def test_quantize_tree_warns_of_a_short_axis():
+    _, params, _ = models.linen_convolutions()
+    with pytest.warns(UserWarning, match=r"layers_1/kernel \(40\).*quantize_model"):
+        jax.eval_shape(lambda: lp.quantize_tree(params, "int4"))
+
+
+def test_a_file_with_another_axis_loads(tmp_path):
+    params = {"query": {"kernel": jnp.asarray(normal(64, 2, 32))}}
+    lp.save(tmp_path / "old", old := lp.quantize_tree(params, "nvfp4", axis=-2))
+    loaded = lp.load(tmp_path / "old", like=lp.quantize_tree(params, "nvfp4"))
+    np.testing.assert_array_equal(loaded["query"]["kernel"], old["query"]["kernel"])

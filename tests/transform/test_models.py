@@ -1,0 +1,186 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxlowp as lp
+
+from helpers import normal
+from models import assert_close
+
+X, W, IDS = normal(32, 64), normal(64, 64, seed=1), np.int32([2, 0])
+NUMBERS = (((1,), (0,)), ((), ()))
+
+
+def convolve(layout):
+    numbers = "NHWC", layout, "NHWC"
+
+    def fn(w, x):
+        groups = 64 // w.shape[layout.index("I")]
+        image = x.reshape(2, 4, 4, 64)
+        return lax.conv_general_dilated(image, w, (1, 1), "SAME", None, None, numbers, groups)
+
+    return fn
+
+
+@pytest.mark.parametrize(
+    ("fn", "shape", "axis"),
+    [
+        (lambda w, x: jnp.einsum("bd,hdk->bhk", x, w), (2, 64, 8), -2),
+        (lambda w, x: jnp.einsum("bhk,hkd->bd", x.reshape(32, 2, 32), w), (2, 32, 8), -2),
+        (lambda w, x: x @ w.reshape(64, 8), (2, 32, 8), -2),
+        (lambda w, x: x @ w.reshape(16, 64).T, (2, 8, 64), -1),
+        (lambda w, x: x @ w[:, 0], (64, 1, 8), -3),
+        (lambda w, x: lax.map(lambda w: w.T @ x.T, w), (3, 64, 8), -2),
+        (lambda w, x: w[IDS], (8, 64), -1),
+        (lambda w, x: w[:, IDS], (64, 8), -2),
+        (lambda w, x: w[x.argmax()], (8, 64), -1),
+        (lambda w, x: (w[IDS], x @ w), (64, 64), -2),
+        (convolve("HWIO"), (3, 3, 64, 8), -2),
+        (convolve("OIHW"), (8, 64, 3, 3), -3),
+        (convolve("HWIO"), (3, 3, 1, 64), -3),
+        (convolve("HWIO"), (1, 1, 1, 64), None),
+        (lambda w, x: lax.fori_loop(0, 3, lambda i, x: x + w[i], x), (3, 64), None),
+        (lambda w, x: lax.map(lambda w: jnp.einsum("bd,d->bd", x, w), w), (3, 64), None),
+        (lambda w, x: x + w[:32], (64, 64), None),
+        (lambda w, x: x, (64, 64), None),
+    ],
+)
+def test_the_axis_follows_the_use(fn, shape, axis):
+    w, x = jax.ShapeDtypeStruct(shape, np.float32), jax.ShapeDtypeStruct(X.shape, np.float32)
+    got = jax.eval_shape(lambda w: lp.quantize_model(fn, w, x, "mxfp4"), w)
+    assert getattr(got, "axis", None) == axis
+
+
+def test_rules_and_options():
+    def fn(p, x):
+        return [jnp.dot(x, w) for w in p.values()]
+
+    params = dict.fromkeys("abc", W) | {"d": lp.quantize(W, "nf4")}
+    rules, key = {"a": None, "b": ("int8", -1), ".*": "mxfp4"}, jax.random.key(1)
+    got = lp.quantize_model(fn, params, X, rules, rounding="stochastic", key=key)
+    want = lp.quantize_tree(params, rules, axis=0, rounding="stochastic", key=key)
+    assert got["a"] is W
+    assert got["d"] is params["d"]
+    for name in "bc":
+        np.testing.assert_array_equal(got[name].data, want[name].data)
+
+
+def test_a_large_matrix_that_stays_float_is_named():
+    params = {"w": jax.ShapeDtypeStruct((512, 512), np.float32)}
+    with pytest.warns(UserWarning, match="stay float.*: w"):
+        lp.quantize_model(lambda p, x: x @ (2 * p["w"]), params, np.ones(512, "f4"), "mxfp4")
+
+
+def test_explain_prints_each_leaf():
+    def fn(p, x):
+        return x @ p["w"] + p["w"].mean() + p["[table]"][IDS].sum()
+
+    text = str(lp.explain(fn, {"w": lp.quantize(W, "mxfp4", axis=0), "[table]": W, "b": X[0]}, X))
+    title, _, _, table, w = (" ".join(line.split()) for line in text.splitlines())
+    assert title == "2 leaves, 1 of them decoded"
+    assert table == "[table] [64, 64] float32 32.00 lookup"
+    assert w.startswith("w [64, 64] mxfp4 -2 4.25 product [64, 64] for reduce_sum at")
+
+
+def gradients(fn, w=W):
+    return jax.jit(jax.value_and_grad(lambda w, x: jnp.sin(fn(w, x) / 8).sum(), (0, 1)))(w, X)
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_gradients_pass_straight_through(side):
+    def fn(w, x):
+        return x @ w if side == "right" else (w.T @ x.T).T
+
+    def by_hand(w, x):
+        return lp.fake_quantize(x, "mxfp8") @ lp.fake_quantize(w, "mxfp4", axis=0)
+
+    aware = lp.quantization_aware(fn, lp.Recipe("mxfp4", "mxfp8"))
+    assert_close(gradients(aware), gradients(by_hand))
+    assert_close(jax.jvp(aware, (W, X), (W.T, -X)), jax.jvp(by_hand, (W, X), (W.T, -X)))
+    assert_close(jax.vmap(aware, (None, 0))(W, X), by_hand(W, X))
+
+
+@pytest.mark.parametrize("preset", ["mxfp8", "nvfp4"])
+def test_a_preset_is_that_of_quantized_dot_general(preset):
+    aware, dot = lp.quantization_aware(lambda w, x: x @ w, preset), lp.quantized_dot_general(preset)
+    assert_close(gradients(aware), gradients(lambda w, x: dot(x, w, NUMBERS)))
+
+
+def test_rules_choose_the_weights():
+    def fn(p, x, *, scale):
+        return (x @ p["a"] @ p["b"] @ p["c"] + p["b"][0]) * scale
+
+    rules = {"a": None, "b": lp.Recipe("mxfp4"), "c": lp.Recipe(activations="int8")}
+    b = lp.fake_quantize(W, "mxfp4", axis=0)
+    want = 2 * (lp.fake_quantize(X @ W @ b, "int8") @ W + b[0])
+    assert_close(lp.quantization_aware(fn, rules)(dict.fromkeys("abc", W), X, scale=2), want, 1e-3)
+    with pytest.raises(ValueError, match="Rule 'a': Unknown preset 'int4'"):
+        lp.quantization_aware(fn, {"a": "int4"})
+    with pytest.warns(UserWarning, match="'z' matches nothing"):
+        lp.quantization_aware(fn, {"z": "mxfp8"})(dict.fromkeys("abc", W), X, scale=2)
+
+
+def narrowed(x):
+    return np.asarray(x).astype(np.float16).astype(np.float32)
+
+
+def test_autocast_rounds_operands_and_nothing_else():
+    g, fn = 300 * normal(32, 64, seed=2), lp.autocast(jnp.matmul, jnp.float16)
+    y, pull_back = jax.vjp(jax.jit(fn), 300 * X, 300 * W)  # all results overflow float16
+    x, w = narrowed(300 * X), narrowed(300 * W)
+    assert_close((y, *pull_back(g)), (x @ w, narrowed(g) @ w.T, x.T @ narrowed(g)), 1e-6)
+    assert_close(jax.vmap(fn, (0, None))(300 * X, 300 * W), y, 1e-6)
+    assert_close(jax.jvp(fn, (x, w), (X, W))[1], narrowed(X) @ w + x @ narrowed(W), 1e-6)
+    assert not np.isfinite(jax.jit(fn)(1e5 * X, W)).any()
+
+
+def test_autocast_saves_narrow_operands():
+    pull_back = jax.vjp(lp.autocast(jnp.matmul, "bf16"), X, W)[1]
+    assert {x.dtype for x in jax.tree.leaves(pull_back)} == {jnp.dtype(jnp.bfloat16)}
+
+
+def test_autocast_keeps_a_remat_policy():
+    def count(policy):
+        fn = jax.checkpoint(lambda w, x: jnp.sin(x @ w).sum(), policy=policy)
+        return (
+            jax.jit(jax.value_and_grad(lp.autocast(fn, "f16")))
+            .lower(W, X)
+            .as_text()
+            .count("dot_general")
+        )
+
+    assert count(jax.checkpoint_policies.dots_saveable) == count(None) - 1
+
+
+def test_autocast_leaves_integers_and_marked_parts():
+    whole = np.int32(100 * X)
+    np.testing.assert_array_equal(lp.autocast(jnp.inner, "bf16")(whole, whole), whole @ whole.T)
+
+    def fn(w, x):
+        return lax.map(lambda x: lp.full_precision(jax.jit(jnp.dot))(x, w), x[None])
+
+    assert_close(gradients(lp.autocast(fn, "bf16")), gradients(fn), 1e-6)
+    q = lp.quantize(W, "int8", axis=0)
+    assert_close(lp.autocast(lp.quantized(fn), "bf16")(q, X), fn(np.asarray(q), X))
+    with pytest.raises(ValueError, match="Unknown dtype 'int8'"):
+        lp.autocast(fn, jnp.int8)
+
+
+@pytest.mark.parametrize("inside", [True, False])
+@pytest.mark.parametrize("trains", [True, False])
+def test_autocast_composes_in_either_order(trains, inside):
+    def fn(w, x):
+        return jnp.dot(x, w)
+
+    def quantized(fn):
+        return lp.quantization_aware(fn, lp.Recipe("mxfp4")) if trains else lp.quantized(fn)
+
+    both = quantized(lp.autocast(fn, "f16")) if inside else lp.autocast(quantized(fn), "f16")
+    q, g = lp.quantize(W, "mxfp4", axis=0), normal(32, 64, seed=2)
+    y, pull_back = jax.vjp(lambda x: jax.jit(both)(W if trains else q, x), X)
+    w = np.asarray(q)
+    assert_close((y, *pull_back(g)), (narrowed(X) @ w, narrowed(g) @ w.T), 1e-6)
+    if trains:
+        assert_close(jax.vjp(lambda w: both(w, X), W)[1](g), (narrowed(X).T @ narrowed(g),), 1e-6)
