@@ -33,13 +33,16 @@ from jaxlowp.training.step import (
     loss_scale_stats,
     scale_loss,
     scaled_value_and_grad,
+    share_loss_scale,
     unless_skipped,
 )
-from jaxlowp.training.updates import apply_updates
+from jaxlowp.training.trainer import scaled_training
+from jaxlowp.training.updates import StochasticUpdatesState as _StochasticUpdatesState
+from jaxlowp.training.updates import apply_updates, stochastic_updates
 from jaxlowp.transform.autocast import autocast, full_precision
 from jaxlowp.transform.models import quantization_aware, quantize_model, quantized
 
-_exported.register(_LossScaleState, _LossScaleStats, _QuantizedState)
+_exported.register(_LossScaleState, _LossScaleStats, _QuantizedState, _StochasticUpdatesState)
 
 __version__ = "0.1.0"
 
@@ -86,7 +89,10 @@ __all__ = [
     "save",
     "save_pretrained",
     "scale_loss",
+    "scaled_training",
     "scaled_value_and_grad",
+    "share_loss_scale",
+    "stochastic_updates",
     "to_int",
     "unless_skipped",
     "unpack",

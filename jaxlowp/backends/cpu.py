@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jax.export import is_symbolic_dim
 
-from jaxlowp._compat import CPU_DROPS_BARRIERS, CPU_MULTIPLIES_INT8
+from jaxlowp._compat import CPU_DROPS_BARRIERS, CPU_MULTIPLIES_INT8, manual_axes, vary
 from jaxlowp.backends.xla import Xla, hidden_one, sum_dtype
 from jaxlowp.codec.codes import code_dtype
 from jaxlowp.codec.number import IMPLICIT, INF, SIGN, bits_of, float_of, pick
@@ -156,7 +156,9 @@ class Cpu(Xla):
             place = how.axes.places(1)[how.axes.free(1).index(axis)]
             return lax.dynamic_update_slice_in_dim(out, multiply(x, part), start, place)
 
-        out = jnp.zeros_like(multiply(x, q))  # only its type is used
+        shape = [x.shape[a] for a in how.axes.batch[0] + how.axes.free(0)]
+        out = jnp.zeros(shape + [q.shape[a] for a in how.axes.free(1)], wide.dtype)
+        out = vary(out, frozenset().union(*map(manual_axes, jax.tree.leaves((x, q)))))
         out = lax.fori_loop(0, count, lambda i, out: step(out, i * size, size), out)
         return (step(out, count * size, rest) if rest else out).astype(how.dtype)
 

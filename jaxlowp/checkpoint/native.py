@@ -169,10 +169,25 @@ def _load_like(stored: dict[Path, Stored], like: Any) -> Any:
         numbers = "a Python value" in (found, wanted) and all(
             getattr(x, "shape", ()) == () for x in (stored[keys].spec, template)
         )
-        if found != wanted and not numbers:
+        if found != wanted and not numbers and not _is_stored_otherwise(keys, stored, template):
             raise ValueError(f"{'/'.join(keys)} is {found} in the file, but {wanted} in like.")
     return structure.unflatten(
         [_place(stored[k].read(), t) for k, t in zip(paths, templates, strict=True)]
+    )
+
+
+def _is_stored_otherwise(keys: Path, stored: dict[Path, Stored], template: Any) -> bool:
+    """Which leaves `quantize_state` packs, and in what blocks, depends on its version and mesh.
+
+    It goes on with each leaf as it finds it.
+    """
+    inside = any(
+        name == "inner_state" and (*keys[:i], "steps") in stored for i, name in enumerate(keys)
+    )
+    pair = stored[keys].spec, template
+    kinds = {(getattr(x, "shape", None), getattr(x, "dtype", None)) for x in pair}
+    return (
+        inside and len(kinds) == 1 and len({x.scheme.element for x in pair if is_quantized(x)}) == 1
     )
 
 
@@ -193,8 +208,9 @@ def _place(leaf: Any, template: Any) -> Any:
             return to_device(x, current_sharding(sharding.spec) if any(sharding.spec) else None)
         return to_device(x, sharding)
 
-    if is_quantized(leaf) and leaf.axis != template.axis:
-        return jax.tree.map(lambda x: put(x, _sharded_like(template.data, x.shape)), leaf)
+    if leaf is not None and len({jax.tree.structure(x) for x in (leaf, template)}) > 1:
+        like = jax.tree.leaves(template)[0]
+        return jax.tree.map(lambda x: put(x, _sharded_like(like, x.shape)), leaf)
     return template if leaf is None else jax.tree.map(put, leaf, template)
 
 

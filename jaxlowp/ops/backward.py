@@ -6,12 +6,18 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from jaxlowp._compat import manual_axes, vary
+from jaxlowp.codec.packing import split_axis
 from jaxlowp.ops.layers import Layer, dot, mixed, rounded
 from jaxlowp.ops.meshes import in_auto_axes, on_auto_axes, result_type
 from jaxlowp.quant.contraction import Contraction, inverse
 from jaxlowp.quant.recipe import Operand, is_random
+
+_SIGNS = np.array([1, -1, -1, 1, 1, 1, -1, 1, -1, -1, -1, 1, -1, 1, 1, 1])  # drawn once
 
 
 def with_quantized_backward(
@@ -38,19 +44,32 @@ def _groups(axes: Contraction, side: int) -> tuple[list[tuple[int, ...]], int]:
     return [(a,) for a in axes.batch[side]] + matrix, -2 if first else -1
 
 
-def _matrices(x: jax.Array, how: Operand | None, axes: Contraction, side: int, key: Any) -> Any:
+def _matrices(
+    x: jax.Array, how: Operand | None, axes: Contraction, side: int, key: Any, spread: bool = False
+) -> Any:
     """An operand as a stack of matrices, quantized along the sum."""
     groups, axis = _groups(axes, side)
 
     def arrange(x: jax.Array, key: Any) -> Any:
         shape = [math.prod(x.shape[a] for a in group) for group in groups]
         x = x.transpose([a for group in groups for a in group]).reshape(shape)
+        x = _hadamard(x, axis) if spread else x
         return rounded(x, how, axis, jax.random.fold_in(mixed(key), side))
 
     sharding = jax.typeof(x).sharding
     names = [n if isinstance(n, tuple) else (n,) if n else () for n in sharding.spec]
     spec = jax.P(*(sum((names[a] for a in group), ()) or None for group in groups))
     return in_auto_axes(arrange, sharding.update(spec=spec), x, key)
+
+
+def _hadamard(x: jax.Array, axis: int) -> jax.Array:
+    """An orthogonal mix of each 16 neighbours. Padded with zeros, it keeps sums of products."""
+    axis %= x.ndim
+    matrix = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 4) * _SIGNS[:, None] / 4
+    groups = split_axis(x, axis, 16)
+    numbers = ((axis + 1,), (0,)), ((), ())
+    total = lax.dot_general(groups, jnp.asarray(matrix, x.dtype), numbers, None, jnp.float32)
+    return lax.collapse(jnp.moveaxis(total, -1, axis + 1), axis, axis + 2).astype(x.dtype)
 
 
 def _multiply(a: Any, b: Any, axes: Contraction, precision: Any, like: Any) -> jax.Array:
@@ -76,7 +95,7 @@ def _save(
     # The gradient alone may repeat from step to step, and its noise must not.
     key = mixed(key, x, w) if is_random(recipe) else None
     weights = _matrices(w, recipe.weights, axes.left_gradient()[0], 1, key)
-    inputs = _matrices(x, recipe.activations, axes.right_gradient()[0], 0, key)
+    inputs = _matrices(x, recipe.activations, axes.right_gradient()[0], 0, key, recipe.hadamard)
     return y, (inputs, weights, key)
 
 
@@ -85,7 +104,9 @@ def _backward(_: Callable, layer: Layer, types: tuple, saved: tuple, g: jax.Arra
 
     def gradient(side: int, back: Contraction, order: tuple[int, ...]) -> jax.Array:
         like = result_type(lambda v: v.transpose(inverse(order)), types[side])
-        low = _matrices(g, layer.recipe.gradients, back, side, key)
+        low = _matrices(
+            g, layer.recipe.gradients, back, side, key, side == 1 and layer.recipe.hadamard
+        )
         a, b = (inputs, low) if side else (low, weights)
         return _multiply(a, b, back, layer.precision, like).transpose(order)
 

@@ -68,10 +68,16 @@ def _flax_classes(node: Any) -> set[str]:
     return {c.__name__ for c in type(node).__mro__ if c.__module__.startswith("flax.nnx")}
 
 
+def is_flax_variable(node: Any) -> bool:
+    return "Variable" in _flax_classes(node)
+
+
 def is_flax_state(node: Any) -> bool:
     """Whether it is an array that a Flax NNX layer changes as it runs, such as a statistic."""
-    classes = _flax_classes(node)
-    return "Variable" in classes and "Param" not in classes and len(jax.tree.leaves(node)) == 1
+    if not is_flax_variable(node) or "Param" in _flax_classes(node):
+        return False
+    inside = jax.tree.leaves(node, is_quantized)
+    return len(inside) == 1 and isinstance(inside[0], jax.Array | np.ndarray | jax.ShapeDtypeStruct)
 
 
 def flax_state_in_modules(tree: Any) -> list[str]:

@@ -26,6 +26,8 @@ class Recipe:
         gradients: For the gradient of the output. With it, the two backward products quantize
             their operands anew, along their own contractions. Without it, they multiply the float
             gradient by the operands of the forward pass.
+        hadamard: Whether both operands of the weight's gradient first get a 16-point Hadamard
+            transform with fixed random signs, which spreads outliers. It needs `gradients`.
 
     Examples:
         >>> lp.Recipe(weights="mxfp4", gradients=("mxfp8_e5m2", "stochastic")).gradients.rounding
@@ -35,17 +37,23 @@ class Recipe:
     weights: Operand | None
     activations: Operand | None
     gradients: Operand | None
+    hadamard: bool
 
     def __init__(
         self,
         weights: OperandLike = None,
         activations: OperandLike = None,
         gradients: OperandLike = None,
+        *,
+        hadamard: bool = False,
     ) -> None:
         given = {"weights": weights, "activations": activations, "gradients": gradients}
         for name, spec in given.items():
             with blame(name):
                 object.__setattr__(self, name, _operand(spec))
+        if hadamard and gradients is None:
+            raise ValueError("hadamard only serves quantized gradients, and there are none.")
+        object.__setattr__(self, "hadamard", bool(hadamard))
 
 
 def _operand(spec: OperandLike) -> Operand | None:
@@ -56,8 +64,14 @@ def _operand(spec: OperandLike) -> Operand | None:
 
 
 PRESETS = {
+    "int8": Recipe("int8", "int8", ("int8", "stochastic")),
+    "fp8": Recipe("fp8", "fp8", "fp8"),
     "mxfp8": Recipe("mxfp8", "mxfp8", "mxfp8"),
     "nvfp4": Recipe("nvfp4", "nvfp4", ("nvfp4", "stochastic")),
+    # Under square tiles, the forward and the backward product see the same weight.
+    "nvfp4_full": Recipe(
+        get_scheme("nvfp4", block=(16, 16)), "nvfp4", ("nvfp4", "stochastic"), hadamard=True
+    ),
 }
 
 

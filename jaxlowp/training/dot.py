@@ -31,12 +31,12 @@ def quantized_dot_general(
     scaler sees it.
 
     Args:
-        preset: `"mxfp8"`, or `"nvfp4"`, which rounds gradients stochastically.
+        preset: A `Recipe`, or `"int8"`, `"fp8"`, `"mxfp8"`, `"nvfp4"` or `"nvfp4_full"`.
         activations: A scheme, `(scheme, rounding)`, or None for no quantization. Replaces the
             preset's.
         weights: The same for the right operand.
         gradients: The same for the gradient of the output.
-        key: Seeds stochastic rounding. A checksum of the operand is folded into it, so the bits
+        key: Seeds stochastic rounding. Checksums of the operands are folded into it, so the bits
             change from step to step without a new key. The default is a fixed key.
 
     Examples:

@@ -9,6 +9,8 @@ import numpy as np
 import optax
 from jax import lax
 
+from jaxlowp.quant.array import is_quantized
+from jaxlowp.training.frozen import with_frozen_zeros, without_frozen
 from jaxlowp.training.leaves import (
     as_transformation,
     at_least_float32,
@@ -19,6 +21,7 @@ from jaxlowp.training.leaves import (
     typed_like,
     update_dtype,
 )
+from jaxlowp.training.updates import told_of_params
 
 WINDOW = 100
 
@@ -59,6 +62,7 @@ def dynamic_loss_scale(
 
     Gradients are unscaled in float32 and leave in their parameter's dtype, except that float16
     widens to float32. A gradient that is not finite is never applied, however many come.
+    A `QuantizedArray` among the parameters is frozen: `inner` never sees it.
 
     Args:
         inner: The optimizer to wrap. A skipped step gives zero updates and leaves its state
@@ -88,16 +92,31 @@ def dynamic_loss_scale(
 
     def init(params: Any) -> LossScaleState:
         scale = jnp.clip(schedule.init_scale, schedule.min_scale, schedule.max_scale)
-        inner_state = None if wrapped is None else wrapped.init(retype(params, update_dtype))
+        inner_state = (
+            None if wrapped is None else wrapped.init(retype(without_frozen(params), update_dtype))
+        )
         # Separate arrays, since one buffer cannot be donated twice.
         clean, steps, total, run = (jnp.zeros((), jnp.int32) for _ in range(4))
         return LossScaleState(scale, clean, jnp.zeros(WINDOW, bool), steps, total, run, inner_state)
 
     def update(grads: Any, state: LossScaleState, params: Any = None, **extra: Any) -> Any:
+        # A state that was saved with entries for quantized arrays goes on with them.
+        kept = any(
+            is_quantized(x) and x.data is None
+            for x in jax.tree.leaves(state.inner_state, is_quantized)
+        )
+        parts = (grads, params) if kept else without_frozen((grads, params))
+        updates, state = step(parts[0], state, parts[1], extra)
+        return with_frozen_zeros(updates, grads), state
+
+    def step(grads: Any, state: LossScaleState, params: Any, extra: dict[str, Any]) -> Any:
+        extra = told_of_params(state.inner_state, params, extra)
         params = retype(params, update_dtype)
+        # Lookahead's parameters are two copies, of which the gradients belong to one.
+        own = params.fast if isinstance(params, optax.LookaheadParams) else params
 
         def unscale(tree: Any) -> Any:
-            like = retype(grads, update_dtype) if params is None else params
+            like = retype(grads, update_dtype) if own is None else own
             divide = functools.partial(_unscale, state.scale)
             return jax.tree.map(divide, tree, like, is_leaf=lambda x: x is None)
 
@@ -122,8 +141,8 @@ def dynamic_loss_scale(
             updates, inner_state = lax.cond(finite, run, skip)
         else:
             updates, inner_state = run() if finite else skip()  # cond would compile on each call
-        own = _advance(state._replace(inner_state=None), finite, schedule)
-        return updates, own._replace(inner_state=inner_state)
+        scaler = _advance(state._replace(inner_state=None), finite, schedule)
+        return updates, scaler._replace(inner_state=inner_state)
 
     return optax.GradientTransformationExtraArgs(init, update)
 

@@ -1,8 +1,8 @@
 """Optimizer state stored in a block scheme."""
 
 import dataclasses
-import functools
-import math
+import warnings
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,16 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxlowp.codec.stochastic import check_key, hash_indices, seed_for
-from jaxlowp.formats import least_positive
-from jaxlowp.ops.choose import scheduled
-from jaxlowp.ops.packing import pack_along
-from jaxlowp.ops.quantize import quantize, quantize_as
-from jaxlowp.quant.array import QuantizedArray, is_quantized
-from jaxlowp.quant.blocks import Blocks, spans_matrix
-from jaxlowp.quant.paths import is_float_array, leaves_with_paths
-from jaxlowp.quant.request import Request
-from jaxlowp.quant.scheme import Scheme, SchemeLike, default_rule, get_scheme
+from jaxlowp.codec.stochastic import check_key
+from jaxlowp.quant.array import is_quantized
+from jaxlowp.quant.paths import first_matches, is_flax_variable, is_float_array, named_leaves
+from jaxlowp.quant.scheme import SchemeLike, default_rule, get_scheme
+from jaxlowp.training import storage
 from jaxlowp.training.leaves import (
     as_transformation,
     at_least_float32,
@@ -29,6 +24,8 @@ from jaxlowp.training.leaves import (
     typed_like,
     update_dtype,
 )
+from jaxlowp.training.updates import rounds_stochastically, told_of_params
+from jaxlowp.transform.dependence import depends
 
 
 class QuantizedState(NamedTuple):
@@ -39,7 +36,7 @@ class QuantizedState(NamedTuple):
 
 
 def quantize_state(
-    inner: Any, scheme: SchemeLike, *, key: jax.Array | None = None
+    inner: Any, scheme: SchemeLike, *, key: jax.Array | None = None, skip: str | Sequence[str] = ()
 ) -> optax.GradientTransformationExtraArgs:
     """Stores the parameter-shaped state of an optimizer in a block scheme.
 
@@ -48,10 +45,14 @@ def quantize_state(
     second moment, nothing rounds to zero. Elements with a range under 2**12, such as int8, hold
     signed square roots. A NaN or infinity spoils its block, so put this inside a loss scaler.
 
+    State that starts from the parameters' values, such as a copy of them, stays float.
+
     Args:
         inner: Any optax transformation.
         scheme: Usually `"mxfp8"`.
         key: Seeds the rounding. The default is a fixed key.
+        skip: Regular expressions for further paths of `inner`'s state that stay float. Use it for
+            a running average of the parameters, which cannot be told from one of the gradients.
 
     Examples:
         >>> state = lp.quantize_state(optax.adamw(1e-3), "mxfp8").init(jnp.ones((64, 64)))
@@ -63,78 +64,96 @@ def quantize_state(
         raise ValueError(f"quantize_state uses scale_rule 'rceil', not {scheme.scale_rule!r}.")
     if scheme.element.min >= 0 and not scheme.zero_point:
         raise ValueError(f"{scheme.element.name} without zero points cannot hold negative state.")
-    storage = get_scheme(scheme, scale_rule="rceil")
+    scheme, skip = get_scheme(scheme, scale_rule="rceil"), [skip] if isinstance(skip, str) else skip
     if key is not None:
         check_key(key)
 
-    def store(state: Any, wanted: list[bool], steps: jax.Array) -> QuantizedState:
+    def store(state: Any, layouts: dict[int, tuple], steps: jax.Array) -> Any:
         step_key = jax.random.fold_in(jax.random.key(0) if key is None else key, steps)
-        paths, leaves, structure = leaves_with_paths(state)
-        for i in np.flatnonzero(wanted):
-            leaves[i] = _store(leaves[i], jax.random.fold_in(step_key, i), storage, _kind(paths[i]))
-        return QuantizedState(steps, structure.unflatten(leaves))
+        names, leaves, structure = named_leaves(state)
+        for i, layout in layouts.items():
+            own = jax.random.fold_in(step_key, i)
+            leaves[i] = storage.store(leaves[i], own, *layout, _kind(names[i]))
+        return structure.unflatten(leaves)
 
     def init(params: Any) -> QuantizedState:
-        state = inner.init(retype(params, at_least_float32))
-        shapes = {np.shape(p) for p in jax.tree.leaves(params)} - {()}
-        leaves = jax.tree.leaves(state, is_leaf=is_quantized)
+        params = retype(params, at_least_float32)
+        state, steps = inner.init(params), jnp.zeros((), jnp.uint32)
+        names, leaves, _ = named_leaves(state)
         if any(map(is_quantized, leaves)):
             raise ValueError("The state of inner is already quantized.")
-        wanted = [is_float_array(x) and x.shape in shapes for x in leaves]
-        return store(state, wanted, jnp.zeros((), jnp.uint32))
-
-    def update(grads: Any, state: QuantizedState, params: Any = None, **extra: Any) -> Any:
-        paths, stored, structure = leaves_with_paths(state.inner_state)
-        pairs = zip(stored, map(_kind, paths), strict=True)
-        old = structure.unflatten([_load(x, kind) if is_quantized(x) else x for x, kind in pairs])
-        wide_grads, wide_params = retype((grads, params), at_least_float32)
-        updates, new = inner.update(wide_grads, old, wide_params, **extra)
-        if leaves_with_paths(updates)[2] == leaves_with_paths(grads)[2]:
-            updates = jax.tree.map(_narrow, updates, grads)
-        return updates, store(
-            typed_like(new, old), list(map(is_quantized, stored)), state.steps + 1
+        shapes = {np.shape(p) for p in jax.tree.leaves(params)} - {()}
+        skipped = first_matches(dict.fromkeys(skip, True), names) if shapes else [True] * len(names)
+        kinds = zip(leaves, skipped, depends(inner.init, params), strict=True)
+        layouts = {
+            i: storage.layout(x, scheme)
+            for i, (x, is_skipped, is_copy) in enumerate(kinds)
+            if is_float_array(x) and x.shape in shapes and not (is_skipped or is_copy)
+        }
+        if cut := [names[i] for i, layout in layouts.items() if layout is None]:
+            warnings.warn(
+                f"These stay float, as their shards cut any block: {', '.join(cut)}.", stacklevel=2
+            )
+        stored = store(state, {i: layout for i, layout in layouts.items() if layout}, steps)
+        return QuantizedState(
+            steps, jax.tree.map(_out_of_variable, stored, is_leaf=is_flax_variable)
         )
 
+    def update(grads: Any, state: QuantizedState, params: Any = None, **extra: Any) -> Any:
+        names, stored, structure = named_leaves(state.inner_state)
+        layouts = {i: (x.scheme, x.axis) for i, x in enumerate(stored) if is_quantized(x)}
+        old = structure.unflatten(
+            [storage.load(x, _kind(names[i])) if i in layouts else x for i, x in enumerate(stored)]
+        )
+        old = _boxed_like(grads, old)
+        wide_grads, wide_params = retype((grads, params), at_least_float32)
+        updates, new = inner.update(
+            wide_grads, old, wide_params, **told_of_params(old, params, extra)
+        )
+        if not rounds_stochastically(old) and named_leaves(updates)[2] == named_leaves(grads)[2]:
+            updates = jax.tree.map(_narrow, updates, grads)
+        steps, leaves = state.steps + 1, named_leaves(typed_like(new, old))[1]
+        return updates, QuantizedState(steps, store(structure.unflatten(leaves), layouts, steps))
+
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """Stands in for a Flax NNX variable. `nnx.Optimizer` would decode or break up its content."""
+
+    value: Any
+    variable: Any = dataclasses.field(metadata={"static": True})  # its tree structure
+
+
+def _out_of_variable(node: Any) -> Any:
+    leaves, structure = jax.tree.flatten(node, is_quantized)
+    return (
+        Slot(leaves[0], structure)
+        if is_flax_variable(node) and any(map(is_quantized, leaves))
+        else node
+    )
+
+
+def _boxed_like(grads: Any, state: Any) -> Any:
+    """Puts the variables back, unless `nnx.Optimizer` took those of the gradients away."""
+    boxed = any(map(is_flax_variable, jax.tree.leaves(grads, is_flax_variable)))
+
+    def restore(node: Any) -> Any:
+        if not isinstance(node, Slot):
+            return node
+        return node.variable.unflatten([node.value]) if boxed else node.value
+
+    return jax.tree.map(restore, state, is_leaf=lambda node: isinstance(node, Slot))
 
 
 def _narrow(update: Any, grad: Any) -> Any:
     return update.astype(update_dtype(dtype_of(grad))) if is_inexact(grad) else update
 
 
-def _takes_roots(scheme: Scheme) -> bool:
-    """Squared gradients need twice the gradients' range, which narrow elements lack."""
-    return scheme.element.max / least_positive(scheme.element) < 2**12
-
-
-def _kind(path: tuple[str, ...]) -> str:
+def _kind(path: str) -> str:
     """What a leaf of the state is, such as `mu`, to tell the kernels apart in a profile."""
-    return next((name for name in path if name.isascii() and name.isidentifier()), "state")
-
-
-@functools.partial(jax.jit, static_argnames="kind")
-def _load(q: QuantizedArray, kind: str) -> jax.Array:
-    x = scheduled(lambda backend, q: backend.labelled(kind).dequantize(q, q.dtype), q)
-    return x * jnp.abs(x) if _takes_roots(q.scheme) else x
-
-
-@functools.partial(jax.jit, static_argnames=("scheme", "kind"))
-def _store(x: jax.Array, key: jax.Array, scheme: Scheme, kind: str) -> QuantizedArray:
-    def scale_count(axis: int) -> int:
-        return math.prod(Blocks(x.shape, scheme, axis).scales_shape)
-
-    axis = -1 if spans_matrix(scheme) else min(range(-1, -x.ndim - 1, -1), key=scale_count)
-    # A second moment of zero under a first that is not would make an enormous step.
-    seed = seed_for(x, key)
-    if not _takes_roots(scheme):
-        request = Request(scheme, axis, "stochastic", seed, keeps_positive=True)
-        return quantize_as(x, request, kind)
-    roots = jnp.copysign(jnp.sqrt(jnp.abs(x)), x)
-    below, above = (quantize(roots, scheme, axis=axis, rounding=mode) for mode in ("down", "up"))
-    # Drawing between the loaded values keeps the state unbiased, which rounding roots would not.
-    low, high = _load(below, kind), _load(above, kind)
-    random = hash_indices(seed, x.shape)
-    draw = ((random >> 8).astype(jnp.float32) * 2.0**-24).astype(x.dtype)
-    goes_up = (draw * (high - low) < x - low) | (low == 0) & (x >= 0).all()
-    codes = jnp.where(goes_up, above.codes, below.codes)
-    return dataclasses.replace(below, data=pack_along(codes, scheme.element.bits, axis))
+    return next(
+        (name for name in path.split("/") if name.isascii() and name.isidentifier()), "state"
+    )

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxlowp.training.frozen import merged, with_frozen_zeros, without_frozen
 from jaxlowp.training.leaves import at_least_float32, dtype_of, is_inexact
 from jaxlowp.training.loss_scale import LossScaleState
+from jaxlowp.transform import flax_state
 
 
 class LossScaleStats(NamedTuple):
@@ -36,14 +38,14 @@ def _is_scaler(node: Any) -> bool:
     return isinstance(node, LossScaleState)
 
 
-def _scalers(tree: Any) -> list[LossScaleState]:
+def scalers(tree: Any) -> list[LossScaleState]:
     outer = filter(_is_scaler, jax.tree.leaves(tree, is_leaf=_is_scaler))
-    return [found for state in outer for found in (state, *_scalers(state.inner_state))]
+    return [found for state in outer for found in (state, *scalers(state.inner_state))]
 
 
 def _scaler(opt_state: Any) -> LossScaleState:
     """The one scaler's own arrays, out of any boxes that Flax NNX put them in."""
-    found = _scalers(opt_state)
+    found = scalers(opt_state)
     if not found:
         raise ValueError(
             "opt_state holds no loss scaler. Build the optimizer with dynamic_loss_scale, "
@@ -96,6 +98,9 @@ def scaled_value_and_grad(
 
     Gradients that overflow are infinite or NaN, which tells the scaler to skip the step.
 
+    An argument may be a whole NNX or Equinox model. The gradient is None for each leaf that is no
+    float array, and zero for a `QuantizedArray`. NNX's Dropout and BatchNorm keep their updates.
+
     Examples:
         >>> state = lp.dynamic_loss_scale(init_scale=8).init(())
         >>> [float(v) for v in lp.scaled_value_and_grad(jnp.square, state)(3.0)]
@@ -103,17 +108,63 @@ def scaled_value_and_grad(
     """
     scaler = _scaler(opt_state)
 
-    def scaled(*args: Any, **kwargs: Any) -> Any:
-        out = loss_fn(*args, **kwargs)
-        if has_aux != (isinstance(out, tuple | list) and len(out) == 2):
-            raise TypeError("loss_fn must return a loss, or with has_aux=True a pair (loss, aux).")
-        return scale_loss(out[0] if has_aux else out, scaler), out
+    numbers = [argnums] if isinstance(argnums, int) else list(argnums)
 
     def value_and_grad(*args: Any, **kwargs: Any) -> Any:
-        grads, out = jax.grad(scaled, argnums, has_aux=True)(*args, **kwargs)
-        return out, grads
+        variables = flax_state.variables((args, kwargs))
+        if not all(-len(args) <= n < len(args) for n in numbers):
+            raise TypeError(
+                f"argnums is {argnums}, but there are {len(args)} positional arguments."
+            )
+
+        def scaled(floats: dict[int, Any]) -> Any:
+            copy, options = (
+                jax.tree.map(lambda x: x, (args, kwargs)) if variables else (args, kwargs)
+            )
+            copy = tuple(merged(floats[n], x) if n in floats else x for n, x in enumerate(copy))
+            out, changes = flax_state.run_on_copy(loss_fn, variables, copy, options)
+            if has_aux != (isinstance(out, tuple | list) and len(out) == 2):
+                raise TypeError(
+                    "loss_fn must return a loss, or with has_aux=True a pair (loss, aux)."
+                )
+            return scale_loss(out[0] if has_aux else out, scaler), (out, changes)
+
+        floats = {n % len(args): without_frozen(args[n], is_inexact) for n in numbers}
+        grads, (out, changes) = jax.grad(scaled, has_aux=True)(floats)
+        flax_state.write_back(variables, changes)
+        results = tuple(with_frozen_zeros(grads[n % len(args)], args[n]) for n in numbers)
+        return out, results[0] if isinstance(argnums, int) else results
 
     return value_and_grad
+
+
+def share_loss_scale(source: Any, target: Any) -> Any:
+    """Returns the optimizer state `target`, with the loss scale of `source`.
+
+    For optimizers that take turns under one scale, as in a GAN: call it before each one's step.
+    An overflow, NaN or infinity, in either then lowers the scale for both, and skips only its step.
+
+    Examples:
+        >>> tx = lp.dynamic_loss_scale()
+        >>> _, overflowed = tx.update(jnp.inf, tx.init(0.0))
+        >>> float(lp.loss_scale_stats(lp.share_loss_scale(overflowed, tx.init(0.0))).scale)
+        32768.0
+    """
+    shared, _ = _scaler(source), _scaler(target)
+
+    def replace(node: Any) -> Any:
+        if not _is_scaler(node):
+            return node
+        # Copies, since one buffer cannot be donated twice. Any boxes stay.
+        fields = {
+            name: jax.tree.map(
+                lambda _, name=name: jnp.copy(getattr(shared, name)), getattr(node, name)
+            )
+            for name in ("scale", "clean_steps")
+        }
+        return node._replace(**fields)
+
+    return jax.tree.map(replace, target, is_leaf=_is_scaler)
 
 
 def unless_skipped(opt_state: Any, new: Any, old: Any) -> Any:

@@ -1,13 +1,15 @@
 """Parameter updates that survive rounding to 16 bits."""
 
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from jaxlowp.codec.stochastic import check_key
 from jaxlowp.ops.convert import cast
+from jaxlowp.quant.array import is_quantized
 from jaxlowp.training.leaves import at_least_float32, dtype_of, is_inexact
 
 
@@ -16,7 +18,8 @@ def apply_updates(params: Any, updates: Any, *, key: jax.Array | None = None) ->
 
     With a key, which must be new on each step, sums round stochastically into bfloat16 and
     float16, so that small updates add up instead of vanishing. A zero or None update changes
-    nothing. NaN and infinity pass through, and overflow gives infinity.
+    nothing, and no update changes a `QuantizedArray`.
+    NaN and infinity pass through, and overflow gives infinity.
 
     Examples:
         >>> params, updates = jnp.ones(10_000, jnp.bfloat16), jnp.full(10_000, 0.001)
@@ -29,7 +32,12 @@ def apply_updates(params: Any, updates: Any, *, key: jax.Array | None = None) ->
     count = itertools.count()
 
     def apply(update: Any, param: Any) -> Any:
-        if update is None or param is None or dtype_of(update) == jax.dtypes.float0:
+        if (
+            update is None
+            or param is None
+            or is_quantized(param)
+            or dtype_of(update) == jax.dtypes.float0
+        ):
             return param
         dtype = dtype_of(param)
         wide = at_least_float32(dtype) if is_inexact(param) else dtype
@@ -38,4 +46,72 @@ def apply_updates(params: Any, updates: Any, *, key: jax.Array | None = None) ->
             return total.astype(dtype)
         return cast(total, dtype, rounding="stochastic", key=jax.random.fold_in(key, next(count)))
 
-    return jax.tree.map(apply, updates, params, is_leaf=lambda x: x is None)
+    return jax.tree.map(apply, updates, params, is_leaf=lambda x: x is None or is_quantized(x))
+
+
+class StochasticUpdatesState(NamedTuple):
+    """The state of `stochastic_updates`: a step count for the random bits."""
+
+    steps: jax.Array
+
+
+_STORED = "jaxlowp_stored_params"
+
+
+def told_of_params(state: Any, params: Any, extra: dict[str, Any]) -> dict[str, Any]:
+    """Extra arguments that show any `stochastic_updates` in `state` the unwidened parameters."""
+    return {_STORED: params} | extra if rounds_stochastically(state) else extra
+
+
+def rounds_stochastically(state: Any) -> bool:
+    def is_ours(node: Any) -> bool:
+        return isinstance(node, StochasticUpdatesState)
+
+    return any(map(is_ours, jax.tree.leaves(state, is_ours)))
+
+
+def stochastic_updates(key: jax.Array) -> optax.GradientTransformationExtraArgs:
+    """Last in a chain, it makes `optax.apply_updates` round 16-bit parameters stochastically.
+
+    It replaces each update by the float32 step to the rounded sum. Updates of other parameters
+    pass through. A zero update changes nothing; NaN and infinity pass through, and overflow gives
+    infinity.
+
+    Examples:
+        >>> tx = optax.chain(optax.sgd(0.001), lp.stochastic_updates(jax.random.key(0)))
+        >>> params = jnp.ones(10_000, jnp.bfloat16)
+        >>> updates, _ = tx.update(-params, tx.init(params), params)
+        >>> round(float(optax.apply_updates(params, updates).astype(jnp.float32).mean()), 3)
+        1.001
+    """
+    check_key(key)
+
+    def difference(update: Any, new: Any, old: Any) -> Any:
+        if update is None or is_quantized(old) or not is_inexact(old) or dtype_of(old).itemsize > 2:
+            return update
+        new, old = (jnp.asarray(x).astype(jnp.float32) for x in (new, old))
+        return jnp.where(new == old, 0, new - old)
+
+    def update(
+        updates: Any, state: StochasticUpdatesState, params: Any = None, **extra: Any
+    ) -> Any:
+        stored = extra.get(_STORED)
+        # Under `optax.partition`, some of them belong to other chains.
+        if stored is not None:
+            params = jax.tree.map(
+                lambda p, s: p if isinstance(p, optax.MaskedNode) else s,
+                params,
+                stored,
+                is_leaf=lambda p: isinstance(p, optax.MaskedNode),
+            )
+        if params is None:
+            raise ValueError("stochastic_updates needs the parameters: pass them to update.")
+        new = apply_updates(params, updates, key=jax.random.fold_in(key, state.steps))
+        steps = jax.tree.map(
+            difference, updates, new, params, is_leaf=lambda x: x is None or is_quantized(x)
+        )
+        return steps, StochasticUpdatesState(state.steps + 1)
+
+    return optax.GradientTransformationExtraArgs(
+        lambda _: StochasticUpdatesState(jnp.zeros((), jnp.uint32)), update
+    )

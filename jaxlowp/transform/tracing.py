@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from jaxlowp.quant.array import is_quantized
-from jaxlowp.quant.paths import is_flax_state
+from jaxlowp.transform import flax_state
 from jaxlowp.transform.weights import is_weight
 
 
@@ -39,29 +39,20 @@ def trace(
     """
     leaves, structure = jax.tree.flatten((args, kwargs), is_leaf)
     places = [i for i, x in enumerate(leaves) if _is_array(x)]
-    boxes, seen = _state((args, kwargs)), dict[str, Any]()
+    variables, seen = flax_state.variables((args, kwargs)), dict[str, Any]()
 
-    def flat(*arrays: jax.Array) -> tuple[list[Any], list[Any]]:
+    def flat(*arrays: jax.Array) -> list[Any]:
         given = dict(zip(places, arrays, strict=True))
         copy = jax.tree.unflatten(structure, [given.get(i, x) for i, x in enumerate(leaves)])
-        copy = _shared_as(boxes, copy)
-        copies = {id(real): (real, box) for real, box in zip(boxes, _state(copy), strict=True)}
-        before = [(real, box, jax.tree.leaves(box)[0]) for real, box in copies.values()]
-        outputs, seen["structure"] = jax.tree.flatten(fn(*copy[0], **copy[1]))
+        outputs, seen["structure"] = jax.tree.flatten(flax_state.run_on_copy(fn, variables, *copy))
         seen["static"] = [None if _is_array(x) else x for x in outputs]
-        changed = [
-            (real, new) for real, box, old in before if (new := jax.tree.leaves(box)[0]) is not old
-        ]
-        seen["changed"] = [real for real, _ in changed]
-        return list(filter(_is_array, outputs)), [new for _, new in changed]
+        return list(filter(_is_array, outputs))
 
     def results(outputs: Sequence[Any]) -> Any:
         rest = iter(outputs)
-        result = seen["structure"].unflatten(
-            [next(rest) if x is None else x for x in seen["static"]]
-        )
-        for box, new in zip(seen["changed"], rest, strict=True):
-            box[...] = new
+        leaves = [next(rest) if x is None else x for x in seen["static"]]
+        result, changes = jax.tree.unflatten(seen["structure"], leaves)
+        flax_state.write_back(variables, changes)
         return result
 
     inputs = [leaves[i] for i in places]
@@ -79,20 +70,6 @@ def _type(x: Any) -> Any:
     if is_quantized(x):
         return jax.typeof(x.data).update(shape=x.shape, dtype=x.dtype)
     return x.type if is_weight(x) else jax.typeof(x)
-
-
-def _state(tree: Any) -> list[Any]:
-    return list(filter(is_flax_state, jax.tree.leaves(tree, is_flax_state)))
-
-
-def _shared_as(boxes: list[Any], copy: Any) -> Any:
-    """State that layers share stays shared in the copy."""
-    real, first = iter(boxes), dict[int, Any]()
-    return jax.tree.map(
-        lambda x: first.setdefault(id(next(real)), x) if is_flax_state(x) else x,
-        copy,
-        is_leaf=is_flax_state,
-    )
 
 
 def wraps(fn: Callable) -> Callable[[Callable], Callable]:

@@ -1,0 +1,78 @@
+"""How one leaf of an optimizer's state is kept in a block scheme."""
+
+import dataclasses
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jaxlowp.codec.stochastic import hash_indices, seed_for
+from jaxlowp.formats import least_positive
+from jaxlowp.ops.choose import scheduled
+from jaxlowp.ops.meshes import shard_count
+from jaxlowp.ops.packing import pack_along
+from jaxlowp.ops.quantize import quantize, quantize_as
+from jaxlowp.quant.array import QuantizedArray
+from jaxlowp.quant.blocks import Blocks, spans_matrix
+from jaxlowp.quant.request import Request
+from jaxlowp.quant.scheme import Scheme
+
+_SHORTEST_ROW = 16  # on a shorter one, the scales would cost too much
+_SHORTEST_BLOCK = 8
+
+
+def layout(x: jax.Array, scheme: Scheme) -> tuple[Scheme, int] | None:
+    """The scheme and axis for a leaf, or None if any would cut a block between its shards.
+
+    Blocks stay inside a row where they can: the rows of a table can differ by more than the range
+    of a block, and a rare row would then stop learning.
+    """
+    shape, sharding = x.shape, jax.typeof(x).sharding
+    shards = [
+        n // shard_count(sharding.mesh, names)
+        for n, names in zip(shape, sharding.spec, strict=True)
+    ]
+
+    def cost(axis: int) -> tuple[bool, int]:
+        in_rows = axis == -1 and shape[-1] >= _SHORTEST_ROW
+        return not in_rows, math.prod(Blocks(shape, scheme, axis).scales_shape)
+
+    for axis in [-1] if spans_matrix(scheme) else sorted(range(-1, -x.ndim - 1, -1), key=cost):
+        own = scheme
+        if isinstance(scheme.block, int) and shards[axis] < shape[axis]:
+            block = math.gcd(scheme.block, shards[axis])
+            own = dataclasses.replace(scheme, block=max(block, min(scheme.block, _SHORTEST_BLOCK)))
+        blocks = Blocks(shape, own, axis)
+        if all(n == shape[a] or n % blocks.unit(a) == 0 for a, n in enumerate(shards)):
+            return own, axis
+    return None
+
+
+def _takes_roots(scheme: Scheme) -> bool:
+    """Squared gradients need twice the gradients' range, which narrow elements lack."""
+    return scheme.element.max / least_positive(scheme.element) < 2**12
+
+
+@functools.partial(jax.jit, static_argnames="kind")
+def load(q: QuantizedArray, kind: str) -> jax.Array:
+    x = scheduled(lambda backend, q: backend.labelled(kind).dequantize(q, q.dtype), q)
+    return x * jnp.abs(x) if _takes_roots(q.scheme) else x
+
+
+@functools.partial(jax.jit, static_argnames=("scheme", "axis", "kind"))
+def store(x: jax.Array, key: jax.Array, scheme: Scheme, axis: int, kind: str) -> QuantizedArray:
+    # A second moment of zero under a first that is not would make an enormous step.
+    seed = seed_for(x, key)
+    if not _takes_roots(scheme):
+        request = Request(scheme, axis, "stochastic", seed, keeps_positive=True)
+        return quantize_as(x, request, kind)
+    roots = jnp.copysign(jnp.sqrt(jnp.abs(x)), x)
+    below, above = (quantize(roots, scheme, axis=axis, rounding=mode) for mode in ("down", "up"))
+    # Drawing between the loaded values keeps the state unbiased, which rounding roots would not.
+    low, high = load(below, kind), load(above, kind)
+    random = hash_indices(seed, x.shape)
+    draw = ((random >> 8).astype(jnp.float32) * 2.0**-24).astype(x.dtype)
+    goes_up = (draw * (high - low) < x - low) | (low == 0) & (x >= 0).all()
+    codes = jnp.where(goes_up, above.codes, below.codes)
+    return dataclasses.replace(below, data=pack_along(codes, scheme.element.bits, axis))

@@ -1,0 +1,74 @@
+"""A whole training step with loss scaling, whose parts cannot be put together wrongly."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxlowp.quant.paths import is_flax_state
+from jaxlowp.training.frozen import without_frozen
+from jaxlowp.training.leaves import as_transformation, is_inexact
+from jaxlowp.training.loss_scale import dynamic_loss_scale
+from jaxlowp.training.step import scaled_value_and_grad, scalers, unless_skipped
+from jaxlowp.training.updates import apply_updates
+
+
+class ScaledTraining(NamedTuple):
+    """What `scaled_training` returns.
+
+    Attributes:
+        init: `init(params)` gives the optimizer's state.
+        step: `step(params, state, *batch)` gives the new two, and what the loss function returned.
+    """
+
+    init: Callable
+    step: Callable
+
+
+def scaled_training(
+    loss_fn: Callable, optimizer: Any, *, has_aux: bool = False, **scaler: Any
+) -> ScaledTraining:
+    """A pure training step that scales the loss, and wraps the optimizer in the scaler itself.
+
+    A step with a NaN or infinite gradient leaves the parameters, the optimizer and the statistics
+    of NNX's BatchNorm as they were. Quantized arrays and leaves that are no floats do not train.
+
+    Args:
+        loss_fn: `loss_fn(params, *batch)`. `params` is any pytree, or an NNX or Equinox model.
+        optimizer: An optax transformation without a loss scaler.
+        has_aux: Whether `loss_fn` returns a pair `(loss, aux)`.
+        **scaler: Settings for `dynamic_loss_scale`.
+
+    Examples:
+        >>> init, step = lp.scaled_training(lambda w, x: (w * x) ** 2, optax.sgd(0.25))
+        >>> params, state, loss = jax.jit(step)(1.0, init(1.0), 1.0)
+        >>> float(params), float(loss)
+        (0.5, 1.0)
+    """
+    tx = dynamic_loss_scale(as_transformation(optimizer), **scaler)
+
+    def init(params: Any) -> Any:
+        if len(scalers(state := tx.init(_trainable(params)))) > 1:
+            raise ValueError("optimizer holds a loss scaler, and scaled_training adds its own.")
+        return state
+
+    def step(params: Any, state: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
+        new = jax.tree.map(lambda x: x, params)  # the forward pass changes NNX's state in place
+        out, grads = scaled_value_and_grad(loss_fn, state, has_aux)(new, *args, **kwargs)
+        updates, state = tx.update(_trainable(grads), state, _trainable(params))
+
+        def statistics(changed: Any, old: Any) -> Any:
+            is_float = is_flax_state(old) and is_inexact(jax.tree.leaves(old)[0])
+            return unless_skipped(state, changed, old) if is_float else changed
+
+        new = jax.tree.map(statistics, new, params, is_leaf=is_flax_state)
+        return apply_updates(new, updates), state, out
+
+    return ScaledTraining(init, step)
+
+
+def _trainable(tree: Any) -> Any:
+    def emptied(node: Any) -> Any:
+        return jax.tree.map(lambda _: None, node) if is_flax_state(node) else node
+
+    return without_frozen(jax.tree.map(emptied, tree, is_leaf=is_flax_state), is_inexact)

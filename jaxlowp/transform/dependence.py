@@ -1,0 +1,27 @@
+"""Which results of a function depend on the values of its argument."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn
+
+from jaxlowp.transform.jaxprs import CALLS, body, walk
+from jaxlowp.transform.tracing import trace
+
+
+def depends(fn: Callable, tree: Any) -> list[bool]:
+    """For each leaf of `fn(tree)`. Reading only a shape, as `zeros_like` does, is no dependence."""
+
+    def step(eqn: JaxprEqn, inputs: list[bool]) -> list[bool]:
+        if eqn.primitive.name in CALLS:
+            return walk(body(eqn), inputs, step, lambda *_: False)
+        return [any(inputs)] * len(eqn.outvars)
+
+    # Without their boxes, the leaves cannot be taken for state that changed.
+    leaves, structure = jax.tree.flatten(tree)
+    traced = trace(
+        lambda *x: jax.tree.leaves(fn(jax.tree.unflatten(structure, x))), tuple(leaves), {}
+    )
+    found = walk(traced.program, [True] * len(traced.inputs), step, lambda *_: False)
+    return [x is True for x in traced.results(found)]
