@@ -12,6 +12,14 @@ KEY = jax.random.key(0)
 FORMATS = ["bf16", "fp16", "e4m3", "e3m2", "e8m0", "int4", "nf4"]
 SCALER = lp.dynamic_loss_scale(optax.sgd(0.1))
 SMALL_STATE = lp.quantize_state(optax.trace(0.9), "mxfp8")
+ROUNDER = lp.stochastic_updates(KEY)
+
+
+def layer(w, x):
+    return jnp.tanh(x @ w).sum()
+
+
+TRAINING = lp.scaled_training(layer, optax.sgd(0.1))
 
 
 def codes(x):
@@ -65,9 +73,21 @@ CALLS = {
     "quantized_dot_general": jax.grad(
         lambda x: lp.quantized_dot_general("nvfp4")(x, x, (((1,), (0,)), ((), ()))).sum()
     ),
+    "stochastic_updates": lambda x: ROUNDER.update(x, ROUNDER.init(x), x.astype(jnp.bfloat16)),
+    "share_loss_scale": lambda x: lp.share_loss_scale(SCALER.init(x), SCALER.init(x)),
+    "scaled_training": lambda x: TRAINING.step(x, TRAINING.init(x), x),
+    "quantize_model": lambda x: lp.quantize_model(layer, x, x, "mxfp4"),
+    "quantized": lambda x: lp.quantized(layer, activations="int8")(
+        lp.quantize(x, "int8", axis=0), x
+    ),
+    "quantization_aware": lambda x: [
+        jax.grad(lp.quantization_aware(layer, recipe))(x, x) for recipe in ("int8", "fp8")
+    ],
+    "autocast": lambda x: jax.grad(lp.autocast(layer, "bfloat16"))(x, x),
+    "full_precision": lambda x: lp.autocast(lp.full_precision(layer), "bfloat16")(x, x),
 }
 ON_THE_HOST = {
     *("FloatFormat", "get_format", "Scheme", "get_scheme", "partition_specs", "nonfinite_leaves"),
     *("save", "load", "save_pretrained", "load_pretrained"),
-    *("quantize_calibrated", "compare", "plots", "verify"),
+    *("quantize_calibrated", "compare", "plots", "verify", "Recipe", "explain"),
 }

@@ -8,6 +8,7 @@ import pytest
 from jaxlowp.ops import choose
 
 jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +28,7 @@ def x64():
 @pytest.fixture
 def standard_promotion():
     """For tests that run Flax or optax.adam, which rely on it."""
-    with jax.numpy_dtype_promotion("standard"):
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         yield
 
 

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+import jaxlowp as lp
+
 from helpers import normal
 
 IDS, KEY = np.arange(12, dtype=np.int32).reshape(2, 6) * 5, jax.random.key(0)
@@ -131,6 +133,22 @@ def decoding(apply, steps=3):
         return jax.lax.while_loop(lambda c: c[0] < steps, step, (0, ids, total, params))[2]
 
     return fn
+
+
+def packed_use(use, width):
+    """A use of a transformer in MXFP4, its abstract arguments, and the float model's bytes."""
+    model = Transformer(width, 3, scan=False)
+    params = jax.eval_shape(model.init, KEY, IDS[:1])
+    small = jax.eval_shape(lambda p: lp.quantize_model(model.apply, p, IDS, "mxfp4"), params)
+    fn = lp.quantized(decoding(model.apply) if use == "decoding" else model.apply)
+    arrays = {"is_leaf": lambda x: hasattr(x, "ndim")}
+
+    def gradient(small, ids):
+        frozen, free = eqx.partition(small, lambda x: x.ndim > 1, **arrays)
+        return jax.grad(lambda free: fn(eqx.combine(frozen, free, **arrays), ids).sum())(free)
+
+    whole = sum(4 * x.size for x in jax.tree.leaves(params))
+    return gradient if use == "gradient" else fn, (small, IDS[:1]), whole
 
 
 MODELS = {

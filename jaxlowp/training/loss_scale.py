@@ -106,10 +106,12 @@ def dynamic_loss_scale(
             for x in jax.tree.leaves(state.inner_state, is_quantized)
         )
         parts = (grads, params) if kept else without_frozen((grads, params))
-        updates, state = step(parts[0], state, parts[1], extra)
+        # A line search is given the gradient a second time.
+        again = [name for name, value in extra.items() if value is grads]
+        updates, state = step(parts[0], state, parts[1], extra, again)
         return with_frozen_zeros(updates, grads), state
 
-    def step(grads: Any, state: LossScaleState, params: Any, extra: dict[str, Any]) -> Any:
+    def step(grads: Any, state: LossScaleState, params: Any, extra: dict, again: list[str]) -> Any:
         extra = told_of_params(state.inner_state, params, extra)
         params = retype(params, update_dtype)
         # Lookahead's parameters are two copies, of which the gradients belong to one.
@@ -128,7 +130,9 @@ def dynamic_loss_scale(
 
         def run() -> Any:
             assert wrapped is not None
-            updates, new = wrapped.update(unscale(grads), state.inner_state, params, **extra)
+            true = unscale(grads)
+            given = extra | dict.fromkeys(again, true)
+            updates, new = wrapped.update(true, state.inner_state, params, **given)
             return updates, typed_like(new, state.inner_state)
 
         def skip() -> Any:

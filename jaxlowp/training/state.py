@@ -27,6 +27,13 @@ from jaxlowp.training.leaves import (
 from jaxlowp.training.updates import rounds_stochastically, told_of_params
 from jaxlowp.transform.dependence import depends
 
+# These take differences of what they store, which rounding would swamp.
+_EXACT = (
+    optax.ScaleByLBFGSState,
+    optax.ScaleByZoomLinesearchState,
+    optax.ScaleByBacktrackingLinesearchState,
+)
+
 
 class QuantizedState(NamedTuple):
     """The state of `quantize_state`: a step count for the random bits, and the inner state."""
@@ -84,11 +91,11 @@ def quantize_state(
             raise ValueError("The state of inner is already quantized.")
         shapes = {np.shape(p) for p in jax.tree.leaves(params)} - {()}
         skipped = first_matches(dict.fromkeys(skip, True), names) if shapes else [True] * len(names)
-        kinds = zip(leaves, skipped, depends(inner.init, params), strict=True)
+        kinds = zip(leaves, skipped, depends(inner.init, params), _exact(state), strict=True)
         layouts = {
             i: storage.layout(x, scheme)
-            for i, (x, is_skipped, is_copy) in enumerate(kinds)
-            if is_float_array(x) and x.shape in shapes and not (is_skipped or is_copy)
+            for i, (x, *stays) in enumerate(kinds)
+            if is_float_array(x) and x.shape in shapes and not any(stays)
         }
         if cut := [names[i] for i, layout in layouts.items() if layout is None]:
             warnings.warn(
@@ -116,6 +123,17 @@ def quantize_state(
         return updates, QuantizedState(steps, store(structure.unflatten(leaves), layouts, steps))
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _exact(state: Any) -> list[bool]:
+    parts = jax.tree.leaves(state, lambda node: isinstance(node, _EXACT))
+    found = [isinstance(part, _EXACT) for part in parts for _ in jax.tree.leaves(part)]
+    if any(found):
+        warnings.warn(
+            "The state of L-BFGS and line searches stays float, as they need it exact.",
+            stacklevel=3,
+        )
+    return found
 
 
 @jax.tree_util.register_dataclass

@@ -153,19 +153,33 @@ def test_64_bit_programs_take_no_kernel(x64):
     assert not kernels(chips.compile_for(MAIN, fn, array(8, 512), array(512, 512))[1])
 
 
+def operand_types(compiled):
+    """The type of the first operand of each product."""
+    lines = [line for line in compiled.as_text().splitlines() if " = " in line]
+    types = {line.split("=")[0].split()[-1]: line.split("=")[1].split()[0] for line in lines}
+    products = [line for line in lines if " dot(" in line or "__cublas" in line]
+    return [types["%" + p.partition("(%")[2].partition(",")[0]].partition("[")[0] for p in products]
+
+
 @pytest.mark.skipif(ON_TPU, reason="a v5e has no FP8 units")
 @pytest.mark.parametrize(("scheme", "operands"), [("int8", "s8"), ("fp8", "f8e4m3fn")])
 def test_an_h100_multiplies_in_8_bits(scheme, operands):
-    x, q = packed(array(512, 1024), scheme, -1), packed(array(1024, 512), scheme, -2)
-    lines = chips.compile_for("h100", lp.matmul, x, q)[1].as_text().splitlines()
-    types = {
-        line.split("=")[0].split()[-1]: line.split("=")[1].split()[0]
-        for line in lines
-        if " = " in line
-    }
-    (product,) = [line for line in lines if " dot(" in line or "__cublas" in line]
-    first = product.partition("(%")[2].partition(",")[0]
-    assert types[f"%{first}"].startswith(operands)
+    x, w = array(512, 1024), array(1024, 512)
+    _, compiled = chips.compile_for("h100", lp.matmul, packed(x, scheme, -1), packed(w, scheme, -2))
+    assert operand_types(compiled) == [operands]
+    aware = lp.quantization_aware(lambda w, x: jnp.tanh(x @ w).sum(), scheme)
+    _, compiled = chips.compile_for("h100", jax.grad(aware, (0, 1)), w, x)
+    assert operand_types(compiled) == [operands] * 3
+
+
+@pytest.mark.usefixtures("standard_promotion")
+@pytest.mark.parametrize("use", ["forward", "decoding", "gradient"])
+def test_a_packed_flax_transformer_needs_few_temporaries(use):
+    pytest.importorskip("flax")
+    import models
+
+    fn, args, whole = models.packed_use(use, width=1024)
+    assert chips.compile_for(MAIN, fn, *args)[1].memory_analysis().temp_size_in_bytes < 0.1 * whole
 
 
 @pytest.mark.usefixtures("standard_promotion")

@@ -4,7 +4,7 @@ import pytest
 
 import jaxlowp as lp
 
-from helpers import normal, round_trip
+from helpers import normal, round_trip, sqnr
 
 MATMUL = (((1,), (0,)), ((), ()))
 
@@ -65,3 +65,31 @@ def test_bad_arguments():
         lp.quantized_dot_general("mxfp8", weights="fp3")
     with pytest.raises(ValueError, match="key is only used"):
         lp.quantized_dot_general("mxfp8", key=jax.random.key(0))
+
+
+def test_noise_is_fresh_when_only_the_gradient_repeats():
+    dot, eye = lp.quantized_dot_general("nvfp4"), np.eye(16, dtype=np.float32)
+    g = np.full((16, 16), 5, np.float32)  # midway between E2M1's 4 and 6
+    g[0] = 6
+    dw = jax.lax.map(lambda w: products(dot, eye, w, g)[2], normal(400, 16, 16))
+    assert np.abs(dw.mean(0)[1:] - 5).max() < 0.25
+
+
+@pytest.mark.parametrize(
+    ("recipe", "decibels"), [("int8", 33), ("fp8", 27), ("nvfp4", 14), ("nvfp4_full", 14)]
+)
+def test_a_recipe_is_close_and_saves_no_float_operand(recipe, decibels):
+    x, w, g = normal(72, 64), normal(64, 48, seed=1), normal(72, 48, seed=2)
+    dot = lp.quantized_dot_general(recipe)
+    got = jax.jit(products, static_argnums=0)(dot, x, w, g)
+    for a, b in zip(products(jax.lax.dot_general, x, w, g), got, strict=True):
+        assert decibels < sqnr(a, b) < decibels + 10
+    saved = jax.eval_shape(lambda *v: jax.vjp(lambda *v: dot(*v, MATMUL), *v)[1], x, w)
+    assert all(v.dtype == np.uint8 or v.size <= 72 for v in jax.tree.leaves(saved))
+
+
+def test_the_hadamard_transform_cancels_in_the_product():
+    x, w, g = normal(40, 8), normal(8, 8, seed=1), normal(40, 8, seed=2)
+    fine = lp.Recipe(gradients=lp.Scheme("int16", 16), hadamard=True)
+    got = products(lp.quantized_dot_general(fine), x, w, g)[2]
+    np.testing.assert_allclose(got, x.T @ g, atol=5e-3)

@@ -14,6 +14,7 @@ from flax.training.train_state import TrainState
 import jaxlowp as lp
 
 from helpers import assert_trees_equal, normal
+from models import assert_close
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 KEY = jax.random.key(0)
@@ -132,3 +133,61 @@ def test_flax_layers_take_the_quantized_dot_general():
     np.testing.assert_allclose(
         grads["kernel"][:, 0], lp.fake_quantize(x, "mxfp8", axis=0).sum(0), atol=1e-5
     )
+
+
+def nnx_model():
+    rngs = nnx.Rngs(0)
+    layers = (
+        nnx.Linear(32, 64, rngs=rngs),
+        nnx.BatchNorm(64, rngs=rngs),
+        nnx.Linear(64, 2, rngs=rngs),
+    )
+    return nnx.Sequential(*layers)
+
+
+def cubed(model, x):
+    return (model(x) ** 3).mean()
+
+
+def test_nnx_optimizer_holds_8_bit_state():
+    def train(tx):
+        model = nnx.Linear(32, 64, rngs=nnx.Rngs(0))
+        optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+        step = nnx.jit(lambda m, o, x: o.update(m, nnx.grad(cubed)(m, x)))
+        for x in CLEAN:
+            step(model, optimizer, x)
+        return model.kernel[...], sum(x.nbytes for x in jax.tree.leaves(nnx.state(optimizer)))
+
+    want, full = train(optax.adam(0.01))
+    got, small = train(lp.quantize_state(optax.adam(0.01), "mxfp8"))
+    assert small < 0.27 * full
+    assert jnp.abs(got - want).mean() < 5e-4
+
+
+def test_scaled_training_of_an_nnx_model():
+    init, step = lp.scaled_training(lp.autocast(cubed, "float16"), optax.sgd(0.1), init_scale=64)
+    step = jax.jit(step)
+
+    def train(batches):
+        state = init(model := nnx_model())
+        for x in batches:
+            model, state, _ = step(model, state, x)
+        return nnx.to_pure_dict(nnx.state(model))
+
+    assert_skips_leave_no_trace(train)
+    plain = nnx_model()
+    nnx.Optimizer(plain, optax.sgd(0.1), wrt=nnx.Param).update(
+        plain, nnx.grad(cubed)(plain, CLEAN[0])
+    )
+    assert_close(train(CLEAN[:1]), nnx.to_pure_dict(nnx.state(plain)), 1e-3)
+
+
+def test_scaled_training_leaves_a_quantized_equinox_layer_frozen():
+    model = lp.quantize_tree(eqx.nn.MLP(32, 2, 32, 1, key=KEY), {"layers/0": "nf4"})
+    loss = lp.quantized(lambda model, x: cubed(jax.vmap(model), x))
+    init, step = lp.scaled_training(loss, optax.adamw(0.1, weight_decay=0.5))
+    new, _, _ = eqx.filter_jit(step)(model, init(model), CLEAN[0])
+    assert_trees_equal(new.layers[0].weight, model.layers[0].weight)
+    assert (new.layers[1].weight != model.layers[1].weight).all()
+    with pytest.raises(ValueError, match="adds its own"):
+        lp.scaled_training(loss, scaler()).init(model)

@@ -260,3 +260,43 @@ def test_the_state_must_hold_one_scaler():
         lp.scale_loss(1.0, optax.adam(0.1).init(1.0))
     with pytest.raises(ValueError, match="2 loss scalers"):
         lp.scale_loss(1.0, lp.dynamic_loss_scale(lp.dynamic_loss_scale()).init(1.0))
+
+
+def test_lookahead_ends_where_it_does_without_the_scaler():
+    def train(tx, scale, gradients):
+        params = optax.LookaheadParams.init_synced(jnp.ones(2))
+        state = tx.init(params)
+        for g in gradients:
+            updates, state = tx.update(jnp.full(2, g * scale), state, params)
+            params = optax.apply_updates(params, updates)
+        return params
+
+    ahead = optax.lookahead(optax.sgd(0.25), 2, 0.5)
+    scaled = lp.dynamic_loss_scale(ahead, init_scale=4, min_scale=4)
+    with jax.numpy_dtype_promotion("standard"):
+        want = train(ahead, 1, [1.0, 2.0, 3.0])
+        np.testing.assert_array_equal(train(scaled, 4, [1.0, np.inf, 2.0, 3.0]), want)
+
+
+def test_two_optimizers_share_one_scale():
+    tx = lp.dynamic_loss_scale(optax.sgd(1.0), init_scale=8, growth_interval=2)
+    states, scales = [tx.init(0.0), tx.init(0.0)], []
+    for i, gradient in enumerate([np.inf, 1.0, 1.0, 1.0]):
+        state = lp.share_loss_scale(states[1 - i % 2], states[i % 2])
+        scales.append(float(lp.loss_scale_stats(state).scale))
+        update, states[i % 2] = tx.update(gradient * scales[-1], state)
+        assert update == (-1 if i else 0)
+    assert scales == [8, 4, 4, 8]
+    assert [lp.loss_scale_stats(s).total_skipped for s in states] == [1, 0]
+
+
+@pytest.mark.usefixtures("standard_promotion")
+@pytest.mark.parametrize("apply", [lp.apply_updates, optax.apply_updates])
+def test_weight_decay_leaves_quantized_parameters_alone(apply):
+    params = {"base": lp.quantize(jnp.ones((64, 4)), "nvfp4", axis=0), "x": jnp.ones(64)}
+    tx = lp.dynamic_loss_scale(optax.adamw(0.1, weight_decay=0.5), init_scale=4)
+    state = tx.init(params)
+    _, grads = lp.scaled_value_and_grad(lambda p: (p["x"] @ p["base"]).sum(), state)(params)
+    new = apply(params, tx.update(grads, state, params)[0])
+    np.testing.assert_array_equal(lp.dequantize(new["base"]), 1)
+    np.testing.assert_allclose(new["x"], 0.85, rtol=1e-5)

@@ -55,3 +55,69 @@ def test_schemes_that_cannot_work_are_refused():
     for scheme, message in [("mxfp8:floor", "rceil"), (lp.Scheme("uint8", 32), "negative")]:
         with pytest.raises(ValueError, match=message):
             lp.quantize_state(optax.adam(0.1), scheme)
+
+
+def train(tx, params, grads, steps):
+    def step(carry, _):
+        updates, state = tx.update(grads, carry[1], carry[0])
+        return (optax.apply_updates(carry[0], updates), state), None
+
+    return jax.lax.scan(step, (params, tx.init(params)), length=steps)[0]
+
+
+def stored(state):
+    """The paths of the quantized leaves."""
+    leaves = jax.tree.leaves_with_path(state, lambda x: isinstance(x, lp.QuantizedArray))
+    return [jax.tree_util.keystr(p) for p, x in leaves if isinstance(x, lp.QuantizedArray)]
+
+
+@pytest.mark.usefixtures("standard_promotion")
+@pytest.mark.parametrize("shape", [(64, 48), (96, 20), (32, 2, 40)])
+def test_a_rare_row_learns_beside_a_common_one(shape):
+    grads = np.full(shape, 1e-4, np.float32)
+    grads[0] = 1
+    params, _ = train(lp.quantize_state(optax.adam(1e-3), "mxfp8"), 0 * grads, grads, 200)
+    assert float(params[1].mean()) == pytest.approx(-0.2, rel=0.1)
+
+
+@pytest.mark.usefixtures("standard_promotion")
+def test_copies_of_the_parameters_and_skipped_paths_stay_float():
+    params = jnp.asarray(normal(8, 64))
+    free = lp.quantize_state(optax.contrib.schedule_free_adamw(0.1), "mxfp8")
+    assert stored(free.init(params)) == [".inner_state.base_optimizer_state[0].nu"]
+    np.testing.assert_allclose(train(free, params, 0 * params, 2)[0], params, atol=1e-6)
+    chain = optax.chain(optax.trace(0.9), optax.ema(0.9))
+    assert stored(lp.quantize_state(chain, "int8", skip="ema").init(params)) == [
+        ".inner_state[0].trace"
+    ]
+    with pytest.warns(UserWarning, match="emma"):
+        lp.quantize_state(chain, "int8", skip=["emma"]).init(params)
+
+
+def test_an_explicit_mesh_gets_blocks_that_fit_its_shards(make_mesh):
+    tx = lp.quantize_state(optax.trace(0.5), "mxfp8")
+    with jax.set_mesh(make_mesh("Explicit")):
+        params = {
+            "w": jax.device_put(np.ones((128, 24), "f4"), jax.P(None, "d")),
+            "b": jax.device_put(np.ones(64, "f4"), jax.P("d")),
+            "tiny": jax.device_put(np.ones(12, "f4"), jax.P("d")),
+        }
+        with pytest.warns(UserWarning, match="stay float.*trace/tiny"):
+            state = tx.init(params)
+        _, state = jax.jit(tx.update)(params, state)
+        updates, state = jax.jit(tx.update)(params, state)
+    trace = state.inner_state.trace
+    assert (trace["w"].axis, trace["b"].scheme.block) == (-2, 16)
+    assert trace["w"].data.sharding.spec == jax.P(None, "d")
+    assert all((np.asarray(x) == 1.5).all() for x in updates.values())
+
+
+@pytest.mark.usefixtures("standard_promotion")
+def test_state_that_was_stored_along_another_axis_resumes(tmp_path):
+    params, tx = jnp.ones((64, 48)), lp.quantize_state(optax.trace(0.5), "mxfp8")
+    like = tx.init(params)
+    old = like._replace(inner_state=optax.TraceState(lp.quantize(params, "mxfp8", axis=0)))
+    lp.save(tmp_path / "state", old)
+    updates, state = tx.update(params, lp.load(tmp_path / "state", like=like))
+    assert (updates == 1.5).all()
+    assert (like.inner_state.trace.axis, state.inner_state.trace.axis) == (-1, -2)

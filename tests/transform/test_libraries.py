@@ -12,6 +12,7 @@ from helpers import normal
 from models import IDS, KEY, MODELS, assert_close
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.usefixtures("standard_promotion"),
     pytest.mark.filterwarnings("error::UserWarning"),
 ]
@@ -81,20 +82,8 @@ def test_a_decode_loop():
 
 @pytest.mark.parametrize("use", ["forward", "decoding", "gradient"])
 def test_temporaries_are_a_small_part_of_the_float_model(use):
-    model = models.Transformer(512, 3, scan=False)
-    params = jax.eval_shape(model.init, KEY, IDS[:1])
-    small = jax.eval_shape(lambda p: lp.quantize_model(model.apply, p, IDS, "mxfp4"), params)
-    fn = lp.quantized(models.decoding(model.apply) if use == "decoding" else model.apply)
-
-    def gradient(small, ids):
-        frozen, free = eqx.partition(
-            small, lambda x: x.ndim > 1, is_leaf=lambda x: hasattr(x, "ndim")
-        )
-        join = lambda free: eqx.combine(frozen, free, is_leaf=lambda x: hasattr(x, "ndim"))  # noqa: E731
-        return jax.grad(lambda free: fn(join(free), ids).sum())(free)
-
-    compiled = jax.jit(gradient if use == "gradient" else fn).lower(small, IDS[:1]).compile()
-    whole = sum(4 * x.size for x in jax.tree.leaves(params))
+    fn, args, whole = models.packed_use(use, width=512)
+    compiled = jax.jit(fn).lower(*args).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 0.1 * whole
 
 
