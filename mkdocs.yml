@@ -7,6 +7,7 @@ nav:
   - index.md
   - conversions.md
   - quantization.md
+  - models.md
   - calibration.md
   - training.md
   - checkpoints.md

@@ -1,8 +1,9 @@
-"""Held-out loss of the demo's model in low precision, beside float32 AdamW."""
+"""Held-out loss of a small stock transformer in low precision, beside float32 AdamW."""
 
 import argparse
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,103 +15,147 @@ from jaxlowp._display import Table
 from jaxlowp.analysis.verify import device_name
 from jaxlowp.cli import byte_model
 
-POINTS = 15
+from transformer import Transformer
+
+MODEL, CONTEXT, BATCH, POINTS = Transformer(256, 64, 2, 4), 32, 16, 8
 # Averaging a loss over 2**14 times as many tokens shrinks each token's gradient like this.
 LARGE_BATCH = 2.0**-14
 
 
+def loss(params, windows):
+    logits = MODEL.apply(params, windows[:, :-1])
+    return optax.softmax_cross_entropy_with_integer_labels(logits, windows[:, 1:]).mean()
+
+
+def in_blocks(rule):
+    """The embedding and the head stay float, as in the published recipes."""
+    return {"Block": rule}
+
+
 class Setting(NamedTuple):
-    policy: lp.Policy = lp.Policy("float32")
-    wrap: Any = optax.chain
-    stochastic: bool = False
-    dot: Any = jax.lax.dot_general
+    loss: Callable = loss
+    wrap: Callable = optax.chain
+    dtype: str = "float32"
     weight: float = 1.0
 
 
-HALF, PURE_BF16 = lp.Policy("float16"), lp.Policy("bfloat16", "bfloat16")
+def stochastic(tx):
+    return optax.chain(tx, lp.stochastic_updates(jax.random.key(0)))
+
+
+HALF = lp.autocast(loss, "float16")
+small_state = functools.partial(lp.quantize_state, scheme="mxfp8")
 PRECISIONS = {
     "float32": Setting(),
     "float16, scaled": Setting(HALF, lp.dynamic_loss_scale),
-    "bfloat16 parameters, stochastic": Setting(PURE_BF16, stochastic=True),
-    "bfloat16 parameters, nearest": Setting(PURE_BF16),
-    "8-bit AdamW": Setting(wrap=functools.partial(lp.quantize_state, scheme="mxfp8")),
-    "MXFP8 products": Setting(dot=lp.quantized_dot_general("mxfp8")),
-    "NVFP4 products": Setting(dot=lp.quantized_dot_general("nvfp4")),
+    "8-bit AdamW": Setting(wrap=small_state),
+    "bfloat16, stochastic": Setting(wrap=stochastic, dtype="bfloat16"),
+    "bfloat16, nearest": Setting(dtype="bfloat16"),
+    **{
+        recipe: Setting(lp.quantization_aware(loss, in_blocks(recipe)))
+        for recipe in ("int8", "fp8", "mxfp8", "nvfp4", "nvfp4_full")
+    },
 }
 UNDERFLOW = {
     "tiny gradients, float16": Setting(HALF, weight=LARGE_BATCH),
     "tiny gradients, float16, scaled": Setting(HALF, lp.dynamic_loss_scale, weight=LARGE_BATCH),
 }
+widen, score = lp.Policy("float32").cast_to_param, jax.jit(lp.quantized(loss))
 
 
-def curves(setting, steps, seeds, train, held_out):
-    """Held-out loss at `POINTS` times for each seed. It is always computed in float32."""
-    tx = setting.wrap(optax.chain(optax.scale(1 / setting.weight), byte_model.adamw(steps)))
-    gradient = lp.scaled_value_and_grad if setting.wrap is lp.dynamic_loss_scale else None
-    widen = lp.Policy("float32").cast_to_param  # moments in bfloat16 would stall
+@functools.cache
+def text():
+    """Windows to train on, and held-out ones that do not overlap."""
+    train, held_out = (
+        np.lib.stride_tricks.sliding_window_view(windows[:, 0].astype(np.int32), CONTEXT + 1)
+        for windows in byte_model.read_text()
+    )
+    return train, held_out[::CONTEXT]
 
-    def loss(params, batch):
-        cast = setting.policy.cast_to_compute(params)
-        return setting.weight * byte_model.loss(cast, batch, setting.dot)
 
-    def step(carry, inputs):
-        (params, state), (batch, key) = carry, inputs
-        _, grads = (gradient(loss, state) if gradient else jax.value_and_grad(loss))(params, batch)
-        updates, state = tx.update(widen(grads), state, params)
-        return (
-            lp.apply_updates(params, updates, key=key if setting.stochastic else None),
-            state,
-        ), None
+def trainer(setting, steps, rate=5e-3):
+    """A function from parameters and a seed to the held-out losses and the trained parameters."""
+    schedule = optax.warmup_cosine_decay_schedule(0, rate, steps // 20, steps + 1, rate / 20)
+    adamw = optax.adamw(schedule, weight_decay=0.1)
+    tx = setting.wrap(optax.chain(optax.scale(1 / setting.weight), adamw))
 
-    @jax.jit
-    def stretch(carry, inputs):
-        carry, _ = jax.lax.scan(step, carry, inputs)
-        return carry, byte_model.loss(widen(carry[0]), held_out)
+    def step(carry, batch):
+        def objective(params):
+            value = setting.weight * setting.loss(params, batch)
+            return lp.scale_loss(value, state) if setting.wrap is lp.dynamic_loss_scale else value
 
-    def run(seed):
-        params = byte_model.init(seed)
-        carry = setting.policy.cast_to_param(params), tx.init(params)
-        batches = np.stack(list(byte_model.batches(train, steps, seed)))
-        keys = jax.random.split(jax.random.key(seed), steps)
-        for part in np.array_split(np.arange(steps), POINTS):
-            carry, score = stretch(carry, (batches[part], keys[part]))
-            yield float(score)
+        params, state = carry
+        updates, state = tx.update(jax.grad(objective)(widen(params)), state, params)
+        return (optax.apply_updates(params, updates), state), None
 
-    return np.array([list(run(seed)) for seed in range(seeds)])
+    stretch = jax.jit(lambda carry, batches: jax.lax.scan(step, carry, batches)[0])
+
+    def run(params, seed):
+        train, held_out = text()
+        size = POINTS, steps // POINTS, BATCH
+        # The moments are float32: in bfloat16 they would stall.
+        carry = jax.tree.map(lambda x: x.astype(setting.dtype), params), jax.jit(tx.init)(params)
+        curve = []
+        for batches in train[np.random.default_rng(seed).integers(len(train), size=size)]:
+            carry = stretch(carry, batches)
+            curve.append(float(score(widen(carry[0]), held_out)))
+        return curve, carry[0]
+
+    return run
+
+
+def fine_tuning(trained, steps):
+    """What MXFP4 weights cost after export, with and without `quantization_aware`."""
+    held_out = text()[1]
+    export = jax.jit(lambda p: lp.quantize_model(loss, p, held_out, "mxfp4"))
+    aware = lp.quantization_aware(loss, lp.Recipe(weights="mxfp4"))
+    plain, quantized = (
+        [run(params, 100 + seed)[1] for seed, params in enumerate(trained)]
+        for run in (trainer(Setting(fn), steps, 5e-4) for fn in (loss, aware))
+    )
+    models = plain, map(export, plain), map(export, quantized)
+    full, rounded, tuned = (np.mean([score(p, held_out) for p in ps]) for ps in models)
+    row = [f"{full:.4f}", f"{rounded:.4f}", f"{tuned:.4f}"]
+    row.append(f"{(rounded - tuned) / (rounded - full):.0%}")
+    columns = ["float32", "then MXFP4", "quantization_aware, then MXFP4", "won back"]
+    return Table(f"After {steps} more steps", columns, [row])
 
 
 def plot(results, steps, path):
     import matplotlib.pyplot as plt
 
     figure, (left, right) = plt.subplots(1, 2, figsize=(10, 3.8), layout="constrained")
-    at, base = np.linspace(0, steps, POINTS + 1)[1:], results["float32"].mean(0)
-    for name in PRECISIONS:
-        style = {"color": "black", "lw": 1} if name == "float32" else {}
-        left.plot(at, 100 * (results[name].mean(0) / base - 1), label=name, **style)
-    right.plot(at, base, "black", lw=1, label="float32", zorder=3)
+    at, base = np.linspace(0, steps, POINTS + 1)[1:], results["float32"]
+    names = list(PRECISIONS)[:0:-1]
+    excess = np.array([100 * (results[name][:, -1] / base[:, -1] - 1) for name in names])
+    left.barh(names, excess.mean(1), color="C0")
+    left.plot(excess, names, ".", color="black", ms=4)
+    left.axvline(0, color="black", lw=1)
+    left.set(xlabel="final held-out loss over float32's, in %; a dot is a seed")
+    right.plot(at, base.mean(0), "black", lw=1, label="float32", zorder=3)
     for name, color in zip(UNDERFLOW, ("C3", "C0"), strict=True):
         right.plot(at, results[name].mean(0), color, lw=3, label=name.partition(", ")[2])
-    left.set(ylabel="held-out loss over float32's, in %", title="Low-precision training")
-    right.set(ylabel="held-out loss", title="Gradients too small for float16")
-    left.set_ylim(top=left.get_ylim()[1] * 1.6)
+    left.set_title("Low-precision training")
+    right.set(xlabel="step", ylabel="held-out loss", title="Gradients too small for float16")
+    right.legend(frameon=False)
     for ax in (left, right):
-        ax.set_xlabel("step")
         ax.spines[["top", "right"]].set_visible(False)
-        ax.legend(frameon=False, fontsize="small", ncols=2 if ax is left else 1)
     figure.savefig(path, dpi=110)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=1500)
+    parser.add_argument("--steps", type=int, default=800)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--plot", metavar="FILE")
     args = parser.parse_args()
-    train, held_out = byte_model.read_text()
-    results = {
-        name: curves(setting, args.steps, args.seeds, train, jnp.asarray(held_out))
-        for name, setting in (PRECISIONS | UNDERFLOW).items()
-    }
+    init, ids = jax.jit(MODEL.init), jnp.zeros((1, CONTEXT), jnp.int32)
+    starts = [init(jax.random.key(seed), ids) for seed in range(args.seeds)]
+    results, trained = {}, {}
+    for name, setting in (PRECISIONS | UNDERFLOW).items():
+        runs = map(trainer(setting, args.steps), starts, range(args.seeds))
+        curves, trained[name] = zip(*runs, strict=True)
+        results[name] = np.array(curves)
     base = results["float32"][:, -1].mean()
     rows = [
         [
@@ -122,6 +167,7 @@ def main():
         for name, c in results.items()
     ]
     print(Table(device_name(), ["setting", "each seed", "mean", "over float32"], rows))
+    print(fine_tuning(trained["float32"], args.steps // 4))
     if args.plot:
         plot(results, args.steps, args.plot)
 

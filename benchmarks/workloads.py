@@ -77,6 +77,14 @@ def _adamw(wrap):
     return Call(step, make, (0, 1))
 
 
+def _layer(dot):
+    def there_and_back(x, w, gradient):
+        y, back = jax.vjp(lambda x, w: dot(x, w, (((1,), (0,)), ((), ()))), x, w)
+        return y, back(gradient)
+
+    return Call(there_and_back, lambda key: (_normal(key, MANY), _normal(key), _normal(key, MANY)))
+
+
 def operations():
     """Calls on one bfloat16 matrix."""
     narrow = "narrowing", _on_weight(lambda w: (w.view(jnp.uint16) >> 8).astype(jnp.uint8))
@@ -100,6 +108,11 @@ def operations():
     yield Row(
         "fake_quantize mxfp4", _on_weight(lambda w: lp.fake_quantize(w, "mxfp4", axis=0)), *narrow
     )
+    for recipe in ("int8", "fp8"):
+        layer = _layer(lp.quantized_dot_general(recipe))
+        yield Row(
+            f"a layer's three products, {recipe}", layer, "bfloat16", _layer(jax.lax.dot_general)
+        )
     small = _adamw(lambda tx: lp.quantize_state(tx, "mxfp8"))
     yield Row("AdamW with mxfp8 state", small, "AdamW", _adamw(lambda tx: tx))
 
