@@ -90,7 +90,8 @@ def encode_input(
     """`encode`, on arguments that are checked."""
     n = read(x)
     if scale is not None:
-        n = quotient(n, read(scale), fmt, divider)
+        with jax.numpy_rank_promotion("allow"):
+            n = quotient(n, read(scale), fmt, divider)
     noise = noise_for(n.magnitude, key, random_bits)
     return to_codes(n, fmt, rounding_for(n.magnitude.shape, mode, noise), saturate)
 
@@ -100,7 +101,8 @@ def decode_input(codes: jax.Array, scale: Input | None, fmt: Format, dtype: np.d
     if scale is None and isinstance(fmt, FloatFormat) and FORMATS.get(dtype.name) == fmt:
         return as_native(codes, dtype)  # re-encoding would quiet the signalling NaNs
     n = from_codes(codes, fmt)
-    return to_dtype(n if scale is None else single(multiply(n, single(read(scale)))), dtype)
+    with jax.numpy_rank_promotion("allow"):
+        return to_dtype(n if scale is None else single(multiply(n, single(read(scale)))), dtype)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

@@ -113,9 +113,12 @@ def _backends(ctx: Any) -> dict[str, Xla]:
 def bind(primitive: Primitive, form: Form, *args: Any, **params: Any) -> Any:
     """Stages `form(backend, *args)`, for the backend that lowering will choose."""
     leaves, structure = jax.tree.flatten(args)
-    flat = jax.jit(
-        lambda backend, *v: form(backend, *jax.tree.unflatten(structure, v)), static_argnums=0
-    )
+
+    @functools.partial(jax.jit, static_argnames="backend")
+    def flat(backend: Xla, *leaves: jax.Array) -> Any:
+        with jax.numpy_rank_promotion("allow"):  # forms broadcast, whatever the user has set
+            return form(backend, *jax.tree.unflatten(structure, leaves))
+
     guess = functools.partial(flat, _likely_backend(leaves))
     likely, result = jax.make_jaxpr(guess, return_shape=True)(*leaves)
     outputs = primitive.bind(*leaves, form=flat, likely=likely, **params)

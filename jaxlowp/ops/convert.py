@@ -167,5 +167,5 @@ def _cast(
         x, scale = (
             v.astype(jnp.float32) if _differentiable(v) else to_float32(read(v)) for v in (x, scale)
         )
-        x = x / scale
+        x = jnp.divide(*jnp.broadcast_arrays(x, scale))
     return straight_through(x, value) if _differentiable(x) else value

@@ -41,7 +41,7 @@ def convolve(layout):
         (convolve("OIHW"), (8, 64, 3, 3), -3),
         (convolve("HWIO"), (3, 3, 1, 64), -3),
         (convolve("HWIO"), (1, 1, 1, 64), None),
-        (lambda w, x: lax.fori_loop(0, 3, lambda i, x: x + w[i], x), (3, 64), None),
+        (lambda w, x: lax.fori_loop(0, 3, lambda i, x: x + w[i][None], x), (3, 64), None),
         (lambda w, x: lax.map(lambda w: jnp.einsum("bd,d->bd", x, w), w), (3, 64), None),
         (lambda w, x: x + w[:32], (64, 64), None),
         (lambda w, x: x, (64, 64), None),
@@ -110,11 +110,11 @@ def test_a_preset_is_that_of_quantized_dot_general(preset):
 
 def test_rules_choose_the_weights():
     def fn(p, x, *, scale):
-        return (x @ p["a"] @ p["b"] @ p["c"] + p["b"][0]) * scale
+        return (x @ p["a"] @ p["b"] @ p["c"] + p["b"][:1]) * scale
 
     rules = {"a": None, "b": lp.Recipe("mxfp4"), "c": lp.Recipe(activations="int8")}
     b = lp.fake_quantize(W, "mxfp4", axis=0)
-    want = 2 * (lp.fake_quantize(X @ W @ b, "int8") @ W + b[0])
+    want = 2 * (lp.fake_quantize(X @ W @ b, "int8") @ W + b[:1])
     assert_close(lp.quantization_aware(fn, rules)(dict.fromkeys("abc", W), X, scale=2), want, 1e-3)
     with pytest.raises(ValueError, match="Rule 'a': Unknown preset 'int4'"):
         lp.quantization_aware(fn, {"a": "int4"})
