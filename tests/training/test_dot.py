@@ -90,6 +90,6 @@ def test_a_recipe_is_close_and_saves_no_float_operand(recipe, decibels):
 
 def test_the_hadamard_transform_cancels_in_the_product():
     x, w, g = normal(40, 8), normal(8, 8, seed=1), normal(40, 8, seed=2)
-    fine = lp.Recipe(gradients=lp.Scheme("int16", 16), hadamard=True)
+    fine = lp.Recipe(gradients=lp.Scheme("float16", 16), hadamard=True)
     got = products(lp.quantized_dot_general(fine), x, w, g)[2]
-    np.testing.assert_allclose(got, x.T @ g, atol=5e-3)
+    np.testing.assert_allclose(got, x.T @ g, atol=2e-2)

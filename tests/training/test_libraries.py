@@ -165,7 +165,8 @@ def test_nnx_optimizer_holds_8_bit_state():
 
 
 def test_scaled_training_of_an_nnx_model():
-    init, step = lp.scaled_training(lp.autocast(cubed, "float16"), optax.sgd(0.1), init_scale=64)
+    half = lp.autocast(cubed, "float16")
+    init, step = lp.scaled_training(half, optax.sgd(0.1), min_scale=64, max_scale=64)
     step = jax.jit(step)
 
     def train(batches):
