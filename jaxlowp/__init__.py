@@ -4,6 +4,7 @@ from jaxlowp.analysis import plots
 from jaxlowp.analysis.report import compare
 from jaxlowp.analysis.uses import explain
 from jaxlowp.analysis.verify import verify
+from jaxlowp.calibration.budget import choose_schemes
 from jaxlowp.calibration.gptq import gptq
 from jaxlowp.calibration.model import quantize_calibrated
 from jaxlowp.checkpoint import exported as _exported
@@ -56,6 +57,7 @@ __all__ = [
     "apply_updates",
     "autocast",
     "cast",
+    "choose_schemes",
     "compare",
     "decode",
     "dequantize",

@@ -46,9 +46,9 @@ CALLS = {
     "encode": lambda x: [
         lp.encode(x, f, rounding=m) for f, m in zip(FORMATS, MODES * 2, strict=False)
     ],
-    "decode": lambda x: [lp.decode(codes(x), f, scale=x) for f in FORMATS],
+    "decode": lambda x: [lp.decode(codes(x), f, scale=x[0]) for f in FORMATS],
     "round_to": lambda x: lp.round_to(x, "e2m1", scale=x[0], rounding="stochastic", key=KEY),
-    "cast": lambda x: lp.cast(x, "e4m3"),
+    "cast": lambda x: lp.cast(x, "e4m3", scale=x[0]),
     "to_int": lambda x: lp.to_int(x, "int32"),
     "pack": lambda x: [lp.pack(codes(x), bits) for bits in (4, 6)],
     "unpack": lambda x: [lp.unpack(codes(x), bits, 512) for bits in (4, 6)],
@@ -61,7 +61,7 @@ CALLS = {
     "fake_quantize": jax.grad(lambda x: (lp.fake_quantize(x, "mxfp4") ** 2).sum()),
     "matmul": lambda x: [lp.matmul(x[:8], lp.quantize(x, "mxfp4", axis=axis)) for axis in (0, 1)],
     "dot_general": products,
-    "gptq": lambda x: lp.gptq(x, x, "nvfp4"),
+    "gptq": lambda x: lp.gptq(x, x, "nvfp4", samples=999),
     "dynamic_loss_scale": lambda x: SCALER.update(x, SCALER.init(x)),
     "scale_loss": lambda x: lp.scale_loss(x, SCALER.init(x)),
     "scaled_value_and_grad": lambda x: lp.scaled_value_and_grad(jnp.sum, SCALER.init(x))(x),
@@ -89,5 +89,5 @@ CALLS = {
 ON_THE_HOST = {
     *("FloatFormat", "get_format", "Scheme", "get_scheme", "partition_specs", "nonfinite_leaves"),
     *("save", "load", "save_pretrained", "load_pretrained"),
-    *("quantize_calibrated", "compare", "plots", "verify", "Recipe", "explain"),
+    *("quantize_calibrated", "compare", "plots", "verify", "Recipe", "explain", "choose_schemes"),
 }

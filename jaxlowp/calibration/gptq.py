@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxlowp._checks import whole_number
 from jaxlowp.codec.inputs import real_array
 from jaxlowp.codec.number import from_float32
 from jaxlowp.codec.packing import resize
@@ -20,12 +21,13 @@ from jaxlowp.ops.quantize import quantize
 from jaxlowp.quant.array import QuantizedArray
 from jaxlowp.quant.blocks import Blocks, spans_matrix
 from jaxlowp.quant.elements import decoder, encoder
-from jaxlowp.quant.scales import Scaling, choose_scales, measure, with_zero_points
+from jaxlowp.quant.scales import Scaling, measure
 from jaxlowp.quant.schedule import Schedule
 from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme
-from jaxlowp.quant.search import neighbour, search_offsets
+from jaxlowp.quant.search import search
 
 _DAMPING = 0.01
+_PRIOR = 16  # samples that it takes to believe, by half, that inputs differ in size
 _RUN = 32  # rows rounded between two matrix products, where the scheme's blocks do not say
 dot = functools.partial(jnp.matmul, precision="highest")
 
@@ -43,7 +45,9 @@ class Columns(NamedTuple):
         return Scaling(*self[1:])
 
 
-def gptq(w: Any, gram: Any, scheme: SchemeLike, *, axis: int = -1) -> QuantizedArray:
+def gptq(
+    w: Any, gram: Any, scheme: SchemeLike, *, axis: int = -1, samples: int | None = None
+) -> QuantizedArray:
     """Quantizes `w` to keep `x @ w` close, given the Gram matrix `x.T @ x` of typical inputs.
 
     Inputs are taken from the largest to the smallest, and each block's scale is searched around
@@ -56,6 +60,8 @@ def gptq(w: Any, gram: Any, scheme: SchemeLike, *, axis: int = -1) -> QuantizedA
         gram: A `(K, K)` matrix for `K = w.shape[axis]`, or one for each trailing matrix of `w`.
         scheme: Any scheme with blocks along one axis.
         axis: The axis of `w` that the product contracts.
+        samples: How many rows `x` had. Correlations that so few could show by chance are then
+            discounted. Without it, `gram` is taken to be exact.
 
     Examples:
         >>> x, w = (jax.random.normal(jax.random.key(n), (n, 64)) for n in (16, 8))
@@ -71,7 +77,11 @@ def gptq(w: Any, gram: Any, scheme: SchemeLike, *, axis: int = -1) -> QuantizedA
             f"gram has shape {gram.shape}, but axis {axis} of shape {nearest.shape} "
             f"needs {' or '.join(map(str, shapes))}."
         )
-    return _gptq(jnp.asarray(w), gram, nearest) if nearest.size else nearest
+    if not nearest.size:
+        return nearest
+    if samples is not None:
+        gram = discounted(gram, whole_number("samples", samples, 1))[0]
+    return _gptq(jnp.asarray(w), gram, nearest)
 
 
 def check_scheme(scheme: SchemeLike) -> Scheme:
@@ -110,6 +120,31 @@ def from_columns(columns: Columns, like: QuantizedArray) -> QuantizedArray:
     )
     data = pack_along(codes, like.scheme.element.bits, like.axis)
     return dataclasses.replace(like, data=data, scales=scales, zero_points=points)
+
+
+@jax.jit
+def discounted(gram: jax.Array, samples: Any) -> tuple[jax.Array, jax.Array]:
+    """The Gram matrix that a number of samples can vouch for, and the share that is trusted.
+
+    Unrelated inputs show a squared correlation of 1 / samples. All correlations shrink by the part
+    of their total that this explains, so the damping follows the evidence.
+    """
+
+    def outer(v: jax.Array) -> jax.Array:
+        return v[..., :, None] * v[..., None, :]
+
+    gram, samples = gram.astype(jnp.float32), jnp.maximum(jnp.float32(samples), 1)
+    sizes = jnp.diagonal(gram, axis1=-2, axis2=-1)
+    is_diagonal = jnp.broadcast_to(jnp.eye(gram.shape[-1], dtype=bool), gram.shape)
+    correlations = jnp.where(
+        is_diagonal, 0, gram * outer(jnp.where(sizes > 0, lax.rsqrt(sizes), 0))
+    )
+    live = (sizes > 0).sum(-1, jnp.float32)
+    seen = jnp.maximum(jnp.square(correlations).sum((-2, -1)), 2.0**-100)
+    trust = jnp.maximum(1 - live * (live - 1) / samples / seen, 0)
+    sizes += (sizes.mean(-1, keepdims=True) - sizes) * _PRIOR / (samples + _PRIOR)
+    correlations = jnp.where(is_diagonal, 1, trust[..., None, None] * correlations)
+    return correlations * outer(jnp.sqrt(sizes)), trust
 
 
 def damped(gram: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -186,33 +221,26 @@ def _feed_back(
         settings = scaling, (0,), scheme, dtype, schedule
         return encoder(*settings), decoder(*settings)
 
-    def search(target: jax.Array, root: jax.Array) -> Scaling:
+    def best_scaling(target: jax.Array, root: jax.Array) -> Scaling:
         n = from_float32(target)
-        extent = measure(n, (0,), scheme, schedule)
-        default = choose_scales(extent, outer, scheme)
 
-        def complete(scales: jax.Array) -> Scaling:
-            return with_zero_points(Scaling(scales, outer), extent, scheme)
-
-        def error(scales: jax.Array) -> jax.Array:
-            encode, decode = coders(complete(scales))
+        def error(scaling: Scaling, _: bool) -> jax.Array:
+            encode, decode = coders(scaling)
             if len(target) <= _RUN:  # short enough to try the feedback itself under each scale
                 values = _round_run(target, root, encode, decode)[1]
                 return jnp.square(dot(root, (target - values) / unit)).sum(0)
             errors = (target - decode(encode(n, NEAREST)).astype(jnp.float32)) / unit
             return dot(jnp.square(jnp.diagonal(root)), jnp.square(errors))
 
-        offsets = np.r_[0, search_offsets(scheme)].astype(np.int32)
-        errors = lax.map(lambda offset: error(neighbour(default, offset, scheme)), offsets)
-        return complete(neighbour(default, jnp.asarray(offsets)[errors.argmin(0)], scheme))
+        return search(measure(n, (0,), scheme, schedule), outer, scheme, error, schedule)
 
-    fixed = search(w, root) if one_block else None
+    fixed = best_scaling(w, root) if one_block else None
 
     def step(errors: jax.Array, start: jax.Array) -> tuple:
         band, original = (lax.dynamic_slice_in_dim(x, start, run) for x in (root, w))
         own = lax.dynamic_slice_in_dim(band, start, run, axis=1)
         target = original + jax.scipy.linalg.solve_triangular(own, dot(band, errors), lower=True)
-        scaling = fixed or search(target, own)
+        scaling = fixed or best_scaling(target, own)
         codes, values = _round_run(target, own, *coders(scaling))
         errors = lax.dynamic_update_slice_in_dim(errors, original - values, start, axis=0)
         return errors, (codes, scaling.scales, scaling.zero_points)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxlowp.transform.program import Product
 
@@ -30,11 +31,80 @@ class Arrangement(NamedTuple):
         return jnp.stack(parts).reshape([shape[d] for d in order]).transpose(np.argsort(order))
 
 
+class Windows(NamedTuple):
+    """Turns a convolution's input into `(batch, *positions, groups, features, *window)`."""
+
+    size: tuple[int, ...]
+    strides: tuple[int, ...]
+    padding: tuple[tuple[int, int], ...]
+    dilations: tuple[tuple[int, ...], tuple[int, ...]]
+    order: tuple[int, ...]
+    groups: int
+
+    def apply(self, x: jax.Array) -> jax.Array:
+        x = lax.conv_general_dilated_patches(
+            x.transpose(self.order),
+            self.size,
+            self.strides,
+            self.padding,
+            *self.dilations,
+            precision=lax.Precision.HIGHEST,
+        )
+        x = jnp.moveaxis(x, 1, -1)
+        return x.reshape(*x.shape[:-1], self.groups, -1, *self.size)
+
+
+class Form(NamedTuple):
+    """Any product, as a `dot_general`.
+
+    Attributes:
+        coordinates: The product's, for the weight as that `dot_general` reads it.
+        dimensions: Its dimension numbers.
+        windows: For a convolution, what makes the other operand.
+        routed: Whether the other operand's rows are shared out among the weight's matrices.
+    """
+
+    coordinates: list[np.ndarray]
+    dimensions: Any
+    windows: Windows | None = None
+    routed: bool = False
+
+
+def _form(product: Product) -> Form | None:
+    name, params = product.eqn.primitive.name, product.eqn.params
+    if name == "dot_general":
+        return Form(product.coordinates, params["dimension_numbers"])
+    if product.side != 1:
+        return None
+    if name == "conv_general_dilated":
+        return _convolution(product.coordinates, params)
+    numbers = params["ragged_dot_dimension_numbers"]
+    summed, batch = numbers.dot_dimension_numbers
+    if batch[0] or not numbers.rhs_group_dimensions or product.eqn.invars[0].aval.ndim != 2:
+        return None
+    return Form(product.coordinates, (summed, ((), numbers.rhs_group_dimensions)), routed=True)
+
+
+def _convolution(coordinates: list[np.ndarray], params: dict[str, Any]) -> Form | None:
+    if params["batch_group_count"] != 1:
+        return None
+    order, (outputs, *summed), _ = params["dimension_numbers"]
+    shape, groups = coordinates[0].shape, params["feature_group_count"]
+    size = tuple(shape[d] for d in summed[1:])
+    dilations = params["lhs_dilation"], params["rhs_dilation"]
+    windows = Windows(size, params["window_strides"], params["padding"], dilations, order, groups)
+    grouped = [x.reshape(*shape[:outputs], groups, -1, *shape[outputs + 1 :]) for x in coordinates]
+    first = len(size) + 2
+    sums = tuple(range(first, first + len(summed))), tuple(d + (d > outputs) for d in summed)
+    return Form(grouped, (sums, ((first - 1,), (outputs,))), windows)
+
+
 class Use(NamedTuple):
     """A product that contracts a whole axis of a weight.
 
     Attributes:
         product: Where it happens.
+        form: How it reads its operands.
         axis: The weight's contracted axis, from the end.
         columns: For each matrix in the product, the numbers of the weight's lines along that axis.
         weight: How the weight's operand becomes those matrices.
@@ -42,6 +112,7 @@ class Use(NamedTuple):
     """
 
     product: Product
+    form: Form
     axis: int
     columns: np.ndarray
     weight: Arrangement
@@ -57,20 +128,23 @@ def find_uses(products: list[Product], shapes: dict[int, Any], given: dict[int, 
     """A weight's axis is the given one, or else that of its first product. Others are ignored."""
     axes, uses = dict(given), []
     for product in products:
+        if (form := _form(product)) is None:
+            continue
         shape = shapes[product.leaf]
-        candidates = (
-            [axes[product.leaf]] if product.leaf in axes else range(-1, -len(shape) - 1, -1)
-        )
-        if use := next(filter(None, (_use(product, shape, axis) for axis in candidates)), None):
+        own = list(range(-1, -len(shape) - 1, -1))
+        if form.windows:  # the longest of the features and the window fills blocks best
+            own.sort(key=lambda axis: -shape[axis])
+        candidates = [axes[product.leaf]] if product.leaf in axes else own
+        if use := next(filter(None, (_use(product, form, shape, a) for a in candidates)), None):
             axes[product.leaf] = use.axis
             uses.append(use)
     return uses
 
 
-def _use(product: Product, shape: tuple[int, ...], axis: int) -> Use | None:
+def _use(product: Product, form: Form, shape: tuple[int, ...], axis: int) -> Use | None:
     """The product as a use of the weight along `axis`, if that is what it contracts."""
-    (summed, batch), side = product.dimensions, product.side
-    along, rows = product.coordinates[axis], shape[axis]
+    (summed, batch), side = form.dimensions, product.side
+    along, rows = form.coordinates[axis], shape[axis]
     if not along.size or rows == 1:
         return None
     # Contracted dimensions that belong to other axes, such as heads, count as separate matrices.
@@ -83,13 +157,14 @@ def _use(product: Product, shape: tuple[int, ...], axis: int) -> Use | None:
         Arrangement((*batch[s], *(summed[s][n] for n in pairs)), count, rows)
         for s in (side, 1 - side)
     )
-    grids = [weight.apply(x) for x in product.coordinates]
+    inputs = inputs._replace(matrices=1) if form.routed else inputs
+    grids = [weight.apply(x) for x in form.coordinates]
     if (grids.pop(axis) != np.arange(rows)[:, None]).any():
         return None
     if any((grid != grid[:, :1]).any() for grid in grids):
         return None
     columns = np.ravel_multi_index([grid[:, 0] for grid in grids], np.delete(shape, axis))
-    return Use(product, axis, columns, weight, inputs)
+    return Use(product, form, axis, columns, weight, inputs)
 
 
 def _stride(x: np.ndarray, dimension: int) -> int:

@@ -1,4 +1,6 @@
-"""The `mse` rule: try the scales near the default one, and keep each block's best."""
+"""The search of `mse` and `gptq`: try the scales near the default, and keep each block's best."""
+
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +13,14 @@ from jaxlowp.codec.number import INF, Number, as_int, bits_of, constant, float_o
 from jaxlowp.codec.rounding import NEAREST, Rounding, to_float32
 from jaxlowp.formats import E8M0, FloatFormat
 from jaxlowp.quant.elements import decoder, encoder
-from jaxlowp.quant.scales import Scaling, choose_scales, least_stored, measure, with_zero_points
+from jaxlowp.quant.scales import (
+    Extent,
+    Scaling,
+    choose_scales,
+    least_stored,
+    measure,
+    with_zero_points,
+)
 from jaxlowp.quant.schedule import Axes, Schedule
 from jaxlowp.quant.scheme import Scheme
 
@@ -27,40 +36,51 @@ def fit(
 ) -> Scaling:
     """The scales and zero points of the blocks that run along `axes`."""
     extent = measure(n, axes, scheme, schedule)
-    default = schedule.once(choose_scales(extent, tensor_scale, scheme))
-
-    def complete(scales: jax.Array) -> Scaling:
-        return with_zero_points(Scaling(scales, tensor_scale), extent, scheme)
-
     if scheme.scale_rule != "mse":
-        return complete(default)
+        default = schedule.once(choose_scales(extent, tensor_scale, scheme))
+        return with_zero_points(Scaling(default, tensor_scale), extent, scheme)
 
     how = how if how.random is None else NEAREST  # choosing by the draw would bias it
-    spoiled = extent.size.magnitude >= INF
     # Errors are measured relative to the block, so that their squares stay in range.
     exponent = lax.expand_dims(jnp.clip(127 - (extent.size.magnitude >> 23), -128, 150), axes)
     target = to_float32(ldexp(n, exponent))
 
-    def error(scales: jax.Array, upper: bool) -> jax.Array:
-        scaling = complete(scales)
+    # A candidate's upper bound must beat the default's lower bound, so no block gets worse.
+    def error(scaling: Scaling, is_default: bool) -> jax.Array:
         codes = encoder(scaling, axes, scheme, dtype, schedule)(n, how)
         values = decoder(scaling, axes, scheme, dtype, schedule)(codes)
         decoded = to_float32(ldexp(read(values), exponent))
-        return _bound_sum(jnp.square(decoded - target), axes, upper)
+        return _bound_sum(jnp.square(decoded - target), axes, upper=not is_default)
+
+    return search(extent, tensor_scale, scheme, error, schedule)
+
+
+def search(
+    extent: Extent,
+    tensor_scale: jax.Array | None,
+    scheme: Scheme,
+    error: Callable[[Scaling, bool], jax.Array],
+    schedule: Schedule,
+) -> Scaling:
+    """For each block, the scale near the default with the least `error(scaling, is_default)`."""
+    default = schedule.once(choose_scales(extent, tensor_scale, scheme))
+    spoiled = extent.size.magnitude >= INF
+
+    def complete(scales: jax.Array) -> Scaling:
+        return with_zero_points(Scaling(scales, tensor_scale), extent, scheme)
 
     def step(best: tuple, offset: jax.Array) -> tuple:
-        scales = neighbour(default, offset, scheme)
-        candidate = error(scales, upper=True)
+        scales = _neighbour(default, offset, scheme)
+        candidate = error(complete(scales), False)
         better = (candidate < best[1]) & ~spoiled
         return (jnp.where(better, scales, best[0]), jnp.where(better, candidate, best[1])), None
 
-    # A candidate's upper bound must beat the default's lower bound, so no block gets worse.
-    start = default, error(default, upper=False)
-    (scales, _), _ = lax.scan(step, start, jnp.asarray(search_offsets(scheme)))
+    start = default, error(complete(default), True)
+    (scales, _), _ = lax.scan(step, start, jnp.asarray(_offsets(scheme)))
     return complete(scales)
 
 
-def search_offsets(scheme: Scheme) -> np.ndarray:
+def _offsets(scheme: Scheme) -> np.ndarray:
     """The candidates, as distances from the default scale's code."""
     if scheme.scale_format == E8M0:
         return np.array([-1, 1], np.int32)
@@ -71,7 +91,7 @@ def search_offsets(scheme: Scheme) -> np.ndarray:
     return np.setdiff1d(np.round(octaves * per_octave), [0]).astype(np.int32)
 
 
-def neighbour(scales: jax.Array, offset: jax.Array, scheme: Scheme) -> jax.Array:
+def _neighbour(scales: jax.Array, offset: jax.Array, scheme: Scheme) -> jax.Array:
     fmt, least = scheme.scale_format, least_stored(scheme)
     if not isinstance(fmt, FloatFormat):
         return float_of(jnp.clip(bits_of(scales) + offset, constant(least), INF - 1))

@@ -14,6 +14,7 @@ from jax import lax
 from jaxlowp.transform import jaxprs
 from jaxlowp.transform.moves import as_moves, move_array
 
+_PRODUCTS = {"dot_general", "ragged_dot_general", "conv_general_dilated"}
 _CALLS = jaxprs.CALLS | jaxprs.REMATS | jaxprs.CUSTOM_DERIVATIVES
 
 
@@ -26,21 +27,21 @@ class Step(NamedTuple):
 
 
 class Product(NamedTuple):
-    """A `dot_general` with part of a weight as one operand.
+    """A product, ragged product or convolution with part of a weight as one operand.
 
     Attributes:
         step: Its place in the program.
         side: Which operand the weight is.
         leaf: The weight's key.
         coordinates: For each axis of the weight, where along it each element of the operand lies.
-        dimensions: The product's dimension numbers.
+        eqn: The operation.
     """
 
     step: int
     side: int
     leaf: int
     coordinates: list[np.ndarray]
-    dimensions: Any
+    eqn: Any
 
 
 class Program:
@@ -57,7 +58,7 @@ class Program:
         self._views = {
             n: (i, _coordinates(weights[i].shape)) for n, i in enumerate(sorted(weights))
         }
-        self._inline(jax.make_jaxpr(fn)(weights, rest), range(count))
+        self._results = self._inline(jax.make_jaxpr(fn)(weights, rest), range(count))
 
     def _constant(self, value: Any) -> int:
         self._constants[number := next(self._numbers)] = value
@@ -91,10 +92,9 @@ class Program:
             return [self._constant(x) for x in apply(*(self._constants[i] for i in inputs))]
 
         outputs = self._emit(apply, inputs, len(eqn.outvars))
-        if name == "dot_general":
-            dimensions = eqn.params["dimension_numbers"]
+        if name in _PRODUCTS:
             self.products += [
-                Product(len(self.steps) - 1, side, *self._views[i], dimensions)
+                Product(len(self.steps) - 1, side, *self._views[i], eqn)
                 for side, i in enumerate(inputs)
                 if i in self._views
             ]
@@ -124,34 +124,37 @@ class Program:
             self._views[layer] = leaf, [x[i] for x in coordinates]
         return layer
 
-    def plan(self, stops: Sequence[Product]) -> "Plan":
-        """Cuts the program at each of the products, and drops what none of them needs."""
+    def plan(self, products: Sequence[Product], finishes: bool) -> "Plan":
+        """Cuts the program at each product, and if it `finishes`, at its end. Drops all else."""
         jit = functools.cache(lambda *code: jax.jit(functools.partial(_execute, *code)))
+        stops = []
+        for product in products:
+            others = list(self.steps[product.step].inputs)
+            stops.append((product.step, others.pop(product.side), others))
+        stops += [(len(self.steps), -1, self._results)] * finishes
         live: set[int] = set()
         segments = []
-        starts = [0, *(stop.step for stop in stops)]
-        for stop, start in reversed(list(zip(stops, starts, strict=False))):
-            operands = self.steps[stop.step].inputs
-            weight, other = operands[stop.side], operands[1 - stop.side]
-            kept = live = live | {other}
+        starts = [0, *(stop[0] for stop in stops)]
+        for (end, weight, others), start in reversed(list(zip(stops, starts, strict=False))):
+            kept = live = live | set(others)
             steps: list[Step] = []
-            for step in reversed(self.steps[start : stop.step]):
+            for step in reversed(self.steps[start:end]):
                 if not live.isdisjoint(step.outputs):
                     live = live - set(step.outputs) | set(step.inputs)
                     steps.insert(0, step)
-            segments.append(Segment(*_compile(steps, kept, jit), kept, weight, other))
+            segments.append(Segment(*_compile(steps, kept, jit), kept, weight, others))
         return Plan(segments[::-1], self._constants)
 
 
 class Segment(NamedTuple):
-    """The steps up to a product, the values that stay live after them, and its two operands."""
+    """The steps up to a product, the values that stay live after them, and its operands."""
 
     fn: Callable
     inputs: list[int]
     outputs: list[int]
     kept: set[int]
     weight: int
-    other: int
+    others: list[int]
 
 
 class Plan(NamedTuple):
@@ -168,17 +171,18 @@ class Run:
             dict(enumerate(jax.tree.leaves(arguments))), plan.constants
         )
 
-    def advance(self) -> jax.Array:
-        """Runs up to the next product, and returns the operand that is not the weight."""
+    def advance(self) -> list[jax.Array]:
+        """Runs to the next stop, and returns the operands besides the weight, or the results."""
         self._at = at = next(self._segments)
         own = self._values.maps[0]
         own.update(zip(at.outputs, at.fn(*(self._values[i] for i in at.inputs)), strict=True))
         self._values.maps[0] = {i: x for i, x in own.items() if i in at.kept}
-        return self._values[at.other]
+        return [self._values[i] for i in at.others]
 
     def replace_weight(self, operand: jax.Array) -> None:
         if (weight := self._at.weight) in self._at.kept:
-            self._values[weight] = operand.astype(self._values[weight].dtype)
+            old = self._values[weight]
+            self._values[weight] = operand.astype(old.dtype).reshape(old.shape)
 
 
 def _index(x: jax.Array, i: jax.Array) -> list[jax.Array]:

@@ -9,14 +9,14 @@ import jaxlowp as lp
 
 from helpers import assert_trees_equal, normal, sqnr
 
-pytestmark = pytest.mark.filterwarnings("error:Rounded to nearest")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 # Whole numbers make every Gram matrix exact, so results can be compared bit for bit.
 X = np.round(normal(2, 48, 8) @ normal(2, 8, 32, seed=1))
 W = normal(32, 32, seed=2)
 
 
 def by_gptq(w, x, axis):
-    return lp.gptq(w, x.T @ x, "mxfp4", axis=axis)
+    return lp.gptq(w, x.T @ x, "mxfp4", axis=axis, samples=len(x))
 
 
 def calibrate(fn, w, batches=(X[0],), rules="mxfp4"):
@@ -128,3 +128,88 @@ def test_stock_models(library):
 def test_no_batches():
     with pytest.raises(ValueError, match="batches is empty"):
         calibrate(None, W, [])
+
+
+def gain(fn, w, x, fresh, scheme="mxfp4", **options):
+    """How many decibels calibration is ahead of rounding to nearest, on fresh inputs."""
+    q = lp.quantize_calibrated(fn, w, [x], scheme, **options)
+    forms = q, lp.quantize(w, scheme, axis=q.axis)
+    ours, nearest = (sqnr(fn(w, fresh), fn(lp.dequantize(v), fresh)) for v in forms)
+    return ours - nearest
+
+
+@pytest.mark.parametrize("rank", [0, 4, 64])
+@pytest.mark.parametrize("rows", [1, 8, 32, 128])
+def test_few_samples_do_no_harm(rows, rank):
+    mix = normal(rank, 128, seed=3) / max(rank, 1) ** 0.5
+    x, fresh = (normal(n, 128, seed=n) + normal(n, rank, seed=n + 1) @ mix for n in (rows, 999))
+    assert gain(lambda w, x: x @ w, normal(128, 64, seed=5), x, fresh, "nvfp4") > -0.1
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, 1e30])
+def test_spoiled_rows_are_left_out_and_named(bad):
+    x = np.concatenate([X[0], X[1, :2]])
+    x[-2:, 3] = bad
+    with pytest.warns(UserWarning, match="NaN, infinity or overflow .* of w"):
+        assert_trees_equal(calibrate(lambda p, x: x @ p["w"], W, [x]), by_gptq(W, X[0], 0))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda w, x: x @ w,
+        lambda w, x: x.reshape(-1, 32) @ w,
+        lambda w, x: jax.vmap(jax.vmap(lambda v: w.T @ v))(x),
+    ],
+    ids=["plain", "flattened", "vmap"],
+)
+def test_padding_does_not_count(fn):
+    mask = np.arange(48) < np.array([[40], [11]])
+    x = np.where(mask[..., None], X, np.nan)
+    assert_trees_equal(
+        lp.quantize_calibrated(fn, W, [x], "mxfp4", masks=[mask]), by_gptq(W, X[mask], 0)
+    )
+
+
+def test_masks_that_do_not_fit():
+    with pytest.warns(UserWarning, match="masks do not fit"):
+        lp.quantize_calibrated(lambda w, x: x @ w, W, [X], "mxfp4", masks=[np.ones((2, 7))])
+    with pytest.raises(ValueError, match="2 batches, but 1 masks"):
+        lp.quantize_calibrated(None, W, X, "mxfp4", masks=[np.ones(48)])
+
+
+@pytest.mark.parametrize(
+    ("layout", "shape", "options", "axis"),
+    [
+        (("NWC", "WIO", "NWC"), (3, 32, 8), {"rhs_dilation": (2,)}, -2),
+        (("NWC", "OIW", "NCW"), (8, 32, 2), {"lhs_dilation": (2,)}, -2),
+        (("NWC", "WOI", "NWC"), (3, 8, 16), {"feature_group_count": 2}, -1),
+    ],
+)
+def test_convolutions(layout, shape, options, axis):
+    def fn(w, x):
+        return jax.lax.conv_general_dilated(
+            x, w, (3,), [(1, 2)], dimension_numbers=layout, **options
+        )
+
+    x, fresh = (normal(4, 300, 4, seed=seed) @ normal(4, 32) for seed in (1, 2))
+    assert lp.quantize_calibrated(fn, normal(*shape), [x], "mxfp4").axis == axis
+    assert gain(fn, normal(*shape), x, fresh) > 5
+
+
+def test_each_routed_expert_learns_from_its_own_rows():
+    w, rows = np.stack([W, W.T, -W]), np.concatenate([X[0], X[1, :9], X[1, 9:12]])
+    with pytest.warns(UserWarning, match="for want of any input: w"):
+        q = calibrate(lambda p, x: jax.lax.ragged_dot(x, p["w"], np.int32([48, 0, 9])), w, [rows])
+    want = by_gptq(w[0], X[0], 0), lp.quantize(w[1], "mxfp4", axis=0), by_gptq(w[2], X[1, :9], 0)
+    np.testing.assert_array_equal(lp.dequantize(q), np.stack(want))
+
+
+def test_siblings_can_share_a_tensor_scale():
+    def fn(p, x):
+        return x @ p["q_proj"], x @ p["k_proj"]
+
+    params = {"q_proj": W, "k_proj": W / 3}
+    tree = lp.quantize_calibrated(fn, params, [X[0]], "nvfp4", share_tensor_scales=True)
+    assert tree["k_proj"].tensor_scale == lp.quantize(W, "nvfp4", axis=0).tensor_scale
+    assert sqnr(X[0] @ W / 3, X[0] @ tree["k_proj"]) > 25

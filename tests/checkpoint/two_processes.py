@@ -60,6 +60,9 @@ np.testing.assert_array_equal(whole(weights["a.weight"].data), lp.quantize(w, "n
 np.testing.assert_array_equal(whole(weights["b.weight"]), spoiled)
 
 
+x = x[:, :8] @ x[:8]  # inputs that are unrelated would leave nothing to gain
+
+
 def calibrated(w, x):
     params = {"a": w, "b": w * 2}
     q = lp.quantize_calibrated(lambda p, x: x @ p["a"].T @ p["b"], params, [x], "mxfp4")

@@ -1,0 +1,138 @@
+"""Shares out a budget of bits among a model's weights."""
+
+import functools
+import math
+import numbers
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlowp.ops.quantize import dequantize, quantize
+from jaxlowp.quant.array import abstract, is_quantized
+from jaxlowp.quant.paths import is_float_array, named_leaves
+from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme
+from jaxlowp.transform.models import quantized
+from jaxlowp.transform.survey import choose_axis, survey
+from jaxlowp.transform.tracing import trace
+
+_PROBES = 8  # at least, over all batches
+
+
+def choose_schemes(
+    fn: Callable[[Any, Any], Any],
+    params: Any,
+    batches: Iterable[Any],
+    schemes: Sequence[SchemeLike],
+    *,
+    bits: float,
+) -> dict[str, tuple[SchemeLike, int]]:
+    """Rules that spend bits where they lower the squared error of `fn(params, batch)` most.
+
+    Each leaf that `quantize_model` would quantize gets a scheme and an axis. Its error is
+    estimated from gradients of random projections of the output, so `fn` must be differentiable.
+    NaN or infinity in those gradients or the weights is an error; a leaf with a zero gradient
+    gets the smallest scheme.
+
+    Args:
+        fn: For the KL divergence of a classifier or language model, let it return
+            `jnp.exp(jax.nn.log_softmax(logits) / 2)`.
+        params: Any pytree. A stack of layers is one leaf, and gets one scheme.
+        batches: Sample inputs.
+        schemes: Those to choose from.
+        bits: The most that a value of those leaves may take on average, with the scales.
+
+    Examples:
+        >>> w = jax.random.normal(jax.random.key(0), (64, 64))
+        >>> fn = lambda p, x: x @ p["a"] + 9 * x @ p["b"]
+        >>> lp.choose_schemes(fn, {"a": w, "b": w}, [w], ["mxfp4", "mxfp8"], bits=7)
+        {'^a$': ('mxfp4', -2), '^b$': ('mxfp8', -2)}
+    """
+    if isinstance(schemes, str | Scheme) or not (schemes := list(schemes)):
+        raise ValueError(f"schemes must be a list of schemes to choose from, not {schemes!r}.")
+    if not isinstance(bits, numbers.Real) or math.isnan(bits):
+        raise TypeError(f"bits must be a number, not {bits!r}.")
+    if not (batches := list(batches)):
+        raise ValueError("batches is empty, and choosing needs at least one.")
+    names, leaves, structure = named_leaves(params)
+    matrices = [i for i, x in enumerate(leaves) if is_float_array(x) and x.ndim >= 2]
+    sources = survey(trace(fn, (params, batches[0]), {}, is_quantized), matrices)
+    options = {}
+    for i, source in sources.items():
+        axes = [(s, choose_axis(source, leaves[i], get_scheme(s))) for s in schemes]
+        if own := [(s, axis) for s, axis in axes if axis is not None]:
+            options[i] = own
+    if not options:
+        raise ValueError("No float leaf of params reaches a product, convolution or lookup.")
+
+    costs = {
+        i: [8 * abstract(x.shape, get_scheme(s), axis, x.dtype).nbytes for s, axis in own]
+        for i, own in options.items()
+        for x in [leaves[i]]
+    }
+    count, least = sum(leaves[i].size for i in options), sum(map(min, costs.values()))
+    if bits * count < least:
+        raise ValueError(f"bits is {bits}, but the smallest schemes take {least / count:.3f}.")
+    errors = {}
+    for i, effect in _effects(fn, leaves, structure, batches, list(options)).items():
+        errors[i] = [float(_error(leaves[i], effect, get_scheme(s), a)) for s, a in options[i]]
+        if not np.isfinite(errors[i]).all():
+            raise ValueError(f"{names[i]} or its gradient holds NaN or infinity.")
+    picks = _spend(costs, errors, bits * count - least)
+    return {f"^{re.escape(names[i])}$": options[i][pick] for i, pick in picks.items()}
+
+
+def _effects(
+    fn: Callable, leaves: list[Any], structure: Any, batches: list[Any], places: list[int]
+) -> dict[int, jax.Array]:
+    """For each value of each weight, how much its squared error adds to that of the output."""
+    arrays = {i: x for i, x in enumerate(leaves) if hasattr(x, "dtype")}
+    weights = {i: arrays.pop(i) for i in places}
+    run = quantized(fn) if any(map(is_quantized, leaves)) else fn
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def add(sums: Any, weights: Any, arrays: Any, batch: Any, key: jax.Array) -> Any:
+        def projection(weights: Any) -> Any:
+            given = weights | arrays
+            output = run(
+                structure.unflatten([given.get(i, x) for i, x in enumerate(leaves)]), batch
+            )
+            if not (floats := list(filter(is_float_array, jax.tree.leaves(output)))):
+                raise TypeError("fn must return floats, whose error can be measured.")
+            return sum(
+                (y.astype(jnp.float32) * jax.random.rademacher(k, y.shape, jnp.float32)).sum()
+                for y, k in zip(floats, jax.random.split(key, len(floats)), strict=True)
+            )
+
+        grads = jax.grad(projection)(weights)
+        return jax.tree.map(lambda s, g: s + jnp.square(g.astype(s.dtype)), sums, grads)
+
+    sums = {i: jnp.zeros_like(w, jnp.float32) for i, w in weights.items()}
+    for n, batch in enumerate(batches * -(-_PROBES // len(batches))):
+        sums = jax.block_until_ready(add(sums, weights, arrays, batch, jax.random.key(n)))
+    return sums
+
+
+@functools.partial(jax.jit, static_argnames=("scheme", "axis"))
+def _error(w: jax.Array, effect: jax.Array, scheme: Scheme, axis: int) -> jax.Array:
+    rounded = dequantize(quantize(w, scheme, axis=axis))
+    return (effect * jnp.square(rounded.astype(jnp.float32) - w.astype(jnp.float32))).sum()
+
+
+def _spend(
+    costs: dict[int, list[int]], errors: dict[int, list[float]], spare: float
+) -> dict[int, int]:
+    """From the cheapest choices, keeps taking the step that gains most a bit and still fits."""
+    picks = {i: int(np.lexsort((errors[i], costs[i]))[0]) for i in costs}
+    while steps := [
+        ((errors[i][now] - error) / extra, extra, i, option)
+        for i, now in picks.items()
+        for option, error in enumerate(errors[i])
+        if error < errors[i][now] and 0 < (extra := costs[i][option] - costs[i][now]) <= spare
+    ]:
+        _, extra, i, picks[i] = max(steps)
+        spare -= extra
+    return picks

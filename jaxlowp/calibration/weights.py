@@ -1,0 +1,59 @@
+"""A weight that starts rounded to nearest, and whose lines improve a group at a time."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlowp.calibration import gptq
+from jaxlowp.calibration.moments import Moments
+from jaxlowp.ops.meshes import gathered, spread
+from jaxlowp.quant.array import QuantizedArray
+
+# How much of the error in its inputs a weight makes up for. All of it overfits the samples.
+_CORRECTION = 0.5
+
+
+class Weight:
+    """`faults` names what was wrong with its inputs, and `peak` is the largest of them."""
+
+    def __init__(self, w: Any, q: QuantizedArray) -> None:
+        self.w, self.q, self.faults, self.peak = w, q, set[str](), 0.0
+
+    @functools.cached_property
+    def columns(self) -> gptq.Columns:
+        return jax.tree.map(lambda leaf: gathered(leaf).copy(), gptq.to_columns(self.q))
+
+    def improve(self, ids: np.ndarray, moments: Moments) -> jax.Array:
+        """Quantizes the lines with those numbers, and returns their values."""
+        samples, spoiled, unmasked, peak = map(gathered, moments[2:])
+        faults = {"unseen": not samples, "spoiled": spoiled, "unmasked": unmasked}
+        self.faults |= {name for name, occurs in faults.items() if occurs}
+        q, self.peak = self.q, max(self.peak, float(peak))
+        lines = np.unravel_index(ids, np.delete(q.shape, q.axis))
+        w = np.moveaxis(gathered(self.w), q.axis, -1)[lines].T.astype(np.float32)
+        nearest = jax.tree.map(lambda leaf: leaf[:, ids], self.columns)
+        gram, trust = gptq.discounted(moments.gram, moments.samples)
+        target = _target(w, gram, moments.drift, trust)
+        better, values = gptq.improve(target, gram, nearest, q.scheme, q.dtype)
+        for whole, part in zip(jax.tree.leaves(self.columns), jax.tree.leaves(better), strict=True):
+            whole[:, ids] = gathered(part)
+        return values
+
+    def finish(self) -> None:
+        def as_before(new: jax.Array, old: jax.Array) -> jax.Array:
+            return spread(gathered(new), old.sharding) if old.committed else new
+
+        self.q = jax.tree.map(as_before, gptq.from_columns(self.columns, self.q), self.q)
+        del self.columns
+
+
+@jax.jit
+def _target(w: jax.Array, gram: jax.Array, drift: jax.Array, trust: jax.Array) -> jax.Array:
+    """Moves weights toward those that best give the float outputs from the quantized inputs."""
+    hessian, mean = gptq.damped(gram)
+    factor = jax.scipy.linalg.cho_factor(hessian)
+    shift = jax.scipy.linalg.cho_solve(factor, gptq.dot(drift / mean, w))
+    return w + _CORRECTION * trust * jnp.where(jnp.isfinite(shift).all(0, keepdims=True), shift, 0)
