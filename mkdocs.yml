@@ -9,6 +9,7 @@ nav:
   - quantization.md
   - models.md
   - calibration.md
+  - language-models.md
   - training.md
   - checkpoints.md
   - reports.md

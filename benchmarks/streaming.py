@@ -3,6 +3,7 @@
 import argparse
 import json
 import pathlib
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -14,12 +15,20 @@ import safetensors.numpy
 
 import jaxlowp as lp
 from jaxlowp._display import Table, byte_size
+from jaxlowp.models import llama
+from jaxlowp.models.config import read_config
+
+import smollm
 
 WORK = {
     "quantize": "main(['quantize', folder, '--scheme', 'nvfp4', '-o', folder + '/out'])",
     "load in NVFP4": "lp.load_pretrained(folder, rules='nvfp4')",
     "load as it is": "lp.load_pretrained(folder)",
 }
+CALIBRATE = (
+    "main(['quantize', folder, '--scheme', 'mxfp4', '-o', folder + '/out', "
+    "'--tokens', '2048', '--calibrate', folder + '/text'])"
+)
 # ru_maxrss would start from this process's own peak.
 SCRIPT = """
 import re, sys
@@ -38,9 +47,27 @@ def peaks(folder, weight, count):
         safetensors.numpy.save_file({name: weight}, folder / shard)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
     yield byte_size(count * weight.nbytes)
-    for work in WORK.values():
-        command = [sys.executable, "-c", SCRIPT.format(work), folder]
-        yield byte_size(1024 * int(subprocess.check_output(command).split()[-1]))
+    yield from (peak(work, folder) for work in WORK.values())
+
+
+def peak(work, folder):
+    command = [sys.executable, "-c", SCRIPT.format(work), folder]
+    return byte_size(1024 * int(subprocess.check_output(command).split()[-1]))
+
+
+def calibration_peak(folder, depth):
+    """Of a random model with SmolLM2's tokenizer, and its layers at some depth."""
+    source, rng = smollm.load().path, np.random.default_rng(0)
+    settings = json.loads((source / "config.json").read_text()) | {"num_hidden_layers": depth}
+    weights = {
+        name: (rng.standard_normal(shape, np.float32) / 32).astype(ml_dtypes.bfloat16)
+        for name, shape in llama.shapes(read_config(settings)).items()
+        if name != llama.HEAD
+    }
+    lp.save_pretrained(folder, weights, settings)
+    shutil.copyfile(source / "tokenizer.json", folder / "tokenizer.json")
+    (folder / "text").write_text(" ".join(map(str, range(2000))))
+    return [depth, byte_size(sum(w.nbytes for w in weights.values())), peak(CALIBRATE, folder)]
 
 
 def seconds(folder, count):
@@ -74,6 +101,11 @@ def main():
         for name, a, b in zip(["save_pretrained", "load_pretrained"], few, many, strict=True)
     ]
     print(Table("Seconds, by the number of tensors", ["work", "2,000", "20,000", "ratio"], rows))
+    rows = []
+    for depth in (4, 64):
+        with tempfile.TemporaryDirectory() as folder:
+            rows.append(calibration_peak(pathlib.Path(folder), depth))
+    print(Table("Calibrating on 2,048 tokens of text", ["layers", "model", "peak memory"], rows))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import optax
 import jaxlowp as lp
 from jaxlowp._display import Table
 from jaxlowp.analysis.verify import device_name
-from jaxlowp.cli import byte_model
+from jaxlowp.models import byte_model
 
 from transformer import Transformer
 

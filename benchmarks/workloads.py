@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import optax
 
 import jaxlowp as lp
-from jaxlowp.cli import byte_model, demo
+from jaxlowp.cli import demo
+from jaxlowp.models import byte_model
 
 import smollm
 
@@ -120,9 +121,9 @@ def operations():
 def _one_token(scheme):
     def make(key):
         params = smollm.random_parameters(key, jnp.bfloat16)
-        return lp.quantize_tree(params, {"_proj": scheme}), jnp.ones(1, jnp.int32)
+        return lp.quantize_tree(params, {"_proj": scheme}), jnp.ones((1, 1), jnp.int32)
 
-    return Call(functools.partial(smollm.logits, smollm.CONFIG), make)
+    return Call(lp.quantized(smollm.scanned_logits), make)
 
 
 def _demo_step(dtype):

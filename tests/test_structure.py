@@ -20,6 +20,7 @@ LAYERS = [
     {"ops"},
     {"transform"},
     {"calibration", "training", "checkpoint", "analysis"},
+    {"models"},
     {"__init__"},
     {"cli"},
     {"__main__"},

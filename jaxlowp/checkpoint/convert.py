@@ -3,7 +3,7 @@
 import functools
 import pathlib
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from jaxlowp.checkpoint.swap import replacing_files
 from jaxlowp.checkpoint.writing import HIDDEN
 from jaxlowp.ops.quantize import quantize
 from jaxlowp.ops.trees import own_tensor_scale
+from jaxlowp.quant.array import QuantizedArray
 from jaxlowp.quant.scheme import Scheme
 from jaxlowp.quant.siblings import fused_groups, widest
 
@@ -36,8 +37,13 @@ def convert(
     schemes: dict[str, Scheme],
     force: bool,
     observe: Callable[[str, np.ndarray, Any], None],
+    calibrated: Callable[[str], QuantizedArray] | None = None,
+    input_peaks: Mapping[str, float] | None = None,
 ) -> None:
-    """Writes the quantized model and its companion files, showing each weight to `observe`."""
+    """Writes the quantized model and its companion files, showing each weight to `observe`.
+
+    Without `calibrated`, it rounds to nearest. `input_peaks` is as in `write_model`.
+    """
     groups = fused_groups(name for name, scheme in schemes.items() if scheme.tensor_scale)
     siblings = {name: tuple(group) for group in groups for name in group}
 
@@ -49,7 +55,9 @@ def convert(
     def stream() -> Iterator[tuple[str, Any]]:
         for name, stored in model.weights.items():
             x = result = stored.read()
-            if name in schemes:
+            if name in schemes and calibrated:
+                result = calibrated(name)
+            elif name in schemes:
                 with blame(name):
                     shared = shared_scale(siblings[name]) if name in siblings else None
                     result = quantize(x, schemes[name], tensor_scale=shared)
@@ -59,7 +67,7 @@ def convert(
     with replacing_files(output, old_model) as new:
         check_output(model.path, output, force)  # another writer may have come first
         _copy_companions(model, output, new)
-        export.write_model(new, stream(), model.config)
+        export.write_model(new, stream(), model.config, input_peaks=input_peaks)
 
 
 def _copy_companions(model: Model, output: pathlib.Path, new: pathlib.Path) -> None:

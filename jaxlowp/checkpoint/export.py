@@ -13,6 +13,7 @@ import numpy as np
 from jaxlowp._checks import blame
 from jaxlowp.checkpoint.companions import old_weights
 from jaxlowp.checkpoint.folder import INDEX, SINGLE
+from jaxlowp.checkpoint.layouts.activations import with_activations
 from jaxlowp.checkpoint.layouts.compressed_tensors_writer import encode_weight
 from jaxlowp.checkpoint.layouts.targets import quantization_config
 from jaxlowp.checkpoint.reading import DTYPES, NEWER_DTYPES
@@ -74,7 +75,9 @@ def write_model(
     weights: Iterable[tuple[str, Any]],
     config: Mapping,
     widths: Collection[int] = (),
+    input_peaks: Mapping[str, float] | None = None,
 ) -> None:
+    """With `input_peaks`, activations are declared quantized too. Only NVFP4 looks in it."""
     shards: list[list[str]] = []
     pending: dict[str, np.ndarray] = {}
     groups: dict[str, list[str]] = {}
@@ -88,7 +91,9 @@ def write_model(
     for name, weight in weights:
         with blame(name):
             if is_quantized(weight):
-                group, tensors = encode_weight(name, jax.tree.map(on_host, weight), widths)
+                group, tensors = encode_weight(name, q := jax.tree.map(on_host, weight), widths)
+                if input_peaks is not None:
+                    group, tensors = with_activations(name, q, group, tensors, input_peaks)
                 groups.setdefault(json.dumps(group), []).append(name.removesuffix(".weight"))
             else:
                 tensors = {name: (x := on_host(weight))}

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 import jaxlowp
 from jaxlowp._display import printable
-from jaxlowp.cli import compare, demo, formats, inspect, quantize, show, verify
+from jaxlowp.cli import compare, demo, evaluate, formats, generate, inspect, quantize, show, verify
 
-_COMMANDS = demo, formats, show, verify, quantize, inspect, compare
+_COMMANDS = demo, formats, show, verify, quantize, evaluate, generate, inspect, compare
 
 
 def _say(message: object) -> None:

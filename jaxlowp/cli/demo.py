@@ -12,7 +12,7 @@ import jaxlowp as lp
 from jaxlowp._checks import whole_number
 from jaxlowp._display import Table, progress_bar
 from jaxlowp.analysis.verify import device_name
-from jaxlowp.cli import byte_model
+from jaxlowp.models import byte_model
 
 _SCHEMES = "mxint8", "mxfp8_e4m3", "mxfp8_e5m2", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp4"
 
@@ -26,7 +26,7 @@ def training(steps: int, dtype: str = "float16") -> tuple[Any, Callable]:
     """The optimizer, and a step that computes in `dtype`."""
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), byte_model.adamw(steps))
     # Starting too high and growing often shows the scaler finding float16's limit.
-    tx = optax.chain(lp.dynamic_loss_scale(optimizer, init_scale=2**23, growth_interval=200))
+    tx = lp.dynamic_loss_scale(optimizer, init_scale=2**25, max_scale=2**25, growth_interval=200)
     half_loss = lp.autocast(byte_model.loss, dtype)
 
     def step(params: Any, state: Any, batch: Any) -> Any:

@@ -1,17 +1,23 @@
-"""Quantize a checkpoint into the compressed-tensors layout, a tensor at a time."""
+"""Quantize a checkpoint into the compressed-tensors layout, with or without calibration."""
 
 import argparse
 import pathlib
 import re
 from typing import Any
 
-from jaxlowp._checks import blame
+from jaxlowp._checks import blame, whole_number
 from jaxlowp._display import Table, byte_size, progress_bar
 from jaxlowp.analysis import report
+from jaxlowp.calibration.gptq import check_scheme
 from jaxlowp.checkpoint import convert
+from jaxlowp.checkpoint.layouts.activations import activation_kind
 from jaxlowp.checkpoint.plan import plan
+from jaxlowp.checkpoint.pretrained import open_model
 from jaxlowp.cli._options import add_model, open_argument, print_json
-from jaxlowp.quant.scheme import get_scheme
+from jaxlowp.models import calibrating
+from jaxlowp.models.loading import language_model
+from jaxlowp.models.scoring import score
+from jaxlowp.quant.scheme import Scheme, get_scheme
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,14 +29,45 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("-o", "--output", required=True, type=pathlib.Path, metavar="DIR")
     parser.add_argument("--force", action="store_true", help="replace a checkpoint in DIR")
+    parser.add_argument(
+        "--calibrate",
+        nargs="?",
+        const=True,
+        type=pathlib.Path,
+        metavar="TEXT",
+        help="use GPTQ, on a text file or else on samples that the model writes",
+    )
+    parser.add_argument(
+        "--tokens", type=int, help=f"how many to calibrate on; default: {calibrating.TOKENS}"
+    )
+    parser.add_argument(
+        "--activations", action="store_true", help="quantize inputs too: int8, fp8 or nvfp4"
+    )
+
+
+def _check(args: argparse.Namespace, scheme: Scheme) -> None:
+    if args.activations and activation_kind(scheme) == "nvfp4" and not args.calibrate:
+        raise ValueError("NVFP4 activations need --calibrate, which finds their scales.")
+    if args.calibrate:
+        check_scheme(scheme)
+    if args.tokens is not None:
+        whole_number("--tokens", args.tokens, 1)
+        if not args.calibrate:
+            raise ValueError("--tokens needs --calibrate.")
 
 
 def run(args: argparse.Namespace) -> None:
-    scheme, model = get_scheme(args.scheme), open_argument(args, with_companions=True)
+    _check(args, scheme := get_scheme(args.scheme))
+    model = open_argument(args, with_companions=True)
     convert.check_output(model.path, args.output, args.force)
-    weights = model.weights
+    weights, calibrated, peaks = model.weights, None, dict[str, float]()
+    original = language_model(model) if args.calibrate else None
     with blame(model.path):
         schemes, kept = plan(weights, scheme, args.skip, model.config)
+    if original:
+        text = None if args.calibrate is True else args.calibrate
+        windows, held_out = calibrating.samples(original, text, args.tokens or calibrating.TOKENS)
+        calibrated = calibrating.by_layer(original, schemes, windows, peaks)
     before = sum(stored.nbytes for stored in weights.values())
     errors = []
     with progress_bar("Quantizing", before) as advance:
@@ -40,17 +77,25 @@ def run(args: argparse.Namespace) -> None:
                 errors.append(report.measure(name, x, result))
             advance(x.nbytes)
 
-        convert.convert(model, args.output, schemes, args.force, observe)
+        inputs = peaks if args.activations else None
+        convert.convert(model, args.output, schemes, args.force, observe, calibrated, inputs)
+
+    scores = original and score(language_model(open_model(args.output)), held_out, original)
 
     total = report.total(errors, scheme.name).summary()
     after = total["bytes"] + sum(weights[name].nbytes for name in kept)
     if args.json:
         sizes = {"bytes_before": before, "bytes_after": after}
         tensors = [row.summary() for row in errors]
-        others = {"kept": list(kept), "reasons": kept}
+        others = {"kept": list(kept), "reasons": kept, **({"held_out": scores} if scores else {})}
         return print_json({"tensors": tensors, "total": total, **others, **sizes})
     print(_table(weights, {row.name: row for row in errors}, kept, scheme.name))
     print(f"\nWrote {args.output}: {byte_size(after)}, from {byte_size(before)}")
+    if scores:
+        print(
+            f"KL from the float model: {scores['kl']:.3f} nats a token, on {scores['tokens']:,} "
+            f"held-out tokens. Top-1 agreement: {scores['top1_agreement']:.1%}"
+        )
 
 
 def _table(

@@ -7,7 +7,14 @@ import numpy as np
 import pytest
 
 import jaxlowp as lp
+from jaxlowp.checkpoint.pretrained import open_model
 from jaxlowp.cli import main
+from jaxlowp.models import llama
+from jaxlowp.models.generation import continuation
+from jaxlowp.models.loading import language_model
+
+import tiny_llama
+from helpers import round_trip, sqnr
 
 pytestmark = [pytest.mark.readers, pytest.mark.usefixtures("standard_promotion")]
 
@@ -186,3 +193,59 @@ def test_we_read_what_bitsandbytes_decodes(tmp_path, shape, nested):
     state.shape = torch.Size([1, w.numel()])  # its CPU kernel misreads blocks that cross rows
     want = bnb.dequantize_4bit(packed, state).numpy().reshape(shape)
     np.testing.assert_array_equal(np.asarray(lp.load_pretrained(tmp_path)["m.weight"]), want)
+
+
+STRETCHED = {"rope_theta": 5e3, "factor": 4.0, "original_max_position_embeddings": 32}
+BLENDED = STRETCHED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("Llama", {"tie_word_embeddings": True}),
+        ("Llama", {"attention_bias": True, "mlp_bias": True, "rope_parameters": BLENDED}),
+        ("Llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 99.0, "factor": 2.0}}),
+        ("Mistral", {"sliding_window": 5, "head_dim": 16}),
+        ("Qwen2", {"rms_norm_eps": 0.01}),
+        ("Qwen3", {}),
+    ],
+)
+def test_our_forward_pass(tmp_path, family, options):
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    kind = getattr(transformers, f"{family}ForCausalLM")
+    model = kind(kind.config_class(**TEXT | {"num_key_value_heads": 2} | options)).eval()
+    for parameter in model.parameters():  # or biases would be zero, and norms one
+        parameter.data += torch.randn_like(parameter) / 8
+    model.save_pretrained(tmp_path)
+    ours, ids = language_model(open_model(tmp_path)), np.arange(4, 20)[None]
+    got = llama.logits(ours.config, lp.load_pretrained(tmp_path), ids)
+    np.testing.assert_allclose(got, logits(model), atol=2e-4)
+    want = model.generate(torch.tensor(ids), max_new_tokens=8, do_sample=False, eos_token_id=None)
+    assert [step[0] for step in continuation(ours, ids, 8, 0, 0)] == want[0, 16:].tolist()
+
+
+@pytest.mark.parametrize("scheme", ["int8", "fp8", "nvfp4"])
+def test_transformers_quantizes_the_activations(tmp_path, scheme):
+    import torch
+    import transformers
+
+    tiny_llama.write(tmp_path / "in")
+    words = ["quantize", str(tmp_path / "in"), "--scheme", scheme, "-o", str(tmp_path / "out")]
+    words += ["--calibrate", str(tiny_llama.TEXT)] * (scheme == "nvfp4")
+    assert main([*words, "--activations"]) == 0
+    model = load(transformers.LlamaForCausalLM, tmp_path / "out")
+    ids = np.int64([list(tiny_llama.TEXT.read_bytes()[500:532])])
+    body, name = model.model, "model.layers.0.self_attn.q_proj.weight"
+    with torch.no_grad():
+        model(torch.tensor(ids))
+        x = body.layers[0].input_layernorm(body.embed_tokens(torch.tensor(ids)))
+        got, x = body.layers[0].self_attn.q_proj(x).float().numpy(), x.float().numpy()
+    w = np.asarray(lp.load_pretrained(tmp_path / "out")[name]).astype(np.float32)
+    # It is as far from the product of float inputs as rounding them in that scheme takes it.
+    assert sqnr(x @ w.T, got) == pytest.approx(sqnr(x @ w.T, round_trip(x, scheme) @ w.T), abs=3)
+    if scheme == "nvfp4":
+        scale = body.layers[0].self_attn.q_proj.input_global_scale.item()
+        assert 0.5 < scale * np.abs(x).max() / (448 * 6) < 1.01

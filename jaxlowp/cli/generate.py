@@ -1,0 +1,53 @@
+"""Continue a prompt with a language model, from its packed weights."""
+
+import argparse
+import itertools
+import math
+import sys
+import time
+
+import numpy as np
+
+from jaxlowp._checks import whole_number
+from jaxlowp._display import printable
+from jaxlowp.cli._options import add_model, open_argument, print_json
+from jaxlowp.models.generation import continuation
+from jaxlowp.models.loading import language_model
+from jaxlowp.models.text import Tokenizer
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser, skips=False)
+    parser.add_argument("prompt", help="used as it is, with no chat template")
+    parser.add_argument("--tokens", type=int, default=128, help="at most; default: %(default)s")
+    parser.add_argument("--temperature", type=float, default=0, help="default: 0, the likeliest")
+    parser.add_argument("--seed", type=int, default=0)
+
+
+def run(args: argparse.Namespace) -> None:
+    if not 0 <= args.temperature < math.inf:
+        raise ValueError(f"--temperature must be 0 or more, not {args.temperature}.")
+    count, seed = (
+        whole_number("--tokens", args.tokens, 1),
+        whole_number("--seed", args.seed, 0, 2**31 - 1),
+    )
+    model = language_model(open_argument(args, with_companions=True), resident=True)
+    tokenizer = Tokenizer(model)
+    prompt, stops, context = tokenizer.encode(args.prompt), tokenizer.stops(), model.config.context
+    if not 0 < len(prompt) < context:
+        raise ValueError(f"The prompt has {len(prompt)} tokens, and needs 1 to {context - 1}.")
+    count = min(count, context - len(prompt))
+    steps = continuation(model, np.array([prompt], np.int32), count, args.temperature, seed)
+    ids = itertools.takewhile(lambda token: token not in stops, (int(step[0]) for step in steps))
+    pieces, times = [], []
+    for piece in tokenizer.pieces(prompt, ids):
+        pieces.append(piece)
+        times.append(time.perf_counter())
+        if not args.json:
+            print("".join(c if c.isspace() else printable(c) for c in piece), end="", flush=True)
+    # The first two tokens wait for the prompt and the compiler.
+    rate = (len(times) - 2) / (times[-1] - times[1]) if len(times) > 2 else math.nan
+    if args.json:
+        return print_json({"text": "".join(pieces), "tokens": len(times), "tokens_a_second": rate})
+    print(flush=True)
+    print(f"{len(times)} tokens" + f", {rate:.1f} a second" * (len(times) > 2), file=sys.stderr)

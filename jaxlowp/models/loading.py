@@ -1,0 +1,88 @@
+"""A language model in a checkpoint, whose layers are read when they run."""
+
+import dataclasses
+import functools
+import pathlib
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxlowp._checks import blame
+from jaxlowp.checkpoint.pretrained import Model
+from jaxlowp.checkpoint.reading import Stored
+from jaxlowp.models import llama
+from jaxlowp.models.config import ELSEWHERE, Config, read_config
+from jaxlowp.quant.array import is_quantized
+from jaxlowp.transform.models import quantized
+
+
+@dataclasses.dataclass
+class LanguageModel:
+    """It holds the embedding and the head. Unless it is `resident`, it holds no layer."""
+
+    path: pathlib.Path
+    config: Config
+    stored: dict[str, Stored]
+    resident: bool = False
+
+    @functools.cached_property
+    def ends(self) -> llama.Weights:
+        names = [n for n in (llama.EMBEDDING, llama.NORM, llama.HEAD) if n in self.stored]
+        return {name: _for_many_uses(self.stored[name].read()) for name in names}
+
+    def read_layer(self, layer: int) -> llama.Weights:
+        stored = llama.layer_weights(self.config, self.stored, layer)
+        return jax.device_put({name: s.read() for name, s in stored.items()})
+
+    def layers(self) -> Iterator[llama.Weights]:
+        return (
+            iter(self._held) if self.resident else map(self.read_layer, range(self.config.layers))
+        )
+
+    @functools.cached_property
+    def _held(self) -> list[llama.Weights]:
+        layers = map(self.read_layer, range(self.config.layers))
+        return [{name: _for_many_uses(w) for name, w in layer.items()} for layer in layers]
+
+
+def _for_many_uses(w: Any) -> Any:
+    """A CPU would widen 16-bit weights anew for each product."""
+    widens = jax.default_backend() == "cpu" and not is_quantized(w)
+    return jnp.asarray(w, jnp.float32) if widens else jax.device_put(w)
+
+
+def language_model(model: Model, resident: bool = False) -> LanguageModel:
+    """Checks that the config and the tensors are just those that the forward pass reads."""
+    with blame(model.path):
+        config = read_config(model.config)
+        stored = {n: s for n, s in model.weights.items() if not n.endswith("rotary_emb.inv_freq")}
+        if config.layers > len(stored):
+            raise ValueError(f"It has {config.layers} layers, but only {len(stored)} tensors.")
+        shapes = llama.shapes(config)
+        if unknown := [name for name in stored if name not in shapes]:
+            raise ValueError(f"The tensor {unknown[0]} is unknown. {ELSEWHERE}")
+        for name, shape in shapes.items():
+            if name not in stored and not (name == llama.HEAD and config.tied):
+                raise ValueError(f"The tensor {name} is missing.")
+            if name in stored and (found := stored[name].spec.shape) != shape:
+                raise ValueError(f"{name} has shape {found}, but the config says {shape}.")
+    if _declares_activations(model.config.get("quantization_config") or {}):
+        warnings.warn(
+            f"{model.path} also asks engines to quantize activations. Here they stay float.",
+            stacklevel=2,
+        )
+    return LanguageModel(model.path, config, stored, resident)
+
+
+def _declares_activations(settings: dict[str, Any]) -> bool:
+    groups = (settings.get("config_groups") or {}).values()
+    return "activation_scheme" in settings or any(g.get("input_activations") for g in groups)
+
+
+# The three parts of the forward pass, on weights that may be packed.
+embed = jax.jit(quantized(llama.embed))
+head = jax.jit(quantized(llama.head), static_argnums=0)
+layer = jax.jit(quantized(llama.layer), static_argnums=0, donate_argnums=3)

@@ -1,0 +1,158 @@
+import functools
+import json
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import jaxlowp as lp
+from jaxlowp.checkpoint.pretrained import open_model
+from jaxlowp.cli import main
+from jaxlowp.models import calibrating, llama
+from jaxlowp.models.generation import continuation
+from jaxlowp.models.loading import language_model
+from jaxlowp.models.text import Tokenizer
+
+import tiny_llama
+from helpers import assert_trees_equal
+from tiny_llama import TEXT
+
+IDS = np.frombuffer(TEXT.read_bytes(), np.uint8).astype(np.int32)[: 4 * 32].reshape(4, 32)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    return folder, *tiny_llama.write(folder)
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*words):
+        assert main([*map(str, words), "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+def log_probabilities(config, weights, ids):
+    x = np.asarray(llama.logits(config, lp.dequantize_tree(weights, "float32"), ids), np.float64)
+    return x - np.log(np.exp(x).sum(-1, keepdims=True))
+
+
+def test_evaluate(model, run, tmp_path):
+    folder, config, weights = model
+    run("quantize", folder, "--scheme", "int4", "-o", tmp_path)
+    got = run("evaluate", tmp_path, "--text", TEXT, "--against", folder, "--windows", 4)
+    p, q = (
+        log_probabilities(config, w, IDS)[:, :-1] for w in (weights, lp.load_pretrained(tmp_path))
+    )
+    losses = [-np.take_along_axis(x, IDS[:, 1:, None], 2).mean() for x in (q, p)]
+    want = dict(zip(["perplexity", "against_perplexity"], np.exp(losses), strict=True))
+    want |= {"tokens": 4 * 31, "kl": (np.exp(p) * (p - q)).sum(-1).mean()}
+    want["top1_agreement"] = (p.argmax(-1) == q.argmax(-1)).mean()
+    assert got == pytest.approx(want, rel=1e-3)
+
+
+def test_the_cache_gives_the_tokens_of_a_whole_pass(model):
+    folder, config, weights = model
+    new = np.stack(list(continuation(language_model(open_model(folder)), IDS[:, :27], 5, 0, 0)), 1)
+    whole = log_probabilities(config, weights, np.concatenate([IDS[:, :27], new], 1))
+    np.testing.assert_array_equal(new, whole[:, 26:-1].argmax(-1))
+
+
+def test_samples_follow_the_model(model):
+    folder, config, weights = model
+    (drawn,) = continuation(language_model(open_model(folder)), np.full((8000, 1), 9), 1, 0.5, 0)
+    want = jax.nn.softmax(2 * log_probabilities(config, weights, IDS * 0 + 9)[0, 0])
+    np.testing.assert_allclose(np.bincount(drawn, minlength=256) / 8000, want, atol=0.02)
+
+
+def test_generate(model, run, tmp_path, capsys):
+    folder, config, weights = model
+    result = run("generate", folder, "Apache", "--tokens", 999)
+    assert (result["tokens"], result["tokens_a_second"] > 0) == (32 - 6, True)
+    assert main(["generate", str(folder), "Apache"]) == 0
+    shown = capsys.readouterr()
+    assert all(c.isprintable() or c.isspace() for c in shown.out)
+    assert shown.err.startswith("26 tokens, ")
+    first = log_probabilities(config, weights, np.int32([list(b"Apache")]))[0, -1].argmax()
+    tiny_llama.write(tmp_path, eos_token_id=[int(first)])
+    assert run("generate", tmp_path, "Apache") == {"text": "", "tokens": 0, "tokens_a_second": None}
+
+
+def test_characters_are_streamed_whole(model):
+    pieces = Tokenizer(language_model(open_model(model[0]))).pieces(list(b"a"), "é b".encode())
+    assert list(pieces) == ["", "é", " ", "b"]
+
+
+@pytest.mark.slow
+def test_a_layer_at_a_time_is_the_whole_model_at_once(model):
+    folder, config, weights = model
+    whole = lp.quantize_calibrated(
+        functools.partial(llama.logits, config), weights, [IDS], {"_proj": "mxfp4"}
+    )
+    schemes = {name: lp.get_scheme("mxfp4") for name in weights if "_proj" in name}
+    weight = calibrating.by_layer(language_model(open_model(folder)), schemes, IDS, {})
+    assert_trees_equal({name: weight(name) for name in schemes}, {n: whole[n] for n in schemes})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("text", [[], [TEXT]], ids=["own samples", "text"])
+def test_calibration_lowers_the_kl(model, run, tmp_path, text):
+    words = "quantize", model[0], "--scheme", "nvfp4", "--skip", r"1\.mlp\.down", "-o"
+    run(*words, tmp_path / "nearest")
+    told = run(*words, tmp_path / "out", "--tokens", 2048, "--calibrate", *text)
+    ours, nearest = (
+        run("evaluate", tmp_path / name, "--text", TEXT, "--against", model[0])["kl"]
+        for name in ("out", "nearest")
+    )
+    assert max(ours, told["held_out"]["kl"]) < 0.6 * nearest
+    weights = lp.load_pretrained(tmp_path / "out")
+    scales = {
+        weights[f"model.layers.1.self_attn.{n}_proj.weight"].tensor_scale.item() for n in "qkv"
+    }
+    assert len(scales) == 1
+    assert weights["model.layers.1.mlp.down_proj.weight"].dtype == "bfloat16"
+    assert "model.layers.1.mlp.down_proj.weight" in told["kept"]
+
+
+def test_activations_leave_the_weights_as_they_are(model, run, tmp_path, capsys):
+    words = "quantize", model[0], "--scheme", "int8", "-o"
+    run(*words, tmp_path / "a")
+    run(*words, tmp_path / "b", "--activations")
+    assert_trees_equal(*(lp.dequantize_tree(lp.load_pretrained(tmp_path / n)) for n in "ab"))
+    assert main(["evaluate", str(tmp_path / "b"), "--text", str(TEXT), "--windows", "1"]) == 0
+    assert "Here they stay float" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("changes", "words", "message"),
+    [
+        ({"model_type": "gemma"}, "", "'gemma' is not supported.*quantize_calibrated"),
+        ({"logit_scale": 2}, "", "logit_scale is unknown.*quantize_calibrated"),
+        ({"hidden_act": "gelu"}, "", "hidden_act='gelu'"),
+        ({"rope_scaling": {"type": "yarn"}}, "", "rope_type='yarn'"),
+        ({"layer_types": ["sliding_attention"]}, "", "sliding_attention"),
+        ({"num_hidden_layers": 1}, "", r"model\.layers\.1\..* is unknown"),
+        ({"num_hidden_layers": 10**9}, "", "only 21 tensors"),
+        ({"attention_bias": True}, "", "q_proj.bias is missing"),
+        ({"num_key_value_heads": 2}, "", r"k_proj.weight has shape \(64, 64\)"),
+        ({}, "--calibrate short.txt", "short.txt: The text is too short: it has 5 tokens"),
+        ({}, "--calibrate latin.txt", "latin.txt.*utf-8"),
+        ({}, "--calibrate absent.txt", "absent.txt"),
+        ({}, "--calibrate --scheme fp8_block", "blocks along one axis"),
+        ({}, "--activations", "need --calibrate"),
+        ({}, "--activations --scheme mxfp4", "not with mxfp4"),
+        ({}, "--tokens 9", "needs --calibrate"),
+    ],
+)
+def test_refusals(tmp_path, monkeypatch, capsys, changes, words, message):
+    monkeypatch.chdir(tmp_path)
+    tiny_llama.write(tmp_path / "in", **changes)
+    (tmp_path / "short.txt").write_text("short", "utf-8-sig")
+    (tmp_path / "latin.txt").write_text("é" * 999, "latin-1")
+    assert main(f"quantize in -o out --scheme nvfp4 {words or '--calibrate'}".split()) == 2
+    assert re.search(message, capsys.readouterr().err)
+    assert not (tmp_path / "out").exists()
