@@ -1,5 +1,6 @@
 """GPTQ for a whole model, from the inputs that its weights meet on sample batches."""
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -81,17 +82,21 @@ class Calibrated(NamedTuple):
     outputs: list[Sample]
 
 
+@dataclasses.dataclass
 class Calibrator:
     """Calibrates the parts of a model that `fn` runs, and compiles once for all that are alike.
 
-    If it `chains`, `fn` returns one array, which is the next part's batch.
+    If it `chains`, `fn` returns one array, which is the next part's batch. `caps` is for models
+    that normalize their activations. There a token's error counts relative to its size, and a few
+    huge tokens would otherwise take up all the care.
     """
 
-    def __init__(
-        self, fn: Callable, share_tensor_scales: bool, chains: bool = False, progress: bool = False
-    ) -> None:
-        self.fn, self.shares, self.chains, self.progress = fn, share_tensor_scales, chains, progress
-        self._plans: dict[Any, tuple[list[Use], Plan]] = {}
+    fn: Callable
+    shares: bool  # tensor scales, between fused siblings
+    chains: bool = False
+    caps: bool = False
+    progress: bool = False
+    _plans: dict[Any, tuple[list[Use], Plan]] = dataclasses.field(default_factory=dict)
 
     def __call__(
         self, params: Any, samples: Sequence[Sample], rules: Rules, prefix: str = ""
@@ -117,7 +122,7 @@ class Calibrator:
         new = quantize_leaves(names, leaves, choices, "nearest_even", None, self.shares)
         weights = {i: Weight(leaves[i], new[i]) for i in found}
         with progress_bar("Calibrating", len(uses), self.progress) as advance:
-            _calibrate(weights, uses, runs, advance)
+            _calibrate(weights, uses, runs, self.caps, advance)
         for fault, message in _FAULTS.items():
             _warn([names[i] for i, weight in weights.items() if fault in weight.faults], message)
         return Calibrated(
@@ -175,7 +180,7 @@ def _warn(names: list[str], message: str) -> None:
 
 
 def _calibrate(
-    weights: dict[int, Weight], uses: list[Use], runs: list[Sample], advance: Callable
+    weights: dict[int, Weight], uses: list[Use], runs: list[Sample], caps: bool, advance: Callable
 ) -> None:
     """Of each pair of runs, the first keeps the float weights and the second gets the new ones."""
     last_of_group = {group: n for n, use in enumerate(uses) for group in use.groups}
@@ -188,7 +193,7 @@ def _calibrate(
         # Siblings, such as the query, key and value, read the same inputs.
         reading = use.inputs, use.form.windows, list(map(id, jax.tree.leaves(operands)))
         if before is None or before[0] != reading:
-            seen = (observe(use, *sample) for sample in operands)
+            seen = (observe(use, *sample, caps) for sample in operands)
             before = reading, functools.reduce(_combined_lists, seen), operands
         for group, moments in zip(groups, before[1], strict=True):
             sums[group] = combined(sums[group], moments) if group in sums else moments

@@ -40,23 +40,26 @@ def combined(a: Moments, b: Moments) -> Moments:
     return jax.tree.map(jnp.add, a, b)._replace(peak=jnp.maximum(a.peak, b.peak))
 
 
-def observe(use: Use, exact: list[Any], noisy: list[Any], mask: Any) -> list[Moments]:
-    """For each of the weight's matrices, from the product's other operands in the two runs."""
-    summed = use.form.dimensions[0][1 - use.product.side]
+def observe(use: Use, exact: list[Any], noisy: list[Any], mask: Any, caps: bool) -> list[Moments]:
+    """For each of the weight's matrices, from the product's other operands in the two runs.
+
+    If it `caps`, no row counts for more than one of the median length.
+    """
+    summed = tuple(use.form.dimensions[0][1 - use.product.side])
     if not use.form.routed:
-        return _moments(exact[0], noisy[0], mask, use.inputs, use.form.windows, tuple(summed))
+        return _moments(exact[0], noisy[0], mask, use.inputs, use.form.windows, summed, caps)
     # The two runs may route a row differently, so only the quantized one is read.
     rows, sizes = np.moveaxis(gathered(noisy[0]), summed[0], 1), gathered(noisy[1])
     results = []
     for part in np.split(rows, np.cumsum(sizes))[:-1]:
         length = max(1 << len(part).bit_length(), 64)  # few lengths, so few compilations
         part = np.pad(part, ((0, length - len(part)), (0, 0)))
-        (own,) = _moments(part, part, None, use.inputs._replace(first=(1,)), None, (1,))
+        (own,) = _moments(part, part, None, use.inputs._replace(first=(1,)), None, (1,), False)
         results.append(own if mask is None else own._replace(unmasked=own.samples))
     return results
 
 
-@functools.partial(jax.jit, static_argnames=("arrangement", "windows", "summed"))
+@functools.partial(jax.jit, static_argnames=("arrangement", "windows", "summed", "caps"))
 def _moments(
     exact: jax.Array,
     noisy: jax.Array,
@@ -64,6 +67,7 @@ def _moments(
     arrangement: Arrangement,
     windows: Windows | None,
     summed: tuple[int, ...],
+    caps: bool,
 ) -> list[Moments]:
     exact, noisy = exact.astype(jnp.float32), noisy.astype(jnp.float32)
     if windows:
@@ -77,6 +81,12 @@ def _moments(
     sizes = jnp.abs(noisy).max(1, initial=0)
     samples, spoiled = (x.sum(-1, jnp.float32) for x in (sizes > 0, ~sound[:, 0]))
     unmasked = samples * float(mask is not None and laid is None)
+    if caps:
+        lengths = jnp.linalg.norm(noisy, axis=1, keepdims=True)
+        median = jnp.median(lengths, -1, keepdims=True)
+        exact, noisy = (
+            x * jnp.where(lengths > median, median / lengths, 1) for x in (exact, noisy)
+        )
     sums = dot(noisy, noisy.mT), dot(noisy, (exact - noisy).mT)
     return list(map(Moments, *sums, samples, spoiled, unmasked, sizes.max(1, initial=0)))
 

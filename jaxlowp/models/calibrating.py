@@ -56,7 +56,9 @@ def by_layer(
 ) -> Callable[[str], QuantizedArray]:
     """A function that gives each weight, in the layers' order. It adds their inputs to `peaks`."""
     config, ready = model.config, dict[str, Any]()
-    calibrate = Calibrator(lambda w, x: llama.layer(config, w, x)[0], True, chains=True)
+    calibrate = Calibrator(
+        lambda w, x: llama.layer(config, w, x)[0], shares=True, chains=True, caps=True
+    )
     step, layers = max(WINDOW // windows.shape[1], 1), iter(range(config.layers))
     xs = [loading.embed(model.ends, windows[i : i + step]) for i in range(0, len(windows), step)]
     batches = list(map(Sample, xs, xs))

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jaxlowp as lp
+from jaxlowp.calibration.model import Calibrator, Sample
 from jaxlowp.checkpoint.pretrained import open_model
 from jaxlowp.cli import main
 from jaxlowp.models import calibrating, llama
@@ -90,9 +91,8 @@ def test_characters_are_streamed_whole(model):
 @pytest.mark.slow
 def test_a_layer_at_a_time_is_the_whole_model_at_once(model):
     folder, config, weights = model
-    whole = lp.quantize_calibrated(
-        functools.partial(llama.logits, config), weights, [IDS], {"_proj": "mxfp4"}
-    )
+    calibrate = Calibrator(functools.partial(llama.logits, config), shares=True, caps=True)
+    whole = calibrate(weights, [Sample(IDS, IDS)], {"_proj": "mxfp4"}).params
     schemes = {name: lp.get_scheme("mxfp4") for name in weights if "_proj" in name}
     weight = calibrating.by_layer(language_model(open_model(folder)), schemes, IDS, {})
     assert_trees_equal({name: weight(name) for name in schemes}, {n: whole[n] for n in schemes})
