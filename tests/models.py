@@ -135,9 +135,9 @@ def decoding(apply, steps=3):
     return fn
 
 
-def packed_use(use, width):
+def packed_use(use, width, depth):
     """A use of a transformer in MXFP4, its abstract arguments, and the float model's bytes."""
-    model = Transformer(width, 3, scan=False)
+    model = Transformer(width, depth, scan=False)
     params = jax.eval_shape(model.init, KEY, IDS[:1])
     small = jax.eval_shape(lambda p: lp.quantize_model(model.apply, p, IDS, "mxfp4"), params)
     fn = lp.quantized(decoding(model.apply) if use == "decoding" else model.apply)

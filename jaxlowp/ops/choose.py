@@ -91,7 +91,7 @@ def operation(name: str, rewrite: Callable[..., Form] = lambda *_, form, **__: f
                 return jax.tree.leaves(lax.platform_dependent(*leaves, **forms))
             return jax.tree.leaves(next(iter(forms.values()))(*leaves))
 
-        with quiet_triton():
+        with quiet_triton(), jax.numpy_rank_promotion("allow"):
             return mlir.lower_fun(run)(for_any_libtpu(ctx), *values)
 
     # JAX would wrap a cached rule in a function, and hide where its operands come from.

@@ -94,7 +94,12 @@ class Packed(Interpreter):
         if is_weight(a):
             (axes, order), a, b = axes.swapped(), b, a
             precision = precision[::-1] if isinstance(precision, tuple) else precision
-            like = result_type(lambda y: y.transpose(inverse(order)), like)
+        if _is_turned(b):  # XLA cancels the two transpositions, and cannot fold one into a kernel
+            axes, back = axes.transposed()
+            floats, packed = (None if v is None else v.mT for v in (b.floats, b.packed))
+            b = dataclasses.replace(b, floats=floats, packed=packed)
+            order = tuple(back[axis] for axis in order)
+        like = result_type(lambda y: y.transpose(inverse(order)), like)
         layer, product = layers.Layer(self._recipe(b), axes, precision, like), layers.layer_product
         if layer.recipe.gradients:
             product = functools.partial(with_quantized_backward, product)
@@ -209,6 +214,11 @@ def _all_gathered(eqn: JaxprEqn, w: Weight) -> list[Weight] | None:
         return None
     w = w.repacked(lambda q: views.joinable(q, axis), eqn)
     return [jax.tree.map(lambda x: bind(eqn, vary(x, varying_axes(w.type)))[0], w)]
+
+
+def _is_turned(w: Weight) -> bool:
+    """Whether its last two axes are the other way round from how they are stored."""
+    return w.packed is not None and w.own_origins()[-2:] == ((-1,), (-2,))
 
 
 def _operand(w: Weight) -> Any:

@@ -153,6 +153,12 @@ def test_64_bit_programs_take_no_kernel(x64):
     assert not kernels(chips.compile_for(MAIN, fn, array(8, 512), array(512, 512))[1])
 
 
+def test_a_transposed_weight_is_not_moved():
+    fn, q = lp.quantized(lambda x, w: x @ w.T), packed(array(8192, 8192), "mxfp4", -1)
+    _, compiled = chips.compile_for(MAIN, fn, array(8, 8192), q)
+    assert compiled.memory_analysis().temp_size_in_bytes < q.nbytes / 4
+
+
 def operand_types(compiled):
     """The type of the first operand of each product."""
     lines = [line for line in compiled.as_text().splitlines() if " = " in line]
@@ -178,7 +184,8 @@ def test_a_packed_flax_transformer_needs_few_temporaries(use):
     pytest.importorskip("flax")
     import models
 
-    fn, args, whole = models.packed_use(use, width=1024)
+    # A GPU's backward pass decodes one weight at a time, which is over a tenth of three layers.
+    fn, args, whole = models.packed_use(use, width=1024, depth=6)
     assert chips.compile_for(MAIN, fn, *args)[1].memory_analysis().temp_size_in_bytes < 0.1 * whole
 
 
@@ -190,4 +197,6 @@ def test_whole_models(row):
         sizes = chips.compile_for(MAIN, call.fn, *inputs, donate=call.donate)[1].memory_analysis()
         return sizes.argument_size_in_bytes + sizes.temp_size_in_bytes
 
-    assert memory(row.ours) < (0.7 if "SmolLM2" in row.name else 1.5) * memory(row.baseline)
+    assert memory(row.ours) < {"mxfp4": 0.5, "int8": 0.7, "float16": 1.5}[
+        row.name.split()[-1]
+    ] * memory(row.baseline)

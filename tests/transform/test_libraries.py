@@ -82,7 +82,7 @@ def test_a_decode_loop():
 
 @pytest.mark.parametrize("use", ["forward", "decoding", "gradient"])
 def test_temporaries_are_a_small_part_of_the_float_model(use):
-    fn, args, whole = models.packed_use(use, width=512)
+    fn, args, whole = models.packed_use(use, width=512, depth=3)
     compiled = jax.jit(fn).lower(*args).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 0.1 * whole
 
