@@ -17,6 +17,7 @@ def test_every_public_name_is_accounted_for():
 
 
 @pytest.mark.parametrize("name", CALLS)
+@pytest.mark.slow
 def test_lowering(name):
     fn = jax.jit(lambda x: jax.tree.leaves(CALLS[name](x)))
     module = export(fn, platforms=["tpu", "cuda"])(jax.ShapeDtypeStruct((512, 512), np.float32))

@@ -16,6 +16,8 @@ from jaxlowp.backends.xla import Xla
 import oracle
 from helpers import ASYMMETRIC, PRESETS, assert_same, assert_trees_equal, normal
 
+pytestmark = pytest.mark.slow
+
 BF16 = ml_dtypes.bfloat16
 PLATFORM = jax.default_backend()
 KERNELS = {

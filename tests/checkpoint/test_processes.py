@@ -4,7 +4,11 @@ import socket
 import subprocess
 import sys
 
+import pytest
+
 import jaxlowp as lp
+
+pytestmark = pytest.mark.slow
 
 SCRIPT = pathlib.Path(__file__).with_name("two_processes.py")
 

@@ -50,6 +50,7 @@ def test_formats_as_a_module():
     assert re.search(r"float4_e2m1fn +e2m1 +4 +-6 +6 +0.5 +1 +0.5", out)
 
 
+@pytest.mark.slow
 def test_verify_passes(capsys):
     assert main(["verify", "e2m1", "e8m0", "float8_e5m3fnu", "nf4"]) == 0
     assert re.search(r"mxfp4 +ok", capsys.readouterr().out)

@@ -33,6 +33,7 @@ def exact(op, a, b):
 
 
 @pytest.mark.parametrize("name", oracle.FLOATS)
+@pytest.mark.slow
 def test_arithmetic_on_all_pairs_against_fractions(name):
     values = oracle.values(name)
     if len(values) <= 256:

@@ -50,6 +50,7 @@ def served(fn, *args):
 
 
 @pytest.mark.parametrize("kind", ["cpu", "TPU v5 lite", "NVIDIA H100 80GB HBM3"])
+@pytest.mark.slow
 def test_export_with_a_symbolic_batch(monkeypatch, kind):
     def model(x, small, square):
         key = jax.random.key(0)

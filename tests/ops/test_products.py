@@ -74,6 +74,7 @@ def random_case(seed):
 
 
 @pytest.mark.parametrize("seed", range(16))
+@pytest.mark.slow
 def test_any_dimension_numbers_and_their_gradients(seed):
     left, right, numbers = random_case(seed)
     scheme = ["mxfp4", "int8", "nvfp4", "fp8"][seed % 4]

@@ -10,6 +10,8 @@ from jaxlowp.backends.tpu import Tpu
 
 from helpers import assert_same, assert_trees_equal, normal, round_trip, run_sharded
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 @pytest.mark.parametrize("spec", [P("d", None), P(None, "d")], ids=["rows", "columns"])

@@ -7,6 +7,8 @@ from jaxlowp.quant import views
 
 from helpers import ASYMMETRIC, normal
 
+pytestmark = pytest.mark.slow
+
 SCHEMES = [
     "mxfp4",
     "mxfp6_e2m3",

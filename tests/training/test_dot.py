@@ -78,6 +78,7 @@ def test_noise_is_fresh_when_only_the_gradient_repeats():
 @pytest.mark.parametrize(
     ("recipe", "decibels"), [("int8", 33), ("fp8", 27), ("nvfp4", 14), ("nvfp4_full", 14)]
 )
+@pytest.mark.slow
 def test_a_recipe_is_close_and_saves_no_float_operand(recipe, decibels):
     x, w, g = normal(72, 64), normal(64, 48, seed=1), normal(72, 48, seed=2)
     dot = lp.quantized_dot_general(recipe)

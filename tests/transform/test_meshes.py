@@ -9,6 +9,8 @@ import jaxlowp as lp
 from helpers import normal, run_sharded
 from models import assert_close
 
+pytestmark = pytest.mark.slow
+
 PARAMS = {
     "table": normal(16, 64),
     "up": normal(2, 64, 128, seed=1) / 8,
