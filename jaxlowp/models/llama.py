@@ -58,8 +58,13 @@ def _norm(config: Config, x: jax.Array, weight: jax.Array) -> jax.Array:
     return wide.astype(x.dtype) * jnp.broadcast_to(weight.astype(x.dtype), x.shape)
 
 
+def _times(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """For one token, a CPU would really transpose the weight in `x @ weight.T`."""
+    return jnp.einsum("bti,oi->bto", x, weight.astype(x.dtype))
+
+
 def _linear(w: Weights, name: str, x: jax.Array) -> jax.Array:
-    y = x @ w[f"{name}.weight"].astype(x.dtype).T
+    y = _times(x, w[f"{name}.weight"])
     return y + w[f"{name}.bias"].astype(x.dtype)[None, None] if f"{name}.bias" in w else y
 
 
@@ -110,7 +115,7 @@ def embed(weights: Weights, ids: Any, dtype: Any = jnp.float32) -> jax.Array:
 
 def head(config: Config, weights: Weights, x: jax.Array) -> jax.Array:
     table = weights[HEAD if HEAD in weights else EMBEDDING]
-    return _norm(config, x, weights[NORM]) @ table.astype(x.dtype).T
+    return _times(_norm(config, x, weights[NORM]), table)
 
 
 def logits(config: Config, weights: Weights, ids: Any) -> jax.Array:
