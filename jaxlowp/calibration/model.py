@@ -176,7 +176,7 @@ _FAULTS = {
 
 def _warn(names: list[str], message: str) -> None:
     if names:
-        warnings.warn(message.format(", ".join(names)), stacklevel=4)
+        warnings.warn(message.format(", ".join(n or "params" for n in names)), stacklevel=4)
 
 
 def _calibrate(

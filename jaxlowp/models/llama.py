@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxlowp.models.config import Config
 
@@ -71,7 +70,7 @@ def _linear(w: Weights, name: str, x: jax.Array) -> jax.Array:
 def _attention(config: Config, w: Weights, x: jax.Array, cache: Any, start: Any) -> tuple:
     batch, length, _ = x.shape
     places = start + jnp.arange(length)
-    angles = jnp.outer(places.astype(jnp.float32), np.array(config.rates, "f4"))[None, None]
+    angles = jnp.outer(places.astype(jnp.float32), jnp.array(config.rates, jnp.float32))[None, None]
     cos, sin = jnp.cos(angles).astype(x.dtype), jnp.sin(angles).astype(x.dtype)
 
     def heads(name: str) -> jax.Array:
