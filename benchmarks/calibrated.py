@@ -79,7 +79,7 @@ def main():
                         [sys.executable, "-m", "jaxlowp", *words, *flags[method]]
                     )
                 elif importlib.util.find_spec("llmcompressor"):
-                    windows = tokenizer.windows(args.valid, WINDOW, 32, 32)
+                    windows = tokenizer.windows(args.valid, WINDOW, 16, 16)
                     with_llm_compressor(model, scheme, windows, output)
                 else:
                     continue

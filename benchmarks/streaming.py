@@ -102,7 +102,7 @@ def main():
     ]
     print(Table("Seconds, by the number of tensors", ["work", "2,000", "20,000", "ratio"], rows))
     rows = []
-    for depth in (4, 64):
+    for depth in (4, 32):
         with tempfile.TemporaryDirectory() as folder:
             rows.append(calibration_peak(pathlib.Path(folder), depth))
     print(Table("Calibrating on 2,048 tokens of text", ["layers", "model", "peak memory"], rows))
