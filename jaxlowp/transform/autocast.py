@@ -16,10 +16,9 @@ from jaxlowp.codec.inputs import compute_dtype, is_float
 from jaxlowp.ops.product_rules import PRODUCT, product
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.transform.interpreter import Interpreter
-from jaxlowp.transform.jaxprs import bind, contains, result_types
+from jaxlowp.transform.jaxprs import PRODUCTS, bind, contains, result_types
 from jaxlowp.transform.tracing import wraps
 
-_PRODUCTS = {"dot_general", "ragged_dot_general", "conv_general_dilated"}
 _LEAVE_ALONE = "jaxlowp_full_precision"
 
 
@@ -82,7 +81,7 @@ class Autocast(Interpreter):
 
 
 def _is_product(eqn: JaxprEqn) -> bool:
-    if eqn.primitive.name not in _PRODUCTS:
+    if eqn.primitive.name not in PRODUCTS:
         return eqn.primitive is PRODUCT
     dtypes = [var.aval.dtype for var in eqn.invars[:2]]  # type: ignore[attr-defined]
     return all(is_float(dtype) and dtype.itemsize >= 2 for dtype in dtypes)

@@ -10,6 +10,7 @@ Value = TypeVar("Value")
 Program = Jaxpr | ClosedJaxpr
 
 CALLS = {"jit", "pjit", "closed_call", "core_call"}
+PRODUCTS = {"dot_general", "ragged_dot_general", "conv_general_dilated"}
 REMATS = {"remat2", "checkpoint"}
 CUSTOM_DERIVATIVES = {"custom_jvp_call", "custom_vjp_call"}
 

@@ -14,7 +14,6 @@ from jax import lax
 from jaxlowp.transform import jaxprs
 from jaxlowp.transform.moves import as_moves, move_array
 
-_PRODUCTS = {"dot_general", "ragged_dot_general", "conv_general_dilated"}
 _CALLS = jaxprs.CALLS | jaxprs.REMATS | jaxprs.CUSTOM_DERIVATIVES
 
 
@@ -92,7 +91,7 @@ class Program:
             return [self._constant(x) for x in apply(*(self._constants[i] for i in inputs))]
 
         outputs = self._emit(apply, inputs, len(eqn.outvars))
-        if name in _PRODUCTS:
+        if name in jaxprs.PRODUCTS:
             self.products += [
                 Product(len(self.steps) - 1, side, *self._views[i], eqn)
                 for side, i in enumerate(inputs)
