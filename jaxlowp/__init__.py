@@ -18,12 +18,13 @@ from jaxlowp.ops.convert import cast, encode, round_to
 from jaxlowp.ops.packing import pack, unpack
 from jaxlowp.ops.products import dot_general, matmul
 from jaxlowp.ops.quantize import dequantize, quantize
-from jaxlowp.ops.trees import dequantize_tree, fake_quantize, partition_specs, quantize_tree
+from jaxlowp.ops.specs import partition_specs
+from jaxlowp.ops.trees import dequantize_tree, fake_quantize, quantize_tree
 from jaxlowp.quant.array import QuantizedArray
 from jaxlowp.quant.recipe import Recipe
 from jaxlowp.quant.scheme import Scheme, get_scheme
 from jaxlowp.training.dot import quantized_dot_general
-from jaxlowp.training.leaves import nonfinite_leaves
+from jaxlowp.training.finite import nonfinite_leaves
 from jaxlowp.training.loss_scale import LossScaleState as _LossScaleState
 from jaxlowp.training.loss_scale import dynamic_loss_scale
 from jaxlowp.training.policy import Policy

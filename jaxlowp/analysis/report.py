@@ -14,7 +14,7 @@ from jaxlowp._checks import blame
 from jaxlowp._display import Table, Tabular
 from jaxlowp.codec.number import SIGN, bits_of, float_of
 from jaxlowp.ops.convert import encode
-from jaxlowp.ops.meshes import gathered
+from jaxlowp.ops.hosts import gathered
 from jaxlowp.ops.quantize import dequantize, quantize
 from jaxlowp.quant.array import QuantizedArray, scaling_of
 from jaxlowp.quant.blocks import Blocks

@@ -1,9 +1,8 @@
 """GPTQ (Frantar et al., 2022): each weight is rounded so as to cancel the errors before it."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +10,13 @@ import numpy as np
 from jax import lax
 
 from jaxlowp._checks import whole_number
+from jaxlowp.calibration.columns import Columns, as_matrix, from_columns, to_columns
+from jaxlowp.calibration.gram import DAMPING, damped, discounted
 from jaxlowp.codec.inputs import real_array
 from jaxlowp.codec.number import from_float32
 from jaxlowp.codec.packing import resize
 from jaxlowp.codec.rounding import NEAREST
-from jaxlowp.ops.choose import scheduled
-from jaxlowp.ops.packing import pack_along
+from jaxlowp.ops.primitives import scheduled
 from jaxlowp.ops.quantize import quantize
 from jaxlowp.quant.array import QuantizedArray
 from jaxlowp.quant.blocks import Blocks, spans_matrix
@@ -26,23 +26,8 @@ from jaxlowp.quant.schedule import Schedule
 from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme
 from jaxlowp.quant.search import search
 
-_DAMPING = 0.01
-_PRIOR = 16  # samples that it takes to believe, by half, that inputs differ in size
 _RUN = 32  # rows rounded between two matrix products, where the scheme's blocks do not say
 dot = functools.partial(jnp.matmul, precision="highest")
-
-
-class Columns(NamedTuple):
-    """A quantized array's unpacked leaves, with a column for each line along its axis."""
-
-    codes: Any
-    scales: Any
-    tensor_scale: Any
-    zero_points: Any
-
-    @property
-    def scaling(self) -> Scaling:
-        return Scaling(*self[1:])
 
 
 def gptq(
@@ -97,60 +82,6 @@ def _gptq(w: jax.Array, gram: jax.Array, nearest: QuantizedArray) -> QuantizedAr
     matrix = as_matrix(w, nearest.axis).astype(jnp.float32)
     better, _ = improve(matrix, gram, to_columns(nearest), nearest.scheme, nearest.dtype)
     return from_columns(better, nearest)
-
-
-def as_matrix(x: Any, axis: int) -> Any:
-    return jnp.moveaxis(x, axis, 0).reshape(x.shape[axis], -1)
-
-
-@jax.jit
-def to_columns(q: QuantizedArray) -> Columns:
-    outer = q.tensor_scale
-    if outer is not None:
-        outer = jnp.broadcast_to(Blocks(q.shape, q.scheme, q.axis).per_block(outer), q.scales.shape)
-    leaves = Columns(q.codes, q.scales, outer, q.zero_points)
-    return jax.tree.map(lambda leaf: as_matrix(leaf, q.axis), leaves)
-
-
-@jax.jit
-def from_columns(columns: Columns, like: QuantizedArray) -> QuantizedArray:
-    others = np.delete(like.shape, like.axis).tolist()
-    codes, scales, _, points = jax.tree.map(
-        lambda leaf: jnp.moveaxis(leaf.reshape(len(leaf), *others), 0, like.axis), columns
-    )
-    data = pack_along(codes, like.scheme.element.bits, like.axis)
-    return dataclasses.replace(like, data=data, scales=scales, zero_points=points)
-
-
-@jax.jit
-def discounted(gram: jax.Array, samples: Any) -> tuple[jax.Array, jax.Array]:
-    """The Gram matrix that a number of samples can vouch for, and the share that is trusted.
-
-    Unrelated inputs show a squared correlation of 1 / samples. All correlations shrink by the part
-    of their total that this explains, so the damping follows the evidence.
-    """
-
-    def outer(v: jax.Array) -> jax.Array:
-        return v[..., :, None] * v[..., None, :]
-
-    gram, samples = gram.astype(jnp.float32), jnp.maximum(jnp.float32(samples), 1)
-    sizes = jnp.diagonal(gram, axis1=-2, axis2=-1)
-    is_diagonal = jnp.broadcast_to(jnp.eye(gram.shape[-1], dtype=bool), gram.shape)
-    correlations = jnp.where(
-        is_diagonal, 0, gram * outer(jnp.where(sizes > 0, lax.rsqrt(sizes), 0))
-    )
-    live = (sizes > 0).sum(-1, jnp.float32)
-    seen = jnp.maximum(jnp.square(correlations).sum((-2, -1)), 2.0**-100)
-    trust = jnp.maximum(1 - live * (live - 1) / samples / seen, 0)
-    sizes += (sizes.mean(-1, keepdims=True) - sizes) * _PRIOR / (samples + _PRIOR)
-    correlations = jnp.where(is_diagonal, 1, trust[..., None, None] * correlations)
-    return correlations * outer(jnp.sqrt(sizes)), trust
-
-
-def damped(gram: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The Gram matrix made definite, over its mean diagonal, and that mean."""
-    mean = jnp.maximum(jnp.diagonal(gram).mean(), 2.0**-100)
-    return gram / mean + _DAMPING * jnp.eye(len(gram), dtype=jnp.float32), mean
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
@@ -209,7 +140,7 @@ def _feed_back(
     run = min(_RUN, rows) if one_block else int(scheme.block)  # type: ignore[arg-type]
     padded = -(-rows // run) * run
     hessian = resize(resize(hessian, 0, padded), 1, padded)
-    hessian += jnp.diag(jnp.where(jnp.arange(padded) < rows, 0, np.float32(_DAMPING)))
+    hessian += jnp.diag(jnp.where(jnp.arange(padded) < rows, 0, np.float32(DAMPING)))
     order, runs = _order(hessian, run, keep_runs=not one_block)
     w = resize(w, 0, padded)[order]
     # With hessian = root.T @ root and root lower triangular, the loss is |root @ error|².

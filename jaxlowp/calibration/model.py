@@ -19,7 +19,8 @@ from jaxlowp.ops.trees import quantize_leaves
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.quant.blocks import check_axis, spans_matrix
 from jaxlowp.quant.paths import Rules, match, named_leaves
-from jaxlowp.transform.program import Plan, Program, Run
+from jaxlowp.transform.plan import Plan, Run
+from jaxlowp.transform.program import Program
 
 
 def quantize_calibrated(

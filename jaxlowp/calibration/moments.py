@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxlowp.calibration.gptq import dot
 from jaxlowp.calibration.uses import Arrangement, Use, Windows
-from jaxlowp.ops.meshes import gathered
+from jaxlowp.ops.hosts import gathered
 
 _LARGEST = 2.0**48  # of an input. Sums of the squares of larger ones could overflow
 

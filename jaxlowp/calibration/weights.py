@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlowp.calibration import gptq
+from jaxlowp.calibration.columns import Columns, from_columns, to_columns
+from jaxlowp.calibration.gram import damped, discounted
 from jaxlowp.calibration.moments import Moments
-from jaxlowp.ops.meshes import gathered, spread
+from jaxlowp.ops.hosts import gathered, spread
 from jaxlowp.quant.array import QuantizedArray
 
 # How much of the error in its inputs a weight makes up for. All of it overfits the samples.
@@ -23,8 +25,8 @@ class Weight:
         self.w, self.q, self.faults, self.peak = w, q, set[str](), 0.0
 
     @functools.cached_property
-    def columns(self) -> gptq.Columns:
-        return jax.tree.map(lambda leaf: gathered(leaf).copy(), gptq.to_columns(self.q))
+    def columns(self) -> Columns:
+        return jax.tree.map(lambda leaf: gathered(leaf).copy(), to_columns(self.q))
 
     def improve(self, ids: np.ndarray, moments: Moments) -> jax.Array:
         """Quantizes the lines with those numbers, and returns their values."""
@@ -35,7 +37,7 @@ class Weight:
         lines = np.unravel_index(ids, np.delete(q.shape, q.axis))
         w = np.moveaxis(gathered(self.w), q.axis, -1)[lines].T.astype(np.float32)
         nearest = jax.tree.map(lambda leaf: leaf[:, ids], self.columns)
-        gram, trust = gptq.discounted(moments.gram, moments.samples)
+        gram, trust = discounted(moments.gram, moments.samples)
         target = _target(w, gram, moments.drift, trust)
         better, values = gptq.improve(target, gram, nearest, q.scheme, q.dtype)
         for whole, part in zip(jax.tree.leaves(self.columns), jax.tree.leaves(better), strict=True):
@@ -46,14 +48,14 @@ class Weight:
         def as_before(new: jax.Array, old: jax.Array) -> jax.Array:
             return spread(gathered(new), old.sharding) if old.committed else new
 
-        self.q = jax.tree.map(as_before, gptq.from_columns(self.columns, self.q), self.q)
+        self.q = jax.tree.map(as_before, from_columns(self.columns, self.q), self.q)
         del self.columns
 
 
 @jax.jit
 def _target(w: jax.Array, gram: jax.Array, drift: jax.Array, trust: jax.Array) -> jax.Array:
     """Moves weights toward those that best give the float outputs from the quantized inputs."""
-    hessian, mean = gptq.damped(gram)
+    hessian, mean = damped(gram)
     factor = jax.scipy.linalg.cho_factor(hessian)
     shift = jax.scipy.linalg.cho_solve(factor, gptq.dot(drift / mean, w))
     return w + _CORRECTION * trust * jnp.where(jnp.isfinite(shift).all(0, keepdims=True), shift, 0)

@@ -7,7 +7,8 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from jaxlowp._checks import blame
-from jaxlowp.checkpoint.reading import Stored, expect, open_file, read_json
+from jaxlowp.checkpoint.documents import expect, read_json
+from jaxlowp.checkpoint.reading import Stored, open_file
 from jaxlowp.checkpoint.swap import CONFIG, is_swapping, settle
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"

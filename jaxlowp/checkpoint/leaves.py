@@ -8,10 +8,11 @@ import ml_dtypes
 import numpy as np
 
 from jaxlowp._checks import whole_number
+from jaxlowp.checkpoint.documents import expect
 from jaxlowp.checkpoint.placing import is_key
-from jaxlowp.checkpoint.reading import DTYPES, Stored, expect
+from jaxlowp.checkpoint.reading import DTYPES, Stored
 from jaxlowp.checkpoint.writing import on_host
-from jaxlowp.codec.inputs import is_float
+from jaxlowp.codec.dtypes import is_float
 from jaxlowp.formats import FORMATS, FloatFormat
 from jaxlowp.quant.array import QuantizedArray, abstract, validate
 from jaxlowp.quant.scheme import Scheme

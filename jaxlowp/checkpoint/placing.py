@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlowp.codec.inputs import can_compute_in
-from jaxlowp.ops.meshes import spread
+from jaxlowp.codec.dtypes import can_compute_in
+from jaxlowp.ops.hosts import spread
 
 
 def is_key(x: Any) -> bool:

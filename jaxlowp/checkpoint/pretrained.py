@@ -18,7 +18,7 @@ from jaxlowp.checkpoint.placing import current_sharding, to_device
 from jaxlowp.checkpoint.reading import Stored
 from jaxlowp.checkpoint.swap import CONFIG
 from jaxlowp.ops.quantize import quantize
-from jaxlowp.ops.trees import partition_specs
+from jaxlowp.ops.specs import partition_specs
 from jaxlowp.quant.array import abstract, is_quantized
 from jaxlowp.quant.paths import Choice, Rules, first_matches, match
 

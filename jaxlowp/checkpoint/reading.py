@@ -1,8 +1,7 @@
-"""Reads safetensors files and JSON, trusting neither."""
+"""Reads safetensors files, without trusting them."""
 
 import contextlib
 import dataclasses
-import json
 import math
 import os
 import pathlib
@@ -16,9 +15,8 @@ import ml_dtypes
 import numpy as np
 
 from jaxlowp._checks import blame
+from jaxlowp.checkpoint.documents import MAX_JSON_BYTES, expect, parse_json, refuse_lfs_pointer
 
-MAX_JSON_BYTES = 100_000_000  # the safetensors library's limit for a header
-_MAX_JSON_DEPTH = 256
 DTYPES = {
     code: np.dtype(getattr(ml_dtypes, name, name))
     for code, name in {
@@ -55,46 +53,6 @@ class Stored:
         return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(self.spec))
 
 
-def expect(value: Any, kind: Any, what: str) -> Any:
-    """Returns a value from a file, given that it has the right type."""
-    if not isinstance(value, kind) or (isinstance(value, bool) and kind is int):
-        raise ValueError(
-            f"{what} must be of type {getattr(kind, '__name__', kind)}, not {value!r:.80}."
-        )
-    return value
-
-
-def parse_json(text: bytes | str) -> dict[str, Any]:
-    too_deep = ValueError(f"The JSON is nested too deeply; the limit is {_MAX_JSON_DEPTH}.")
-    try:
-        level = [document := json.loads(text)]
-    except RecursionError:
-        raise too_deep from None
-    except (json.JSONDecodeError, UnicodeDecodeError) as error:
-        raise ValueError(f"Invalid JSON: {error}.") from None
-    for _ in range(_MAX_JSON_DEPTH):
-        parents = [
-            x.values() if isinstance(x, dict) else x for x in level if isinstance(x, dict | list)
-        ]
-        level = [child for children in parents for child in children]
-    if level:
-        raise too_deep
-    return expect(document, dict, "The JSON")
-
-
-def _refuse_lfs_pointer(start: bytes) -> None:
-    if start.startswith(b"version https://git-lfs"):
-        raise ValueError("This is a Git LFS pointer, not the data; run `git lfs pull`.")
-
-
-def read_json(path: pathlib.Path) -> dict[str, Any]:
-    with blame(path):
-        if path.stat().st_size > MAX_JSON_BYTES:
-            raise ValueError(f"The file exceeds the limit of {MAX_JSON_BYTES:,} bytes.")
-        _refuse_lfs_pointer(text := path.read_bytes())
-        return parse_json(text)
-
-
 class _File:
     """One version of a file. While it is held open, a new file under its name does not matter."""
 
@@ -123,7 +81,7 @@ def open_file(path: pathlib.Path, hold: bool = True) -> tuple[dict[str, Stored],
 
     source = _File(path, hold)
     with blame(path), source.at(0) as file:
-        _refuse_lfs_pointer(start := file.read(64))
+        refuse_lfs_pointer(start := file.read(64))
         length = int.from_bytes(start[:8], "little")
         if length > MAX_JSON_BYTES:
             raise ValueError(

@@ -11,15 +11,8 @@ from jaxlowp._checks import choose
 from jaxlowp.codec import integers
 from jaxlowp.codec.arithmetic import multiply
 from jaxlowp.codec.codes import as_native, from_codes, to_codes, to_dtype
-from jaxlowp.codec.inputs import (
-    Input,
-    accept,
-    float_dtype,
-    integer_array,
-    is_float,
-    read,
-    require_x64,
-)
+from jaxlowp.codec.dtypes import float_dtype, is_float, require_x64
+from jaxlowp.codec.inputs import Input, accept, integer_array, read
 from jaxlowp.codec.rounding import DETERMINISTIC
 from jaxlowp.codec.scaling import Divider, divide_magnitudes, quotient, single
 from jaxlowp.codec.stochastic import noise_for, rounding_for

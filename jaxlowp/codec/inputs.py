@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxlowp._checks import choose
 from jaxlowp.codec.codes import from_codes, from_native
+from jaxlowp.codec.dtypes import can_compute_in, is_float
 from jaxlowp.codec.number import (
     INF,
     MANTISSA,
@@ -24,13 +24,6 @@ from jaxlowp.codec.number import (
 )
 from jaxlowp.codec.rounding import shift_left
 from jaxlowp.formats import FORMATS, get_format
-
-_COMPUTE_DTYPES = {
-    **dict.fromkeys(["float16", "f16", "fp16"], "float16"),
-    **dict.fromkeys(["bfloat16", "bf16"], "bfloat16"),
-    **dict.fromkeys(["float32", "f32", "fp32", "full"], "float32"),
-    **dict.fromkeys(["float64", "f64"], "float64"),
-}
 
 
 @jax.tree_util.register_dataclass
@@ -48,15 +41,6 @@ class Words:
 
 
 Input = jax.Array | Words
-
-
-def is_float(dtype: Any) -> bool:
-    return jnp.issubdtype(dtype, jnp.floating)
-
-
-def can_compute_in(dtype: np.dtype) -> bool:
-    """Whether JAX has arrays of this dtype that work. It names FP6, but XLA cannot run it."""
-    return hasattr(jnp, dtype.name) and not dtype.name.startswith("float6_")
 
 
 def real_array(x: Any, what: str = "x") -> Any:
@@ -96,29 +80,6 @@ def accept(x: Any, what: str = "x") -> Input:
         bits = array.view(np.uint64)
         return Words((bits >> np.uint64(32)).astype(np.uint32), bits.astype(np.uint32), array.dtype)
     return array
-
-
-def float_dtype(dtype: Any, what: str = "dtype") -> np.dtype:
-    """Checks that results can be returned in `dtype`."""
-    dtype = jnp.dtype(dtype)
-    if not (is_float(dtype) and can_compute_in(dtype)):
-        raise TypeError(f"{what} must be a float dtype that JAX computes in, not {dtype}.")
-    require_x64(dtype, what)
-    return dtype
-
-
-def compute_dtype(spec: Any, what: str) -> np.dtype:
-    """A float dtype of 16 bits or more, or any of its usual names."""
-    spelled = spec if isinstance(spec, str) else jnp.dtype(spec).name
-    return jnp.dtype(_COMPUTE_DTYPES[choose(what, spelled, _COMPUTE_DTYPES)])
-
-
-def require_x64(dtype: np.dtype, what: str) -> None:
-    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
-        raise ValueError(
-            f"{what} is {dtype}, but 64-bit types are off. "
-            'Call jax.config.update("jax_enable_x64", True), or ask for 32 bits.'
-        )
 
 
 def read(x: Input) -> Number:

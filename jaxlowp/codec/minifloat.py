@@ -18,7 +18,8 @@ from jaxlowp._checks import choose
 from jaxlowp.codec import arithmetic
 from jaxlowp.codec.codes import code_dtype, from_codes, to_codes
 from jaxlowp.codec.convert import decode, encode_input, to_int
-from jaxlowp.codec.inputs import accept, integer_array, is_float, read
+from jaxlowp.codec.dtypes import is_float
+from jaxlowp.codec.inputs import accept, integer_array, read
 from jaxlowp.codec.number import ZERO, Number, normalize, pick
 from jaxlowp.codec.rounding import DETERMINISTIC, Rounding
 from jaxlowp.formats import FloatFormat, FormatLike, get_format

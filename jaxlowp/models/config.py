@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxlowp._checks import whole_number
-from jaxlowp.checkpoint.layouts.common import setting
-from jaxlowp.checkpoint.reading import expect
+from jaxlowp.checkpoint.documents import expect, setting
 
 FAMILIES = "llama", "mistral", "qwen2", "qwen3"
 ELSEWHERE = "For other models, call jaxlowp.quantize_calibrated with your own forward pass."

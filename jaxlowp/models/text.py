@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from jaxlowp._checks import blame, extra
+from jaxlowp.checkpoint.documents import read_json
 from jaxlowp.checkpoint.folder import folder_of
-from jaxlowp.checkpoint.reading import read_json
 from jaxlowp.models.loading import LanguageModel
 
 WINDOW = 512

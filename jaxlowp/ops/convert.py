@@ -9,13 +9,8 @@ import numpy as np
 
 from jaxlowp.codec.codes import as_native
 from jaxlowp.codec.convert import accept_scale, decode_input, encode_input
-from jaxlowp.codec.inputs import (
-    Input,
-    accept,
-    can_compute_in,
-    is_float,
-    read,
-)
+from jaxlowp.codec.dtypes import can_compute_in, is_float
+from jaxlowp.codec.inputs import Input, accept, read
 from jaxlowp.codec.rounding import to_float32
 from jaxlowp.codec.stochastic import check_mode
 from jaxlowp.formats import FORMATS, FloatFormat, Format, FormatLike, get_format, holds

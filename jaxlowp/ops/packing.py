@@ -8,7 +8,7 @@ import jax
 from jaxlowp._checks import whole_number
 from jaxlowp.codec.inputs import integer_array
 from jaxlowp.codec.packing import packed_size
-from jaxlowp.ops.choose import scheduled
+from jaxlowp.ops.primitives import scheduled
 
 
 def pack(codes: Any, bits: int) -> jax.Array:

@@ -10,8 +10,8 @@ from jax import lax
 from jax.interpreters import ad, batching
 
 from jaxlowp.backends.xla import Xla, operand_dtype
-from jaxlowp.ops.choose import Form, bind, operation, without_gradient
 from jaxlowp.ops.meshes import is_explicit, on_auto_axes, reordered, result_type
+from jaxlowp.ops.primitives import Form, bind, operation, without_gradient
 from jaxlowp.quant.array import QuantizedArray, is_quantized
 from jaxlowp.quant.contraction import Product, inverse
 

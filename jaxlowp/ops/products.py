@@ -11,7 +11,8 @@ from jax.export import is_symbolic_dim
 
 from jaxlowp._compat import INLINE, manual_axes, vary
 from jaxlowp.backends.xla import operand_dtype
-from jaxlowp.codec.inputs import float_dtype, real_array
+from jaxlowp.codec.dtypes import float_dtype
+from jaxlowp.codec.inputs import real_array
 from jaxlowp.ops.meshes import reordered
 from jaxlowp.ops.product_rules import product
 from jaxlowp.ops.quantize import dequantize

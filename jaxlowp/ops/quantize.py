@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlowp.codec.inputs import Input, Words, accept, float_dtype, is_float
+from jaxlowp.codec.dtypes import float_dtype, is_float
+from jaxlowp.codec.inputs import Input, Words, accept
 from jaxlowp.codec.stochastic import check_mode, noise_for
-from jaxlowp.ops.choose import scheduled
+from jaxlowp.ops.primitives import scheduled
 from jaxlowp.quant.array import QuantizedArray, as_tensor_scale, validate
 from jaxlowp.quant.blocks import Blocks, check_axis
 from jaxlowp.quant.request import Request

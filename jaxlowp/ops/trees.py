@@ -7,14 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxlowp._checks import blame
 from jaxlowp.codec.stochastic import check_mode
 from jaxlowp.ops.convert import straight_through
 from jaxlowp.ops.quantize import dequantize, quantize
-from jaxlowp.quant.array import QuantizedArray, abstract, assemble, is_quantized
-from jaxlowp.quant.blocks import Blocks
+from jaxlowp.quant.array import QuantizedArray, abstract, is_quantized
 from jaxlowp.quant.paths import Choice, Rules, match, named_leaves
 from jaxlowp.quant.scheme import Scheme
 from jaxlowp.quant.siblings import fused_groups, widest
@@ -156,51 +154,3 @@ def fake_quantize(x: Any, scheme: Rules, **options: Any) -> Any:
     return jax.tree.map(
         restore, x, convert(jax.tree.map(frozen, x), scheme, **options), is_leaf=is_quantized
     )
-
-
-def partition_specs(tree: Any, specs: Any) -> Any:
-    """Turns the partition specs of a tree of weights into those of its quantized form.
-
-    Args:
-        tree: The quantized tree, or its `jax.eval_shape`.
-        specs: A `PartitionSpec` or `NamedSharding` for each weight, or for whole subtrees. With
-            shardings, one that would cut a block is refused.
-
-    Examples:
-        >>> q = lp.quantize(jnp.ones((8, 64)), "int8")
-        >>> specs = lp.partition_specs(q, jax.P("data", "model"))
-        >>> tuple(specs.data), tuple(specs.scales)
-        (('data', 'model'), ('data', None))
-    """
-    names, leaves, structure = named_leaves(tree)
-    flat: list[Any] = []
-    jax.tree.map(
-        lambda spec, part: flat.extend([spec] * len(jax.tree.leaves(part, is_leaf=is_quantized))),
-        specs,
-        tree,
-        is_leaf=lambda spec: spec is None or isinstance(spec, PartitionSpec),
-    )
-    for i, leaf in enumerate(leaves):
-        if is_quantized(leaf) and flat[i] is not None:
-            with blame(names[i]):
-                flat[i] = _leaf_specs(leaf, flat[i])
-    return structure.unflatten(flat)
-
-
-def _leaf_specs(q: QuantizedArray, given: PartitionSpec | NamedSharding) -> QuantizedArray:
-    spec, mesh = (given.spec, given.mesh) if isinstance(given, NamedSharding) else (given, None)
-    if not isinstance(spec, PartitionSpec) or len(spec) > q.ndim:
-        raise ValueError(f"{given!r} is not a partition spec for shape {q.shape}.")
-    blocks = Blocks(q.shape, q.scheme, q.axis)
-    blocks.check_shards(spec, mesh)
-    axes = (*spec, *[None] * (q.ndim - len(spec)))
-    per_block = [None if blocks.nominal.get(a, 1) is None else name for a, name in enumerate(axes)]
-
-    def make(names: Any, leaf: Any) -> Any:
-        if leaf is None:
-            return None
-        return PartitionSpec(*names) if mesh is None else NamedSharding(mesh, PartitionSpec(*names))
-
-    own = q.data, q.scales, q.tensor_scale, q.zero_points
-    leaves = tuple(map(make, (axes, per_block, axes[:-2], per_block), own))
-    return assemble(leaves, q.shape, q.scheme, q.axis, q.dtype)

@@ -11,7 +11,8 @@ from jax import lax
 
 from jaxlowp._compat import ARRAY_READS_LEAVES
 from jaxlowp.codec.codes import code_dtype, from_native
-from jaxlowp.codec.inputs import float_dtype, integer_array, is_float, real_array
+from jaxlowp.codec.dtypes import float_dtype, is_float
+from jaxlowp.codec.inputs import integer_array, real_array
 from jaxlowp.codec.packing import group_size, packed_size
 from jaxlowp.formats import FORMATS, FloatFormat, Format
 from jaxlowp.quant.blocks import Blocks, check_axis, spans_matrix

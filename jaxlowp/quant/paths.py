@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxlowp._checks import blame, whole_number
-from jaxlowp.codec.inputs import is_float
+from jaxlowp.codec.dtypes import is_float
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.quant.blocks import spans_matrix
 from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme
@@ -62,30 +62,6 @@ def key_name(key: Any) -> str:
 
 def is_box(key: Any) -> bool:
     return getattr(key, "name", "") in ("value", "raw_value")
-
-
-def _flax_classes(node: Any) -> set[str]:
-    return {c.__name__ for c in type(node).__mro__ if c.__module__.startswith("flax.nnx")}
-
-
-def is_flax_variable(node: Any) -> bool:
-    return "Variable" in _flax_classes(node)
-
-
-def is_flax_state(node: Any) -> bool:
-    """Whether it is an array that a Flax NNX layer changes as it runs, such as a statistic."""
-    if not is_flax_variable(node) or "Param" in _flax_classes(node):
-        return False
-    inside = jax.tree.leaves(node, is_quantized)
-    return len(inside) == 1 and isinstance(inside[0], jax.Array | np.ndarray | jax.ShapeDtypeStruct)
-
-
-def flax_state_in_modules(tree: Any) -> list[str]:
-    """The kinds of such state in the tree's NNX modules."""
-    nodes = jax.tree.leaves(tree, lambda node: "Module" in _flax_classes(node))
-    modules = [node for node in nodes if _flax_classes(node)]
-    state = filter(is_flax_state, jax.tree.leaves(modules, is_flax_state))
-    return sorted({type(box).__name__ for box in state} - {"RngKey"})
 
 
 def is_float_array(leaf: Any) -> bool:

@@ -10,13 +10,13 @@ import optax
 from jax import lax
 
 from jaxlowp.quant.array import is_quantized
+from jaxlowp.training.finite import peak
 from jaxlowp.training.frozen import with_frozen_zeros, without_frozen
 from jaxlowp.training.leaves import (
     as_transformation,
     at_least_float32,
     dtype_of,
     is_inexact,
-    peak,
     retype,
     typed_like,
     update_dtype,

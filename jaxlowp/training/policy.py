@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlowp._checks import choose
-from jaxlowp.codec.inputs import compute_dtype, is_float
+from jaxlowp.codec.dtypes import compute_dtype, is_float
 from jaxlowp.quant.array import is_quantized
-from jaxlowp.quant.paths import flax_state_in_modules
+from jaxlowp.transform.flax_state import flax_state_in_modules
 
 
 @jax.tree_util.register_static

@@ -12,7 +12,7 @@ import optax
 
 from jaxlowp.codec.stochastic import check_key
 from jaxlowp.quant.array import is_quantized
-from jaxlowp.quant.paths import first_matches, is_flax_variable, is_float_array, named_leaves
+from jaxlowp.quant.paths import first_matches, is_float_array, named_leaves
 from jaxlowp.quant.scheme import SchemeLike, default_rule, get_scheme
 from jaxlowp.training import storage
 from jaxlowp.training.leaves import (
@@ -26,6 +26,7 @@ from jaxlowp.training.leaves import (
 )
 from jaxlowp.training.updates import rounds_stochastically, told_of_params
 from jaxlowp.transform.dependence import depends
+from jaxlowp.transform.flax_state import is_flax_variable
 
 # These take differences of what they store, which rounding would swamp.
 _EXACT = (

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 
 from jaxlowp.codec.stochastic import hash_indices, seed_for
 from jaxlowp.formats import least_positive
-from jaxlowp.ops.choose import scheduled
 from jaxlowp.ops.meshes import shard_count
 from jaxlowp.ops.packing import pack_along
+from jaxlowp.ops.primitives import scheduled
 from jaxlowp.ops.quantize import quantize, quantize_as
 from jaxlowp.quant.array import QuantizedArray
 from jaxlowp.quant.blocks import Blocks, spans_matrix

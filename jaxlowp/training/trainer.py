@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxlowp.quant.paths import is_flax_state
 from jaxlowp.training.frozen import without_frozen
 from jaxlowp.training.leaves import as_transformation, is_inexact
 from jaxlowp.training.loss_scale import dynamic_loss_scale
 from jaxlowp.training.step import scaled_value_and_grad, scalers, unless_skipped
 from jaxlowp.training.updates import apply_updates
+from jaxlowp.transform.flax_state import is_flax_state
 
 
 class ScaledTraining(NamedTuple):

@@ -12,7 +12,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxlowp.codec.inputs import compute_dtype, is_float
+from jaxlowp.codec.dtypes import compute_dtype, is_float
 from jaxlowp.ops.product_rules import PRODUCT, product
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.transform.interpreter import Interpreter

@@ -1,11 +1,12 @@
-"""Transformed functions run on a copy of their arguments. This keeps NNX's updates to the copy."""
+"""The state that Flax NNX layers change as they run. A transformed function runs on a copy of it."""
 
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
-from jaxlowp.quant.paths import is_flax_state
+from jaxlowp.quant.array import is_quantized
 
 
 def variables(tree: Any) -> list[Any]:
@@ -32,3 +33,27 @@ def run_on_copy(
 def write_back(real: list[Any], changes: dict[int, Any]) -> None:
     for i, value in changes.items():
         real[i][...] = value
+
+
+def _flax_classes(node: Any) -> set[str]:
+    return {c.__name__ for c in type(node).__mro__ if c.__module__.startswith("flax.nnx")}
+
+
+def is_flax_variable(node: Any) -> bool:
+    return "Variable" in _flax_classes(node)
+
+
+def is_flax_state(node: Any) -> bool:
+    """Whether it is an array that a Flax NNX layer changes as it runs, such as a statistic."""
+    if not is_flax_variable(node) or "Param" in _flax_classes(node):
+        return False
+    inside = jax.tree.leaves(node, is_quantized)
+    return len(inside) == 1 and isinstance(inside[0], jax.Array | np.ndarray | jax.ShapeDtypeStruct)
+
+
+def flax_state_in_modules(tree: Any) -> list[str]:
+    """The kinds of such state in the tree's NNX modules."""
+    nodes = jax.tree.leaves(tree, lambda node: "Module" in _flax_classes(node))
+    modules = [node for node in nodes if _flax_classes(node)]
+    state = filter(is_flax_state, jax.tree.leaves(modules, is_flax_state))
+    return sorted({type(box).__name__ for box in state} - {"RngKey"})

@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxlowp._compat import mapped_axes
 from jaxlowp.ops.meshes import shard_count
-from jaxlowp.ops.trees import partition_specs
+from jaxlowp.ops.specs import partition_specs
 from jaxlowp.quant import views
 from jaxlowp.transform import derivatives, jaxprs
 from jaxlowp.transform.jaxprs import bind, body, walk

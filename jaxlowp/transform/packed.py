@@ -13,12 +13,12 @@ from jax.export import is_symbolic_dim
 from jax.extend.core import JaxprEqn
 
 from jaxlowp._compat import vary, varying_axes
-from jaxlowp.codec.inputs import is_float
+from jaxlowp.codec.dtypes import is_float
 from jaxlowp.ops import layers
 from jaxlowp.ops.backward import with_quantized_backward
-from jaxlowp.ops.choose import scheduled
 from jaxlowp.ops.convert import straight_through
 from jaxlowp.ops.meshes import fitted, on_auto_axes, result_type
+from jaxlowp.ops.primitives import scheduled
 from jaxlowp.ops.quantize import dequantize
 from jaxlowp.ops.ragged import ragged_product
 from jaxlowp.quant import views

@@ -1,6 +1,5 @@
-"""A traced function as a flat program, which calibration runs from one product to the next."""
+"""A traced function as a flat program, with the products that its weights enter."""
 
-import collections
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -13,16 +12,9 @@ from jax import lax
 
 from jaxlowp.transform import jaxprs
 from jaxlowp.transform.moves import as_moves, move_array
+from jaxlowp.transform.plan import Plan, Step, Stop, segments
 
 _CALLS = jaxprs.CALLS | jaxprs.REMATS | jaxprs.CUSTOM_DERIVATIVES
-
-
-class Step(NamedTuple):
-    """One operation of a flat program, on numbered values."""
-
-    apply: Callable[..., Sequence[Any]]
-    inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
 
 
 class Product(NamedTuple):
@@ -123,65 +115,14 @@ class Program:
             self._views[layer] = leaf, [x[i] for x in coordinates]
         return layer
 
-    def plan(self, products: Sequence[Product], finishes: bool) -> "Plan":
+    def plan(self, products: Sequence[Product], finishes: bool) -> Plan:
         """Cuts the program at each product, and if it `finishes`, at its end. Drops all else."""
-        jit = functools.cache(lambda *code: jax.jit(functools.partial(_execute, *code)))
         stops = []
         for product in products:
             others = list(self.steps[product.step].inputs)
-            stops.append((product.step, others.pop(product.side), others))
-        stops += [(len(self.steps), -1, self._results)] * finishes
-        live: set[int] = set()
-        segments = []
-        starts = [0, *(stop[0] for stop in stops)]
-        for (end, weight, others), start in reversed(list(zip(stops, starts, strict=False))):
-            kept = live = live | set(others)
-            steps: list[Step] = []
-            for step in reversed(self.steps[start:end]):
-                if not live.isdisjoint(step.outputs):
-                    live = live - set(step.outputs) | set(step.inputs)
-                    steps.insert(0, step)
-            segments.append(Segment(*_compile(steps, kept, jit), kept, weight, others))
-        return Plan(segments[::-1], self._constants)
-
-
-class Segment(NamedTuple):
-    """The steps up to a product, the values that stay live after them, and its operands."""
-
-    fn: Callable
-    inputs: list[int]
-    outputs: list[int]
-    kept: set[int]
-    weight: int
-    others: list[int]
-
-
-class Plan(NamedTuple):
-    segments: list[Segment]
-    constants: dict[int, Any]
-
-
-class Run:
-    """One execution of a plan, which pauses before each product."""
-
-    def __init__(self, plan: Plan, arguments: Any) -> None:
-        self._segments = iter(plan.segments)
-        self._values = collections.ChainMap(
-            dict(enumerate(jax.tree.leaves(arguments))), plan.constants
-        )
-
-    def advance(self) -> list[jax.Array]:
-        """Runs to the next stop, and returns the operands besides the weight, or the results."""
-        self._at = at = next(self._segments)
-        own = self._values.maps[0]
-        own.update(zip(at.outputs, at.fn(*(self._values[i] for i in at.inputs)), strict=True))
-        self._values.maps[0] = {i: x for i, x in own.items() if i in at.kept}
-        return [self._values[i] for i in at.others]
-
-    def replace_weight(self, operand: jax.Array) -> None:
-        if (weight := self._at.weight) in self._at.kept:
-            old = self._values[weight]
-            self._values[weight] = operand.astype(old.dtype).reshape(old.shape)
+            stops.append(Stop(product.step, others.pop(product.side), others))
+        stops += [Stop(len(self.steps), None, self._results)] * finishes
+        return Plan(segments(self.steps, stops), self._constants)
 
 
 def _index(x: jax.Array, i: jax.Array) -> list[jax.Array]:
@@ -190,23 +131,6 @@ def _index(x: jax.Array, i: jax.Array) -> list[jax.Array]:
 
 def _stack(*parts: jax.Array) -> list[jax.Array]:
     return [jnp.stack(parts)]
-
-
-def _compile(steps: list[Step], kept: set[int], jit: Callable) -> tuple[Callable, list, list]:
-    """Renumbers the values, so that the layers of a scan share one compilation."""
-    made = dict.fromkeys(i for step in steps for i in step.outputs)
-    inputs = list(dict.fromkeys(i for step in steps for i in step.inputs if i not in made))
-    outputs = [i for i in made if i in kept]
-    local = {number: place for place, number in enumerate([*inputs, *made])}
-    code = tuple((step.apply, tuple(local[i] for i in step.inputs)) for step in steps)
-    return jit(code, tuple(local[i] for i in outputs)), inputs, outputs
-
-
-def _execute(code: tuple, outputs: tuple[int, ...], *inputs: Any) -> list[Any]:
-    values = list(inputs)
-    for apply, operands in code:
-        values += apply(*(values[i] for i in operands))
-    return [values[i] for i in outputs]
 
 
 def _coordinates(shape: tuple[int, ...]) -> list[np.ndarray]:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxlowp as lp
-from jaxlowp.analysis import verify
+from jaxlowp.analysis import cases
 from jaxlowp.cli import main
 
 
@@ -64,8 +64,8 @@ def test_verify_catches_one_wrong_bit(monkeypatch, capsys, exhaustive):
     def faulty(x, fmt, **options):
         return lp.encode(x, fmt, **options) ^ (x == victim).astype(jnp.uint8)
 
-    monkeypatch.setattr(verify, "encode", faulty)
-    monkeypatch.setattr(verify, "_ALL_PATTERNS", [0x3F800000])
+    monkeypatch.setattr(cases, "encode", faulty)
+    monkeypatch.setattr(cases, "ALL_PATTERNS", [0x3F800000])
     assert main(["verify", "int2"] + ["--exhaustive"] * exhaustive) == 1
     assert f"encode of [{victim}]: 0.0, not 1.0" in capsys.readouterr().out
 
@@ -74,6 +74,6 @@ def test_verify_catches_a_product_that_drops_a_term(monkeypatch, capsys):
     def faulty(x, *args):
         return lp.dot_general(x.at[:, -1].set(0) if isinstance(x, jax.Array) else x, *args)
 
-    monkeypatch.setattr(verify, "dot_general", faulty)
+    monkeypatch.setattr(cases, "dot_general", faulty)
     assert main(["verify", "int4"]) == 1
     assert "product (axis 0) of [0, 0]" in capsys.readouterr().out

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from jaxlowp._checks import blame
-from jaxlowp.checkpoint.layouts.common import Tensors, fields, quantized, setting
+from jaxlowp.checkpoint.documents import setting
+from jaxlowp.checkpoint.layouts.common import Tensors, fields, quantized
 from jaxlowp.checkpoint.layouts.gptq import grouped
 from jaxlowp.checkpoint.reading import Stored
 

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from jaxlowp._checks import blame, whole_number
-from jaxlowp.checkpoint.layouts.common import FLOAT_SCALES, Tensors, fields, quantized, setting
-from jaxlowp.checkpoint.reading import DTYPES, Stored, expect, parse_json
+from jaxlowp.checkpoint.documents import expect, parse_json, setting
+from jaxlowp.checkpoint.layouts.common import FLOAT_SCALES, Tensors, fields, quantized
+from jaxlowp.checkpoint.reading import DTYPES, Stored
 from jaxlowp.codec.convert import decode
 from jaxlowp.quant.array import abstract
 from jaxlowp.quant.scheme import get_scheme

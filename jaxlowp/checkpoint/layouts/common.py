@@ -1,4 +1,4 @@
-"""What the layouts share: taking tensors by shape, and checking settings."""
+"""What the layouts share: taking tensors by shape, and making weights of them."""
 
 import dataclasses
 import re
@@ -56,14 +56,6 @@ def fields(x: np.ndarray, bits: int) -> np.ndarray:
     data = np.ascontiguousarray(x).view(np.uint8)
     parts = data[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & (1 << bits) - 1
     return parts.reshape(*data.shape[:-1], data.shape[-1] * 8 // bits)
-
-
-def setting(settings: dict[str, Any], name: str, supported: Sequence[Any]) -> Any:
-    """A setting that must be one of `supported`. If it is absent, the first of them applies."""
-    if (value := settings.get(name, supported[0])) not in supported:
-        listed = ", ".join(repr(v) for v in supported if v is not None) or "none"
-        raise ValueError(f"{name}={value!r:.80} is not supported. Supported: {listed}.")
-    return supported[supported.index(value)]
 
 
 def quantized(spec: QuantizedArray, **readers: Callable[[], np.ndarray]) -> Stored:

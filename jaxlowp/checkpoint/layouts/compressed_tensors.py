@@ -1,16 +1,14 @@
 """The compressed-tensors layout, which transformers and vLLM read."""
 
-import functools
-import math
-import re
-import time
 from typing import Any
 
 import numpy as np
 
 from jaxlowp._checks import blame, whole_number
-from jaxlowp.checkpoint.layouts.common import FLOAT_SCALES, Tensors, quantized, setting
-from jaxlowp.checkpoint.reading import Stored, expect
+from jaxlowp.checkpoint.documents import expect, setting
+from jaxlowp.checkpoint.layouts.common import FLOAT_SCALES, Tensors, quantized
+from jaxlowp.checkpoint.layouts.groups import Groups
+from jaxlowp.checkpoint.reading import Stored
 from jaxlowp.codec.packing import packed_size
 from jaxlowp.ops.packing import pack_along, unpack_along
 from jaxlowp.quant.array import abstract
@@ -22,7 +20,6 @@ MICROSCALED = {
     "mxfp8-quantized": get_scheme("mxfp8"),
 }
 _FORMATS = ["pack-quantized", "naive-quantized", "float-quantized", "int-quantized", *MICROSCALED]
-_SECONDS, _SECONDS_A_MODULE, _LONGEST_PATTERN = 2.0, 0.002, 1_000_000  # for all regular expressions
 
 
 def read(tensors: Tensors, settings: dict[str, Any], dtype: np.dtype) -> dict[str, Stored]:
@@ -38,65 +35,11 @@ def read(tensors: Tensors, settings: dict[str, Any], dtype: np.dtype) -> dict[st
     ]
     for group in groups:
         setting(group, "format", _FORMATS)
-    weights, targets = {}, _Targets(groups)
+    weights, targets = {}, Groups(groups)
     for module in dict.fromkeys(tensors.stems(".weight_packed") + tensors.stems(".weight_scale")):
         with blame(module):
             weights[f"{module}.weight"] = _weight(tensors, module, targets.group(module), dtype)
     return weights
-
-
-class _Targets:
-    """Finds each module's group. As in the library, a name beats a pattern, which beats a class."""
-
-    def __init__(self, groups: list[dict[str, Any]]) -> None:
-        self.only, self.seconds = groups[0] if len(groups) == 1 else None, _SECONDS
-        self.groups = {
-            expect(target, str, "A target"): group
-            for group in ([] if self.only else groups)
-            for target in expect(group.get("targets"), list, "targets")
-        }
-        self.classes = [t for t in self.groups if t.isidentifier() and t[0].isupper()]
-
-    @functools.cached_property
-    def patterns(self) -> dict[str, Any]:
-        return {t: _compile(t[3:]) for t in sorted(self.groups) if t.startswith("re:")}
-
-    def group(self, module: str) -> dict[str, Any]:
-        if found := self.only or self.groups.get(module):
-            return found
-        patterns, start = self.patterns, time.perf_counter()
-        self.seconds += _SECONDS_A_MODULE
-        for target, pattern in patterns.items():
-            try:
-                left = self.seconds - (time.perf_counter() - start)
-                matched = pattern.match(module, timeout=max(left, 1e-6))
-            except TimeoutError:
-                raise ValueError(
-                    f"The target {target!r:.80} ran past the time limit for regular expressions."
-                ) from None
-            if matched:
-                break
-        else:
-            if len(self.classes) != 1:
-                raise ValueError(
-                    f"No config group names it, and the classes {self.classes} do not settle it."
-                )
-            target = self.classes[0]
-        self.seconds -= time.perf_counter() - start
-        return self.groups[target]
-
-
-def _compile(pattern: str) -> Any:
-    import regex  # unlike `re`, it takes a time limit
-
-    # Compiling has no time limit, and it writes out each counted repetition.
-    counts = [int(n[:9]) for n in re.findall(r"\{(\d+)", pattern)]
-    if len(pattern) * math.prod(max(n, 1) for n in counts) > _LONGEST_PATTERN:
-        raise ValueError(f"The target {pattern!r:.80} is over the limit of size for a pattern.")
-    try:
-        return regex.compile(pattern)
-    except (regex.error, RecursionError) as error:
-        raise ValueError(f"A target is not a regular expression: {error}.") from None
 
 
 def _block(args: dict[str, Any]) -> Any:

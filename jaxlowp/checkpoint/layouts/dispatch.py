@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlowp.checkpoint.documents import expect, setting
 from jaxlowp.checkpoint.layouts import (
     awq,
     bitsandbytes,
@@ -15,8 +16,8 @@ from jaxlowp.checkpoint.layouts import (
     gptq,
     modelopt,
 )
-from jaxlowp.checkpoint.layouts.common import FLOAT_SCALES, Tensors, setting
-from jaxlowp.checkpoint.reading import DTYPES, Stored, expect
+from jaxlowp.checkpoint.layouts.common import FLOAT_SCALES, Tensors
+from jaxlowp.checkpoint.reading import DTYPES, Stored
 
 _LAYOUTS: dict[str, Any] = {
     "compressed-tensors": compressed_tensors,

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from jaxlowp._checks import blame
-from jaxlowp.checkpoint.layouts.common import FLOAT_SCALES, Tensors, quantized, setting
-from jaxlowp.checkpoint.reading import DTYPES, Stored, expect
+from jaxlowp.checkpoint.documents import expect, setting
+from jaxlowp.checkpoint.layouts.common import FLOAT_SCALES, Tensors, quantized
+from jaxlowp.checkpoint.reading import DTYPES, Stored
 from jaxlowp.quant.array import abstract
 from jaxlowp.quant.scheme import Scheme
 

@@ -7,8 +7,9 @@ import jax
 import numpy as np
 
 from jaxlowp._checks import blame, whole_number
-from jaxlowp.checkpoint.layouts.common import FLOAT_SCALES, Tensors, fields, quantized, setting
-from jaxlowp.checkpoint.reading import Stored, expect
+from jaxlowp.checkpoint.documents import expect, setting
+from jaxlowp.checkpoint.layouts.common import FLOAT_SCALES, Tensors, fields, quantized
+from jaxlowp.checkpoint.reading import Stored
 from jaxlowp.quant.array import QuantizedArray, abstract
 from jaxlowp.quant.scheme import Scheme
 

@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from jaxlowp._checks import blame
+from jaxlowp.checkpoint.documents import expect, setting
 from jaxlowp.checkpoint.layouts import fp8
-from jaxlowp.checkpoint.layouts.common import Tensors, quantized, setting
-from jaxlowp.checkpoint.reading import DTYPES, Stored, expect
+from jaxlowp.checkpoint.layouts.common import Tensors, quantized
+from jaxlowp.checkpoint.reading import DTYPES, Stored
 from jaxlowp.quant.array import abstract
 from jaxlowp.quant.scheme import get_scheme
 

@@ -1,0 +1,133 @@
+"""What `verify` tries on the device, each beside its reference."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlowp.analysis import reference
+from jaxlowp.codec.convert import decode
+from jaxlowp.codec.rounding import DETERMINISTIC
+from jaxlowp.formats import E8M0, Format
+from jaxlowp.ops.convert import encode
+from jaxlowp.ops.products import dot_general
+from jaxlowp.ops.quantize import dequantize, quantize
+from jaxlowp.quant.scheme import MX_RULES, PRESETS, Scheme, get_scheme
+
+_CHUNK = 1 << 20
+# How far a sum may be off, over the sum of its terms' magnitudes. FP8 units add runs in 14 bits.
+_SUM_ERROR, _FP8_SUM_ERROR = 2.0**-19, 2.0**-14
+ALL_PATTERNS = range(0, 1 << 32, _CHUNK)
+# What was called, on which inputs, what the device gave, and what is right.
+Case = tuple[str, np.ndarray, np.ndarray, np.ndarray]
+
+
+def _with_neighbours(x: np.ndarray) -> np.ndarray:
+    x = x.astype(np.float32)
+    return np.concatenate([x, *(np.nextafter(x, np.float32(side)) for side in (-np.inf, np.inf))])
+
+
+def format_cases(fmt: Format) -> Iterator[Case]:
+    rng, table = np.random.default_rng(0), reference.values(fmt)
+    grid = np.unique(table[np.isfinite(table)])
+    grid = np.r_[2 * grid[0] - grid[1], grid, 2 * grid[-1] - grid[-2]]
+    edges = np.r_[grid, (grid[1:] + grid[:-1]) / 2, 0, np.inf, np.nan]
+    random = rng.integers(1 << 32, size=1 << 14, dtype=np.uint32).view(np.float32)
+    x = np.concatenate([_with_neighbours(edges), -edges.astype(np.float32), random])
+    codes = np.resize(np.arange(len(table), dtype=np.int32), len(x))
+    # Dividends whose quotients fall on and around the edges, where a wrong last bit shows.
+    scale = np.where(
+        rng.random(len(x)) < 0.9, rng.lognormal(0, 4, len(x)), rng.choice(random, len(x))
+    )
+    scale = scale.astype(np.float32)
+    dividend = x * scale
+    settings = list(itertools.product(DETERMINISTIC, (False, True)))
+
+    @jax.jit
+    def on_device(x: jax.Array, codes: jax.Array, dividend: jax.Array, scale: jax.Array) -> tuple:
+        return (
+            [encode(x, fmt, rounding=mode, saturate=saturate) for mode, saturate in settings],
+            decode(codes, fmt),
+            encode(dividend, fmt, scale=scale),
+            decode(codes, fmt, scale=scale),
+        )
+
+    encoded, decoded, quotients, products = jax.device_get(on_device(x, codes, dividend, scale))
+    yield "decode", codes, decoded, table[codes]
+    yield "encode", x, table[encoded[0]], reference.nearest(x, fmt)
+    for (mode, saturate), got in zip(settings, encoded, strict=True):
+        want = reference.rounded(x, fmt, mode, saturate)
+        yield f"encode ({mode}, {saturate=})", x, table[got], want
+    want = reference.nearest(dividend / scale, fmt)
+    yield "encode with scale", np.c_[dividend, scale], table[quotients], want
+    yield (
+        "decode with scale",
+        np.c_[codes, scale],
+        products,
+        table[codes].astype(np.float32) * scale,
+    )
+
+
+def sweep_cases(fmt: Format, advance: Callable[[], None]) -> Iterator[Case]:
+    table, offsets = reference.values(fmt).astype(np.float32), np.arange(_CHUNK, dtype=np.uint32)
+    for start in ALL_PATTERNS:
+        x = (offsets + np.uint32(start)).view(np.float32)
+        codes = encode(x, fmt)
+        yield "encode", x, table.take(np.asarray(codes)), reference.nearest(x, fmt)
+        advance()
+
+
+def rule_cases(scheme: Scheme) -> Iterator[Case]:
+    if scheme.scale_format != E8M0:
+        return
+    rng = np.random.default_rng(0)
+    # Blocks in every binade, with maxima on and around each rule's thresholds.
+    tops = _with_neighbours(np.array([1, 1.5, 1.75, 1.875, 1.9375, 127 / 64, 255 / 128]))
+    tops = np.outer(2.0 ** np.arange(-149, 127), tops).reshape(-1, 1)
+    x = (tops * np.c_[np.ones(len(tops)), rng.uniform(-1, 1, (len(tops), 31))]).astype(np.float32)
+    x[0], x[-1, 1], x[-2, 1] = 0, np.nan, -np.inf
+    variants = [get_scheme(scheme, scale_rule=rule) for rule in MX_RULES]
+    results = jax.jit(lambda x: [dequantize(quantize(x, s)) for s in variants])(x)
+    for rule, got in zip(MX_RULES, results, strict=True):
+        yield f"round trip ({rule})", x, got, reference.mx_round_trip(x, scheme.element, rule)
+
+
+def matrix_cases(scheme: Scheme) -> Iterator[Case]:
+    rng, shape = np.random.default_rng(0), (384, 512)
+    w, x = (rng.standard_normal(s, np.float32).astype(jnp.bfloat16) for s in (shape, (8, 512)))
+    varied = (
+        rng.standard_normal(shape, np.float32) * 2 ** np.linspace(-60, 60, 384, dtype="f4")[:, None]
+    )
+    varied[128], varied[0, 0], varied[-1, -1] = 0, np.nan, -np.inf
+    scales_sums = scheme.block == "axis"  # and then the weights are never rounded to bfloat16
+    exact = reference.round_trip(w, scheme)
+    rounded = exact.astype(jnp.bfloat16)
+
+    @functools.partial(jax.jit, static_argnums=3)
+    def on_device(varied: jax.Array, w: jax.Array, x: jax.Array, axis: int) -> tuple:
+        small, q = (quantize(v if axis else v.T, scheme, axis=axis) for v in (varied, w))
+        operands = (x, axis), (x[:, :384], 1 - axis), (quantize(x, scheme), axis)
+        products = [dot_general(v, q, (((1,), (a,)), ((), ())), None, "f4") for v, a in operands]
+        return dequantize(small), products
+
+    both = reference.round_trip(x, scheme)
+    pairs = {
+        "product": (x, exact.T if scales_sums else rounded.T),
+        "product across the blocks": (x[:, :384], rounded),
+        "quantized product": (both, exact.T) if scales_sums else (both.astype(x.dtype), rounded.T),
+    }
+    for axis in (0, 1):
+        got, products = jax.device_get(on_device(varied, w, x, axis))
+        want = reference.round_trip(varied, scheme)
+        yield f"round trip (axis {axis})", varied, got if axis else got.T, want
+        for (name, operands), got in zip(pairs.items(), products, strict=True):
+            a, b = (v.astype(np.float64) for v in operands)
+            in_fp8 = name == "quantized product" and scheme == PRESETS["fp8"]
+            close = np.abs(got - a @ b) <= (_FP8_SUM_ERROR if in_fp8 else _SUM_ERROR) * (
+                np.abs(a) @ np.abs(b)
+            )
+            places = np.moveaxis(np.indices(got.shape), 0, -1)
+            yield f"{name} (axis {axis})", places, got, np.where(close, got, a @ b)

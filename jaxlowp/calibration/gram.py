@@ -1,0 +1,41 @@
+"""What is done to a Gram matrix before it is trusted, or inverted."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+DAMPING = 0.01
+_PRIOR = 16  # samples that it takes to believe, by half, that inputs differ in size
+
+
+@jax.jit
+def discounted(gram: jax.Array, samples: Any) -> tuple[jax.Array, jax.Array]:
+    """The Gram matrix that a number of samples can vouch for, and the share that is trusted.
+
+    Unrelated inputs show a squared correlation of 1 / samples. All correlations shrink by the part
+    of their total that this explains, so the damping follows the evidence.
+    """
+
+    def outer(v: jax.Array) -> jax.Array:
+        return v[..., :, None] * v[..., None, :]
+
+    gram, samples = gram.astype(jnp.float32), jnp.maximum(jnp.float32(samples), 1)
+    sizes = jnp.diagonal(gram, axis1=-2, axis2=-1)
+    is_diagonal = jnp.broadcast_to(jnp.eye(gram.shape[-1], dtype=bool), gram.shape)
+    correlations = jnp.where(
+        is_diagonal, 0, gram * outer(jnp.where(sizes > 0, lax.rsqrt(sizes), 0))
+    )
+    live = (sizes > 0).sum(-1, jnp.float32)
+    seen = jnp.maximum(jnp.square(correlations).sum((-2, -1)), 2.0**-100)
+    trust = jnp.maximum(1 - live * (live - 1) / samples / seen, 0)
+    sizes += (sizes.mean(-1, keepdims=True) - sizes) * _PRIOR / (samples + _PRIOR)
+    correlations = jnp.where(is_diagonal, 1, trust[..., None, None] * correlations)
+    return correlations * outer(jnp.sqrt(sizes)), trust
+
+
+def damped(gram: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The Gram matrix made definite, over its mean diagonal, and that mean."""
+    mean = jnp.maximum(jnp.diagonal(gram).mean(), 2.0**-100)
+    return gram / mean + DAMPING * jnp.eye(len(gram), dtype=jnp.float32), mean

@@ -1,0 +1,59 @@
+"""Reads JSON and the settings in it, trusting neither."""
+
+import json
+import pathlib
+from collections.abc import Sequence
+from typing import Any
+
+from jaxlowp._checks import blame
+
+MAX_JSON_BYTES = 100_000_000  # the safetensors library's limit for a header
+_MAX_JSON_DEPTH = 256
+
+
+def expect(value: Any, kind: Any, what: str) -> Any:
+    """Returns a value from a file, given that it has the right type."""
+    if not isinstance(value, kind) or (isinstance(value, bool) and kind is int):
+        raise ValueError(
+            f"{what} must be of type {getattr(kind, '__name__', kind)}, not {value!r:.80}."
+        )
+    return value
+
+
+def parse_json(text: bytes | str) -> dict[str, Any]:
+    too_deep = ValueError(f"The JSON is nested too deeply; the limit is {_MAX_JSON_DEPTH}.")
+    try:
+        level = [document := json.loads(text)]
+    except RecursionError:
+        raise too_deep from None
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise ValueError(f"Invalid JSON: {error}.") from None
+    for _ in range(_MAX_JSON_DEPTH):
+        parents = [
+            x.values() if isinstance(x, dict) else x for x in level if isinstance(x, dict | list)
+        ]
+        level = [child for children in parents for child in children]
+    if level:
+        raise too_deep
+    return expect(document, dict, "The JSON")
+
+
+def refuse_lfs_pointer(start: bytes) -> None:
+    if start.startswith(b"version https://git-lfs"):
+        raise ValueError("This is a Git LFS pointer, not the data; run `git lfs pull`.")
+
+
+def read_json(path: pathlib.Path) -> dict[str, Any]:
+    with blame(path):
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise ValueError(f"The file exceeds the limit of {MAX_JSON_BYTES:,} bytes.")
+        refuse_lfs_pointer(text := path.read_bytes())
+        return parse_json(text)
+
+
+def setting(settings: dict[str, Any], name: str, supported: Sequence[Any]) -> Any:
+    """A setting that must be one of `supported`. If it is absent, the first of them applies."""
+    if (value := settings.get(name, supported[0])) not in supported:
+        listed = ", ".join(repr(v) for v in supported if v is not None) or "none"
+        raise ValueError(f"{name}={value!r:.80} is not supported. Supported: {listed}.")
+    return supported[supported.index(value)]

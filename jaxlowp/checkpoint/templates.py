@@ -1,0 +1,76 @@
+"""Loads into the structure and the shardings of a template."""
+
+from typing import Any
+
+import jax
+
+from jaxlowp.checkpoint.placing import current_sharding, to_device
+from jaxlowp.checkpoint.reading import Stored
+from jaxlowp.ops.meshes import fitted
+from jaxlowp.quant.array import is_quantized
+from jaxlowp.quant.paths import leaves_with_paths
+
+Keys = tuple[str, ...]
+
+
+def load_like(stored: dict[Keys, Stored], like: Any) -> Any:
+    paths, templates, structure = leaves_with_paths(like)
+    for keys in sorted(set(paths) ^ set(stored)):
+        there, absent = ("the file", "like") if keys in stored else ("like", "the file")
+        raise ValueError(f"{'/'.join(keys)} is in {there}, but not in {absent}.")
+    for keys, template in zip(paths, templates, strict=True):
+        found, wanted = _signature(stored[keys].spec), _signature(template)
+        # A counter is often a Python number before the first step, and an array after it.
+        numbers = "a Python value" in (found, wanted) and all(
+            getattr(x, "shape", ()) == () for x in (stored[keys].spec, template)
+        )
+        if found != wanted and not numbers and not _is_stored_otherwise(keys, stored, template):
+            raise ValueError(f"{'/'.join(keys)} is {found} in the file, but {wanted} in like.")
+    return structure.unflatten(
+        [_place(stored[k].read(), t) for k, t in zip(paths, templates, strict=True)]
+    )
+
+
+def _is_stored_otherwise(keys: Keys, stored: dict[Keys, Stored], template: Any) -> bool:
+    """Which leaves `quantize_state` packs, and in what blocks, depends on its version and mesh.
+
+    It goes on with each leaf as it finds it.
+    """
+    inside = any(
+        name == "inner_state" and (*keys[:i], "steps") in stored for i, name in enumerate(keys)
+    )
+    pair = stored[keys].spec, template
+    kinds = {(getattr(x, "shape", None), getattr(x, "dtype", None)) for x in pair}
+    return (
+        inside and len(kinds) == 1 and len({x.scheme.element for x in pair if is_quantized(x)}) == 1
+    )
+
+
+def _signature(x: Any) -> str:
+    if not hasattr(x, "dtype"):
+        return "a Python value"
+    storage = f" in {x.scheme.name}" if is_quantized(x) else ""
+    return f"{x.dtype}{list(x.shape)}{storage}"
+
+
+def _place(leaf: Any, template: Any) -> Any:
+    def put(x: Any, like: Any) -> Any:
+        sharding = getattr(like, "sharding", None)
+        if sharding is None or not getattr(like, "committed", True):
+            return to_device(x)
+        mesh = getattr(sharding, "mesh", None)  # after eval_shape it names axes, not devices
+        if isinstance(mesh, jax.sharding.AbstractMesh):
+            return to_device(x, current_sharding(sharding.spec) if any(sharding.spec) else None)
+        return to_device(x, sharding)
+
+    if leaf is not None and len({jax.tree.structure(x) for x in (leaf, template)}) > 1:
+        like = jax.tree.leaves(template)[0]
+        return jax.tree.map(lambda x: put(x, _sharded_like(like, x.shape)), leaf)
+    return template if leaf is None else jax.tree.map(put, leaf, template)
+
+
+def _sharded_like(like: Any, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+    sharding = getattr(like, "sharding", None) if getattr(like, "committed", True) else None
+    if isinstance(sharding, jax.NamedSharding):
+        sharding = fitted(sharding, shape)
+    return jax.ShapeDtypeStruct(shape, like.dtype, sharding=sharding)

@@ -1,0 +1,23 @@
+"""Arrays to and from the host, also those that span processes."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+
+def gathered(x: Any) -> np.ndarray:
+    """The whole array on this host. If it spans processes, all of them must call this."""
+    if isinstance(x, jax.Array) and not x.is_fully_addressable:
+        x = multihost_utils.process_allgather(x, tiled=True)
+    return np.asarray(x)
+
+
+def spread(x: Any, sharding: Any) -> jax.Array:
+    """Places an array that each process holds whole."""
+    if sharding.is_fully_addressable:
+        return jax.device_put(x, sharding)
+    # `device_put` would compare the processes' copies, and NaN is not equal to itself.
+    host = np.asarray(x, jax.typeof(x).dtype)
+    return jax.make_array_from_callback(host.shape, sharding, host.__getitem__)

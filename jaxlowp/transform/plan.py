@@ -1,0 +1,95 @@
+"""Runs a flat program from one product to the next."""
+
+import collections
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+
+class Step(NamedTuple):
+    """One operation of a flat program, on numbered values."""
+
+    apply: Callable[..., Sequence[Any]]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+class Stop(NamedTuple):
+    """The step before which a run pauses, its weight, and the other values that it reads."""
+
+    step: int
+    weight: int | None
+    others: list[int]
+
+
+class Segment(NamedTuple):
+    """The steps up to a stop, and the values that stay live after them."""
+
+    fn: Callable
+    inputs: list[int]
+    outputs: list[int]
+    kept: set[int]
+    stop: Stop
+
+
+class Plan(NamedTuple):
+    segments: list[Segment]
+    constants: dict[int, Any]
+
+
+class Run:
+    """One execution of a plan, which pauses before each product."""
+
+    def __init__(self, plan: Plan, arguments: Any) -> None:
+        self._segments = iter(plan.segments)
+        self._values = collections.ChainMap(
+            dict(enumerate(jax.tree.leaves(arguments))), plan.constants
+        )
+
+    def advance(self) -> list[jax.Array]:
+        """Runs to the next stop, and returns the operands besides the weight, or the results."""
+        self._at = at = next(self._segments)
+        own = self._values.maps[0]
+        own.update(zip(at.outputs, at.fn(*(self._values[i] for i in at.inputs)), strict=True))
+        self._values.maps[0] = {i: x for i, x in own.items() if i in at.kept}
+        return [self._values[i] for i in at.stop.others]
+
+    def replace_weight(self, operand: jax.Array) -> None:
+        if (weight := self._at.stop.weight) is not None and weight in self._at.kept:
+            old = self._values[weight]
+            self._values[weight] = operand.astype(old.dtype).reshape(old.shape)
+
+
+def segments(steps: list[Step], stops: list[Stop]) -> list[Segment]:
+    """Cuts the steps at each stop, and drops those that no later stop needs."""
+    jit = functools.cache(lambda *code: jax.jit(functools.partial(_execute, *code)))
+    live, found = set[int](), []
+    starts = [0, *(stop.step for stop in stops)]
+    for stop, start in reversed(list(zip(stops, starts, strict=False))):
+        kept = live = live | set(stop.others)
+        needed: list[Step] = []
+        for step in reversed(steps[start : stop.step]):
+            if not live.isdisjoint(step.outputs):
+                live = (live - set(step.outputs)) | set(step.inputs)
+                needed.insert(0, step)
+        found.append(Segment(*_compile(needed, kept, jit), kept, stop))
+    return found[::-1]
+
+
+def _compile(steps: list[Step], kept: set[int], jit: Callable) -> tuple[Callable, list, list]:
+    """Renumbers the values, so that the layers of a scan share one compilation."""
+    made = dict.fromkeys(i for step in steps for i in step.outputs)
+    inputs = list(dict.fromkeys(i for step in steps for i in step.inputs if i not in made))
+    outputs = [i for i in made if i in kept]
+    local = {number: place for place, number in enumerate([*inputs, *made])}
+    code = tuple((step.apply, tuple(local[i] for i in step.inputs)) for step in steps)
+    return jit(code, tuple(local[i] for i in outputs)), inputs, outputs
+
+
+def _execute(code: tuple, outputs: tuple[int, ...], *inputs: Any) -> list[Any]:
+    values = list(inputs)
+    for apply, operands in code:
+        values += apply(*(values[i] for i in operands))
+    return [values[i] for i in outputs]
