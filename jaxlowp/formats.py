@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Collection
 from typing import Any, Literal
 
 import numpy as np
@@ -226,7 +227,9 @@ _BUILT_IN: list[Format] = [
     TableFormat("nf4", _NF4),
 ]
 FORMATS = {fmt.name: fmt for fmt in _BUILT_IN}
+# The other names of formats and dtypes, wherever one is asked for.
 ALIASES = {
+    "f16": "float16",
     "fp16": "float16",
     "bf16": "bfloat16",
     "e4m3": "float8_e4m3fn",
@@ -235,7 +238,24 @@ ALIASES = {
     "e3m2": "float6_e3m2fn",
     "e2m1": "float4_e2m1fn",
     "e8m0": "float8_e8m0fnu",
+    "f32": "float32",
+    "fp32": "float32",
+    "full": "float32",
+    "f64": "float64",
+    "fp64": "float64",
 }
+
+
+def full_name(spec: object) -> str:
+    """The name of a format or a dtype, from itself or from any of its names in any letter case."""
+    if isinstance(spec, str):
+        return ALIASES.get(name := spec.strip().lower(), name)
+    return np.dtype(spec).name if isinstance(spec, type) else getattr(spec, "name", repr(spec))
+
+
+def names_of(names: Collection[str]) -> list[str]:
+    """The aliases of some full names, and those names."""
+    return [*(alias for alias, name in ALIASES.items() if name in names), *names]
 
 
 def get_format(spec: FormatLike) -> Format:
@@ -250,10 +270,11 @@ def get_format(spec: FormatLike) -> Format:
     """
     if isinstance(spec, Format):
         return spec
-    if isinstance(spec, np.dtype | type):
-        spec = np.dtype(spec).name
-    name = choose("format", spec, [*ALIASES, *FORMATS])
-    return FORMATS[ALIASES.get(name, name)]
+    name = full_name(spec)
+    if name in ALIASES.values() and name not in FORMATS:
+        raise ValueError(f"{name} is no format: those have up to 16 bits.")
+    spelled = name if isinstance(spec, np.dtype | type) else spec
+    return FORMATS[full_name(choose("format", spelled, names_of(FORMATS)))]
 
 
 def least_positive(fmt: Format) -> float:

@@ -49,3 +49,20 @@ def test_an_unknown_name_suggests_the_nearest_and_lists_all():
 def test_impossible_formats(widths, options, reason):
     with pytest.raises(ValueError, match=reason):
         lp.FloatFormat(*widths, **options)
+
+
+@pytest.mark.parametrize(
+    ("alias", "name"),
+    [("f16", "float16"), (" FP16", "float16"), ("bf16", "bfloat16"), ("F32", "float32")],
+)
+def test_a_name_means_the_same_wherever_one_is_taken(alias, name):
+    q, small = lp.quantize(np.ones(4, "f4"), "int8"), lp.Minifloat.from_values(1, "e4m3")
+    arrays = lp.decode(q.codes, "int8", dtype=alias), lp.dequantize(q, alias), q.astype(alias)
+    assert {x.dtype.name for x in (*arrays, small.astype(alias))} == {name}
+    assert lp.Policy(alias) == lp.Policy(name)
+    assert lp.get_scheme("int4", scale_format=alias) == lp.get_scheme("int4", scale_format=name)
+    if name == "float32":
+        with pytest.raises(ValueError, match="float32 is no format"):
+            lp.get_format(alias)
+    else:
+        assert lp.get_format(alias).name == name

@@ -3,7 +3,7 @@
 import argparse
 
 from jaxlowp._display import Table
-from jaxlowp.formats import ALIASES, FORMATS, FloatFormat, least_positive
+from jaxlowp.formats import FORMATS, FloatFormat, least_positive, names_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -11,7 +11,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    aliases = {name: alias for alias, name in ALIASES.items()}
     rows = []
     for name, fmt in FORMATS.items():
         limits = [f"{v:.6g}" for v in (fmt.min, fmt.max, least_positive(fmt))]
@@ -19,6 +18,6 @@ def run(args: argparse.Namespace) -> None:
         if isinstance(fmt, FloatFormat):
             specials = " ".join(["inf"] * fmt.infinity + ["NaN"] * bool(fmt.nan))
             floating = [f"{fmt.smallest_normal:.6g}", f"{fmt.eps:.6g}", specials]
-        rows.append([name, aliases.get(name, ""), str(fmt.bits), *limits, *floating])
+        rows.append([name, " ".join(names_of([name])[:-1]), str(fmt.bits), *limits, *floating])
     columns = ["name", "alias", "bits", "min", "max", "least > 0", "least normal", "eps", "has"]
     print(Table("Formats", columns, rows, labels=2))

@@ -5,15 +5,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxlowp._checks import choose
+from jaxlowp.formats import ALIASES, full_name, names_of
 
-_COMPUTE_DTYPES = {
-    **dict.fromkeys(["float16", "f16", "fp16"], "float16"),
-    **dict.fromkeys(["bfloat16", "bf16"], "bfloat16"),
-    **dict.fromkeys(["float32", "f32", "fp32", "full"], "float32"),
-    **dict.fromkeys(["float64", "f64"], "float64"),
-}
+_COMPUTE = "float16", "bfloat16", "float32", "float64"
+
+
+def as_dtype(spec: DTypeLike) -> np.dtype:
+    """`jnp.dtype`, which also takes our aliases. To NumPy, "f16" would be 16 bytes."""
+    name = full_name(spec)
+    return jnp.dtype(name if name in ALIASES.values() else spec)
 
 
 def is_float(dtype: Any) -> bool:
@@ -27,7 +30,7 @@ def can_compute_in(dtype: np.dtype) -> bool:
 
 def float_dtype(dtype: Any, what: str = "dtype") -> np.dtype:
     """Checks that results can be returned in `dtype`."""
-    dtype = jnp.dtype(dtype)
+    dtype = as_dtype(dtype)
     if not (is_float(dtype) and can_compute_in(dtype)):
         raise TypeError(f"{what} must be a float dtype that JAX computes in, not {dtype}.")
     require_x64(dtype, what)
@@ -37,7 +40,7 @@ def float_dtype(dtype: Any, what: str = "dtype") -> np.dtype:
 def compute_dtype(spec: Any, what: str) -> np.dtype:
     """A float dtype of 16 bits or more, or any of its usual names."""
     spelled = spec if isinstance(spec, str) else jnp.dtype(spec).name
-    return jnp.dtype(_COMPUTE_DTYPES[choose(what, spelled, _COMPUTE_DTYPES)])
+    return as_dtype(choose(what, spelled, names_of(_COMPUTE)))
 
 
 def require_x64(dtype: np.dtype, what: str) -> None:

@@ -18,7 +18,7 @@ from jaxlowp._checks import choose
 from jaxlowp.codec import arithmetic
 from jaxlowp.codec.codes import code_dtype, from_codes, to_codes
 from jaxlowp.codec.convert import decode, encode_input, to_int
-from jaxlowp.codec.dtypes import is_float
+from jaxlowp.codec.dtypes import as_dtype, is_float
 from jaxlowp.codec.inputs import accept, integer_array, read
 from jaxlowp.codec.number import ZERO, Number, normalize, pick
 from jaxlowp.codec.rounding import DETERMINISTIC, Rounding
@@ -128,7 +128,7 @@ class Minifloat:
 
     def astype(self, dtype: Any) -> jax.Array:
         """The values as a JAX array: exact in float32, and truncated by `to_int` in an integer."""
-        if is_float(jnp.dtype(dtype)):
+        if is_float(as_dtype(dtype)):
             return decode(self.codes, self.format, dtype=dtype)
         return to_int(decode(self.codes, self.format), dtype, rounding="toward_zero")
 

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from jaxlowp._checks import choose, whole_number
-from jaxlowp.formats import E8M0, FloatFormat, Format, FormatLike, IntFormat, get_format
+from jaxlowp.formats import E8M0, FloatFormat, Format, FormatLike, IntFormat, full_name, get_format
 
 MX_RULES = ("floor", "ceil", "even", "rceil")
 Block = int | tuple[int, int] | str
@@ -109,8 +109,7 @@ def default_rule(element: Format, scale_format: FloatFormat | str) -> str:
 
 
 def _scale_format(spec: Any) -> FloatFormat | str:
-    name = spec if isinstance(spec, str) else getattr(spec, "__name__", str(spec))
-    if name.lower() in ("float32", "fp32"):
+    if full_name(spec) == "float32":
         return "float32"
     fmt = get_format(spec)
     if not isinstance(fmt, FloatFormat) or fmt.nan is None:
