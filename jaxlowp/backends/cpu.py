@@ -26,10 +26,11 @@ from jaxlowp.codec.packing import (
     split_fields,
 )
 from jaxlowp.formats import IntFormat
-from jaxlowp.quant.array import QuantizedArray, window
+from jaxlowp.quant.array import QuantizedArray
 from jaxlowp.quant.blocks import Blocks
 from jaxlowp.quant.contraction import Product
 from jaxlowp.quant.schedule import Axes
+from jaxlowp.quant.views import window
 
 _TILE = 1 << 20  # values that are decoded at a time, so that they stay in cache
 _SMALL = 1 << 17  # a weight that is not worth a loop

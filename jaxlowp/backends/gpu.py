@@ -25,8 +25,8 @@ from jaxlowp.quant.array import QuantizedArray, scaling_of
 from jaxlowp.quant.blocks import Blocks
 from jaxlowp.quant.contraction import Contraction, Product
 from jaxlowp.quant.elements import decoder
+from jaxlowp.quant.leaves import Scaling
 from jaxlowp.quant.request import Request
-from jaxlowp.quant.scales import Scaling
 from jaxlowp.quant.schedule import Axes
 
 KINDS = r"\b(A100|L4|H100|H200)\b"  # those for which the kernels are compiled in CI

@@ -12,10 +12,10 @@ from jax.experimental import pallas as pl
 from jaxlowp._compat import kernel_output, triton
 from jaxlowp.codec.number import as_int, as_uint
 from jaxlowp.codec.stochastic import keyed_hash
-from jaxlowp.quant.array import QuantizedArray, abstract
+from jaxlowp.quant.array import QuantizedArray, abstract, stored_scaling
 from jaxlowp.quant.elements import quick_decoder
+from jaxlowp.quant.leaves import Scaling
 from jaxlowp.quant.request import Request, encode_blocks
-from jaxlowp.quant.scales import Scaling
 from jaxlowp.quant.schedule import Schedule
 
 MOST_ROWS = 64  # with more, decoding the weight once and for all is faster
@@ -55,19 +55,14 @@ def product(
 
     def kernel(inputs: Any, data: Any, scaling: Scaling, out: Any) -> None:
         left, part = pl.program_id(0) * _WIDTH, pl.program_id(1)
-        outer = jax.tree.map(lambda ref: ref[...], scaling.tensor_scale)
+        refs = scaling._replace(tensor_scale=jax.tree.map(lambda r: r[...], scaling.tensor_scale))
 
         def add(step: Any, total: jax.Array) -> jax.Array:
             codes = as_int(load(data, (part, step), per_byte, left, width, turned))
             if per_byte == 2:
                 codes = jnp.concatenate([codes[..., None], (codes >> 4)[..., None]], -1)
-            scales, points = jax.tree.map(
-                lambda ref: load(ref, (part, step), block, left, width, turned),
-                (scaling.scales, scaling.zero_points),
-            )
-            decode = quick_decoder(
-                Scaling(scales, outer, points), (2,), scheme, q.dtype, schedule, x.dtype
-            )
+            own = refs.map_blocks(lambda ref: load(ref, (part, step), block, left, width, turned))
+            decode = quick_decoder(own, (2,), scheme, q.dtype, schedule, x.dtype)
             w = decode(codes.reshape(_WIDTH, -1, block)).reshape(_WIDTH, -1)
             a = load(inputs, (part, step), 1, 0, rows, False)
             return total + lax.dot_general(a, w, (((1,), (1,)), ((), ())), "default", jnp.float32)
@@ -81,10 +76,11 @@ def product(
             return pl.BlockSpec((None, span // per, _WIDTH), lambda j, k, m: (m, k, j))
         return pl.BlockSpec((None, _WIDTH, span // per), lambda j, k, m: (m, j, k))
 
-    data, scales, points = jax.tree.map(
-        lambda leaf: leaf.reshape(stack, *leaf.shape[-2:]), (q.data, q.scales, q.zero_points)
-    )
-    scaling = Scaling(scales, jax.tree.map(jnp.ravel, q.tensor_scale), points)
+    def stacked(leaf: jax.Array) -> jax.Array:
+        return leaf.reshape(stack, *leaf.shape[-2:])
+
+    data, scaling = stacked(q.data), stored_scaling(q).map_blocks(stacked)
+    scaling = scaling._replace(tensor_scale=jax.tree.map(jnp.ravel, q.tensor_scale))
     specs = jax.tree.map(
         lambda leaf: strip(block) if leaf.ndim > 1 else pl.BlockSpec((1,), lambda j, k, m: (m,)),
         scaling,

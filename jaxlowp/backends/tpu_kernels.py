@@ -19,10 +19,10 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxlowp._compat import kernel_output
 from jaxlowp.codec.number import as_int, as_uint
 from jaxlowp.codec.stochastic import keyed_hash
-from jaxlowp.quant.array import QuantizedArray, abstract, assemble
+from jaxlowp.quant.array import QuantizedArray, abstract, stored_scaling, with_leaves
 from jaxlowp.quant.elements import decoder, quick_decoder
+from jaxlowp.quant.leaves import Scaling
 from jaxlowp.quant.request import Request, encode_blocks
-from jaxlowp.quant.scales import Scaling
 from jaxlowp.quant.schedule import Axes, Schedule
 from jaxlowp.quant.scheme import Scheme
 
@@ -98,11 +98,11 @@ class Tiles(NamedTuple):
 
     def operands(self, q: QuantizedArray, index: Index) -> tuple[Any, Any]:
         """The arrays from which `decode` reads, and their specs."""
-        per_block = jax.tree.map(lambda x: self.turn(self.stacked(x)), (q.scales, q.zero_points))
-        scales, points = jax.tree.map(functools.partial(self.scales_spec, index), per_block)
-        outer = jax.tree.map(self.row, q.tensor_scale)
-        specs = Scaling(scales, jax.tree.map(lambda _: self.row_spec(index), outer), points)
-        arrays = self.stacked(q.data), Scaling(per_block[0], outer, per_block[1])
+        scaling = stored_scaling(q).map_blocks(lambda x: self.turn(self.stacked(x)))
+        scaling = scaling._replace(tensor_scale=jax.tree.map(self.row, q.tensor_scale))
+        specs = scaling.map_blocks(functools.partial(self.scales_spec, index))
+        specs = specs._replace(tensor_scale=self.row_spec(index) if q.scheme.tensor_scale else None)
+        arrays = self.stacked(q.data), scaling
         return arrays, (self.spec(index, self.scheme.element.bits), specs)
 
     def pieces(self, size: int = _PIECE) -> Iterator["Piece"]:
@@ -112,12 +112,13 @@ class Tiles(NamedTuple):
 
     def decode(self, make: Callable, refs: Any, piece: "Piece", dtype: Any) -> jax.Array:
         """The values of a piece, through `decoder` or `quick_decoder`."""
-        data, (scales, outer, points) = refs
+        data, scaling = refs
         codes = self.turn(as_int(data[self.ordered(*piece.at(8 // self.scheme.element.bits))]))
         if self.scheme.element.bits == 4:
             codes = as_int(pltpu.bitcast(codes | (codes << 12), jnp.int16))
-        scales, points = jax.tree.map(lambda r: _widened(r[piece.at(self.block)]), (scales, points))
-        scaling = Scaling(scales, None if outer is None else outer[:, piece.columns], points)
+        scaling = scaling.map_blocks(lambda ref: _widened(ref[piece.at(self.block)]))
+        if scaling.tensor_scale is not None:
+            scaling = scaling._replace(tensor_scale=scaling.tensor_scale[:, piece.columns])
         return _decode(codes, scaling, make, self.scheme, np.dtype(dtype))
 
 
@@ -245,7 +246,7 @@ def quantize(x: jax.Array, request: Request, **launch: Any) -> QuantizedArray:
     per_block = jax.tree.leaves((like.scales, like.zero_points))
     packed = tiles.stack, *tiles.ordered(like.data.shape[axis], tiles.width)
     compact = tiles.stack, like.scales.shape[axis], tiles.width
-    data, *scaling = _call(
+    data, *results = _call(
         kernel,
         [
             kernel_output(packed, np.uint8, x),
@@ -259,9 +260,9 @@ def quantize(x: jax.Array, request: Request, **launch: Any) -> QuantizedArray:
         ],
         **launch,
     )(tiles.stacked(x), rows)
-    scales, points, *_ = *(tiles.turn(v).reshape(like.scales.shape) for v in scaling), None
-    leaves = data.reshape(like.data.shape), scales, request.tensor_scale, points
-    return assemble(leaves, x.shape, scheme, axis, x.dtype)
+    scales, points, *_ = *(tiles.turn(v).reshape(like.scales.shape) for v in results), None
+    scaling = Scaling(scales, request.tensor_scale, points)
+    return with_leaves(like, data.reshape(like.data.shape), scaling)
 
 
 def product(

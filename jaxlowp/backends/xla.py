@@ -69,11 +69,12 @@ class Xla(Schedule):
         random = blocks.split(random) if random is not None and random.ndim else random
         if scheme.tensor_scale and tensor_scale is None:
             tensor_scale = self.tensor_scale(x, blocks, scheme)
-        outer = None if tensor_scale is None else blocks.per_block(tensor_scale)
-        codes, scaling = encode_blocks(split, blocks.inner, random, outer, request, self)
+        per_block = None if tensor_scale is None else blocks.per_block(tensor_scale)
+        codes, scaling = encode_blocks(split, blocks.inner, random, per_block, request, self)
         data = self.pack_split(codes.astype(code_dtype(bits)), blocks)
-        leaves = data, scaling.scales, tensor_scale, scaling.zero_points
-        return assemble(leaves, x.shape, scheme, axis, dtype)
+        return assemble(
+            data, scaling._replace(tensor_scale=tensor_scale), x.shape, scheme, axis, dtype
+        )
 
     def tensor_scale(self, x: Input, blocks: Blocks, scheme: Scheme) -> jax.Array:
         """From the largest extent of any block. XLA finds these along with the blocks' own."""

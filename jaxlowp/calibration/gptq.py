@@ -21,7 +21,8 @@ from jaxlowp.ops.quantize import quantize
 from jaxlowp.quant.array import QuantizedArray
 from jaxlowp.quant.blocks import Blocks, spans_matrix
 from jaxlowp.quant.elements import decoder, encoder
-from jaxlowp.quant.scales import Scaling, measure
+from jaxlowp.quant.leaves import Scaling
+from jaxlowp.quant.scales import measure
 from jaxlowp.quant.schedule import Schedule
 from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme
 from jaxlowp.quant.search import search
@@ -136,7 +137,7 @@ def _feed_back(
     dtype: np.dtype,
     schedule: Schedule,
 ) -> Columns:
-    rows, one_block = len(w), len(nearest.scales) == 1
+    rows, one_block = len(w), len(nearest.scaling.scales) == 1
     run = min(_RUN, rows) if one_block else int(scheme.block)  # type: ignore[arg-type]
     padded = -(-rows // run) * run
     hessian = resize(resize(hessian, 0, padded), 1, padded)
@@ -146,7 +147,7 @@ def _feed_back(
     # With hessian = root.T @ root and root lower triangular, the loss is |root @ error|².
     # So row i's term involves only the rows up to i, and its own rounding can cancel theirs.
     root = jnp.linalg.cholesky(hessian[order[::-1]][:, order[::-1]])[::-1, ::-1].T
-    outer = None if nearest.tensor_scale is None else nearest.tensor_scale[0]
+    tensor_scale = jax.tree.map(lambda x: x[0], nearest.scaling.tensor_scale)
 
     def coders(scaling: Scaling) -> tuple[Callable, Callable]:
         settings = scaling, (0,), scheme, dtype, schedule
@@ -163,7 +164,7 @@ def _feed_back(
             errors = (target - decode(encode(n, NEAREST)).astype(jnp.float32)) / unit
             return dot(jnp.square(jnp.diagonal(root)), jnp.square(errors))
 
-        return search(measure(n, (0,), scheme, schedule), outer, scheme, error, schedule)
+        return search(measure(n, (0,), scheme, schedule), tensor_scale, scheme, error, schedule)
 
     fixed = best_scaling(w, root) if one_block else None
 
@@ -174,14 +175,13 @@ def _feed_back(
         scaling = fixed or best_scaling(target, own)
         codes, values = _round_run(target, own, *coders(scaling))
         errors = lax.dynamic_update_slice_in_dim(errors, original - values, start, axis=0)
-        return errors, (codes, scaling.scales, scaling.zero_points)
+        return errors, (codes, scaling._replace(tensor_scale=None))
 
-    results: Any = lax.scan(step, jnp.zeros_like(w), jnp.arange(0, padded, run))[1]
-    codes, *per_run = results
+    codes, per_run = lax.scan(step, jnp.zeros_like(w), jnp.arange(0, padded, run))[1]
     back = slice(1) if one_block else jnp.argsort(runs)
-    scales, points = jax.tree.map(lambda x: x[back], per_run)
+    scaling = per_run.map_blocks(lambda x: x[back])
     codes = codes.astype(nearest.codes.dtype).reshape(w.shape)[jnp.argsort(order)[:rows]]
-    return Columns(codes, scales, nearest.tensor_scale, points)
+    return Columns(codes, scaling._replace(tensor_scale=nearest.scaling.tensor_scale))
 
 
 def _round_run(

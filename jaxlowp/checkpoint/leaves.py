@@ -15,9 +15,9 @@ from jaxlowp.checkpoint.writing import on_host
 from jaxlowp.codec.dtypes import is_float
 from jaxlowp.formats import FORMATS, FloatFormat
 from jaxlowp.quant.array import QuantizedArray, abstract, validate
+from jaxlowp.quant.leaves import LEAVES
 from jaxlowp.quant.scheme import Scheme
 
-PARTS = "data", "scales", "tensor_scale", "zero_points"
 _PLAIN = bool | int | float | str
 # Dtypes that safetensors lacks. They are stored as bytes, along one more axis.
 _AS_BYTES = {
@@ -32,10 +32,10 @@ _BY_NAME = {dtype.name: dtype for dtype in DTYPES.values()} | _AS_BYTES
 def describe(leaf: Any) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The leaf's description, and its tensors by the part that each plays."""
     if isinstance(leaf, QuantizedArray):
-        outer = validate(leaf).tensor_scale
-        if outer is not None and outer.shape != leaf.shape[:-2]:
+        per_matrix = validate(leaf).tensor_scale
+        if per_matrix is not None and per_matrix.shape != leaf.shape[:-2]:
             raise ValueError("Cannot save a tensor scale for each row; quantize whole matrices.")
-        parts = {part: on_host(x) for part in PARTS if (x := getattr(leaf, part)) is not None}
+        parts = {part: on_host(x) for part in LEAVES if (x := getattr(leaf, part)) is not None}
         scheme = scheme_to_json(leaf.scheme)
         entry = {"scheme": scheme, "shape": leaf.shape, "axis": leaf.axis, "dtype": leaf.dtype.name}
         return {"kind": "quantized", **entry}, parts
@@ -119,7 +119,7 @@ def _restore_quantized(entry: dict[str, Any], parts: dict[str, Stored]) -> Store
     if not is_float(dtype := _dtype(entry)):
         raise ValueError(f"A quantized array cannot stand for {dtype}.")
     spec = abstract(shape, scheme, entry.get("axis"), dtype)  # type: ignore[arg-type]
-    needed = [part for part in PARTS if getattr(spec, part) is not None]
+    needed = [part for part in LEAVES if getattr(spec, part) is not None]
     if set(parts) != set(needed):
         raise ValueError(f"{scheme.name} needs the tensors {needed}, not {list(parts)}.")
     for part in needed:

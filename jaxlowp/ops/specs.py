@@ -1,12 +1,13 @@
 """The partition specs of quantized arrays."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxlowp._checks import blame
-from jaxlowp.quant.array import QuantizedArray, assemble, is_quantized
+from jaxlowp.quant.array import QuantizedArray, is_quantized, stored_scaling, with_leaves
 from jaxlowp.quant.blocks import Blocks
 from jaxlowp.quant.paths import named_leaves
 
@@ -49,11 +50,9 @@ def _leaf_specs(q: QuantizedArray, given: PartitionSpec | NamedSharding) -> Quan
     axes = (*spec, *[None] * (q.ndim - len(spec)))
     per_block = [None if blocks.nominal.get(a, 1) is None else name for a, name in enumerate(axes)]
 
-    def make(names: Any, leaf: Any) -> Any:
-        if leaf is None:
-            return None
+    def make(names: Sequence[Any]) -> PartitionSpec | NamedSharding:
         return PartitionSpec(*names) if mesh is None else NamedSharding(mesh, PartitionSpec(*names))
 
-    own = q.data, q.scales, q.tensor_scale, q.zero_points
-    leaves = tuple(map(make, (axes, per_block, axes[:-2], per_block), own))
-    return assemble(leaves, q.shape, q.scheme, q.axis, q.dtype)
+    scaling = stored_scaling(q).map_blocks(lambda _: make(per_block))
+    scaling = scaling._replace(tensor_scale=make(axes[:-2]) if q.scheme.tensor_scale else None)
+    return with_leaves(q, make(axes), scaling)

@@ -13,7 +13,7 @@ from jaxlowp.codec.codes import to_dtype
 from jaxlowp.codec.inputs import accept, read
 from jaxlowp.codec.packing import packed_size
 from jaxlowp.ops.quantize import quantize_as
-from jaxlowp.quant.array import QuantizedArray, is_quantized, validate
+from jaxlowp.quant.array import QuantizedArray, is_quantized, stored_scaling, validate, with_leaves
 from jaxlowp.quant.blocks import Blocks
 from jaxlowp.quant.request import Request
 
@@ -125,10 +125,10 @@ def _set(
         return q
     values = values if values.dtype == q.dtype else to_dtype(read(values), q.dtype)
     values = jnp.broadcast_to(values, shape).reshape([len(span) for span in spans])
-    outer: Any = q.tensor_scale
-    for axis in range(0 if outer is None else outer.ndim):
-        outer = jnp.take(outer, jnp.asarray(spans[axis]), axis, mode="clip")
-    new = quantize_as(values, Request(q.scheme, q.axis, "nearest_even", tensor_scale=outer))
+    tensor_scale: Any = q.tensor_scale
+    for axis in range(0 if tensor_scale is None else tensor_scale.ndim):
+        tensor_scale = jnp.take(tensor_scale, jnp.asarray(spans[axis]), axis, mode="clip")
+    new = quantize_as(values, Request(q.scheme, q.axis, "nearest_even", tensor_scale=tensor_scale))
 
     # Along a blocked axis, the leaves count bytes and blocks instead of elements.
     for_data, for_scales = list(spans), list(spans)
@@ -139,13 +139,9 @@ def _set(
         if size > 1:
             start = spans[axis].start // size
             for_scales[axis] = range(start, start + new.scales.shape[axis])
-    scales, points = jax.tree.map(
-        functools.partial(_put, spans=for_scales),
-        (q.scales, q.zero_points),
-        (new.scales, new.zero_points),
-    )
-    data = _put(q.data, new.data, for_data)
-    return dataclasses.replace(q, data=data, scales=scales, zero_points=points)
+    put = functools.partial(_put, spans=for_scales)
+    scaling = stored_scaling(q).map_blocks(put, stored_scaling(new))
+    return with_leaves(q, _put(q.data, new.data, for_data), scaling)
 
 
 def _put(old: jax.Array, part: jax.Array, spans: list[Any]) -> jax.Array:

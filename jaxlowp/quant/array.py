@@ -7,16 +7,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxlowp._compat import ARRAY_READS_LEAVES
 from jaxlowp.codec.codes import code_dtype, from_native
 from jaxlowp.codec.dtypes import float_dtype, is_float
 from jaxlowp.codec.inputs import integer_array, real_array
-from jaxlowp.codec.packing import group_size, packed_size
+from jaxlowp.codec.packing import packed_size
 from jaxlowp.formats import FORMATS, FloatFormat, Format
-from jaxlowp.quant.blocks import Blocks, check_axis, spans_matrix
-from jaxlowp.quant.scales import Scaling
+from jaxlowp.quant.blocks import Blocks, check_axis
+from jaxlowp.quant.leaves import Scaling, layout
 from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme
 
 _ADVICE = "wrap the function in jaxlowp.quantized, or call dequantize"
@@ -107,8 +106,8 @@ class QuantizedArray(metaclass=_Advising):
         if tensor_scale is not None:
             tensor_scale = as_tensor_scale(tensor_scale, codes.shape, scheme)
         data = _operators().pack_along(codes, scheme.element.bits, axis)
-        leaves = data, scales, tensor_scale, zero_points
-        return validate(assemble(leaves, codes.shape, scheme, axis, float_dtype(dtype)))
+        scaling = Scaling(scales, tensor_scale, zero_points)
+        return validate(assemble(data, scaling, codes.shape, scheme, axis, float_dtype(dtype)))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -146,14 +145,14 @@ class QuantizedArray(metaclass=_Advising):
     @property
     def T(self) -> "QuantizedArray":
         """The array with its axes reversed, still quantized."""
-        return transpose(self, tuple(reversed(range(self.ndim))))
+        return _operators().transpose(self, tuple(reversed(range(self.ndim))))
 
     @property
     def mT(self) -> "QuantizedArray":
         """The array with its last two axes swapped, still quantized."""
         if self.ndim < 2:
             raise ValueError(f"mT needs two axes, but the shape is {self.shape}.")
-        return transpose(self, (*range(self.ndim - 2), self.ndim - 1, self.ndim - 2))
+        return _operators().transpose(self, (*range(self.ndim - 2), self.ndim - 1, self.ndim - 2))
 
     @property
     def at(self) -> Any:
@@ -233,30 +232,19 @@ def _operators() -> Any:
     return operators
 
 
+def stored_scaling(q: QuantizedArray) -> Scaling:
+    return Scaling(q.scales, q.tensor_scale, q.zero_points)
+
+
 def scaling_of(q: QuantizedArray) -> Scaling:
+    """As element code takes it."""
     validate(q)  # vmap can stack rows that tiles would span
     blocks = Blocks(q.shape, q.scheme, q.axis)
-    tensor_scale = None if q.tensor_scale is None else blocks.per_block(q.tensor_scale)
-    return Scaling(q.scales, tensor_scale, q.zero_points)
+    return stored_scaling(q)._replace(tensor_scale=jax.tree.map(blocks.per_block, q.tensor_scale))
 
 
-def window(q: QuantizedArray, axis: int, start: Any, size: int) -> QuantizedArray:
-    """`size` elements along an axis. `start` may be traced, and lies on a block and a byte."""
-    blocks, bits = Blocks(q.shape, q.scheme, q.axis), q.scheme.element.bits
-
-    def part(x: Any, numerator: int = 1, denominator: int = 1) -> Any:
-        length = -(-size * numerator // denominator)
-        return lax.dynamic_slice_in_dim(x, start // denominator * numerator, length, axis)
-
-    group = group_size(bits)
-    data = part(q.data, packed_size(group, bits), group) if axis == blocks.axis else part(q.data)
-    scales, zero_points, tensor_scale = q.scales, q.zero_points, q.tensor_scale
-    if block := blocks.nominal.get(axis, 1):
-        scales, zero_points = jax.tree.map(lambda x: part(x, 1, block), (scales, zero_points))
-    if tensor_scale is not None and axis < tensor_scale.ndim:
-        tensor_scale = part(tensor_scale)
-    shape = (*q.shape[:axis], size, *q.shape[axis + 1 :])
-    return assemble((data, scales, tensor_scale, zero_points), shape, q.scheme, q.axis, q.dtype)
+def with_leaves(q: QuantizedArray, data: Any, scaling: Scaling) -> QuantizedArray:
+    return dataclasses.replace(q, data=data, **scaling._asdict())
 
 
 def is_quantized(x: Any) -> bool:
@@ -264,42 +252,31 @@ def is_quantized(x: Any) -> bool:
 
 
 def assemble(
-    leaves: tuple, shape: tuple[int, ...], scheme: Scheme, axis: int, dtype: np.dtype
+    data: Any, scaling: Scaling, shape: tuple[int, ...], scheme: Scheme, axis: int, dtype: np.dtype
 ) -> QuantizedArray:
-    """Wraps data, scales, tensor scale and zero points as an array of `shape`."""
+    """Wraps leaves as an array of `shape`."""
     bits = scheme.element.bits
     padding = packed_size(shape[axis], bits) * 8 // bits - shape[axis]
-    data, scales, tensor_scale, zero_points = leaves
-    return QuantizedArray(data, scales, tensor_scale, zero_points, scheme, axis, dtype, padding)
+    return QuantizedArray(data, *scaling, scheme, axis, dtype, padding)
 
 
 def abstract(shape: tuple[int, ...], scheme: Scheme, axis: int, dtype: np.dtype) -> QuantizedArray:
     """What `quantize` would return, with a `ShapeDtypeStruct` for each leaf."""
     axis = check_axis(axis, shape, scheme)
-    packed, per_block = list(shape), Blocks(shape, scheme, axis).scales_shape
-    packed[axis] = packed_size(shape[axis], scheme.element.bits)
-    fmt, struct = scheme.scale_format, jax.ShapeDtypeStruct
-    leaves = (
-        struct(tuple(packed), np.uint8),
-        struct(per_block, code_dtype(fmt.bits) if isinstance(fmt, FloatFormat) else np.float32),
-        struct(shape[:-2], np.float32) if scheme.tensor_scale else None,
-        struct(per_block, np.uint8) if scheme.zero_point else None,
-    )
-    return assemble(leaves, shape, scheme, axis, dtype)
+    return assemble(*layout(shape, scheme, axis), shape, scheme, axis, dtype)
 
 
 def validate(q: QuantizedArray) -> QuantizedArray:
     """Checks that the leaves fit the scheme and each other."""
-    scheme, shape = q.scheme, Blocks(q.shape, q.scheme, q.axis).scales_shape
-    needed = {"tensor_scale": bool(scheme.tensor_scale), "zero_points": scheme.zero_point}
-    for name, wanted in needed.items():
-        if (getattr(q, name) is not None) != wanted:
-            raise ValueError(f"{scheme.name} {'needs' if wanted else 'takes no'} {name}.")
-    for name, leaf in (("scales", q.scales), ("zero_points", q.zero_points)):
-        if leaf is not None and leaf.shape != shape:
+    scheme = q.scheme
+    for name, wanted in layout(q.shape, scheme, q.axis)[1]._asdict().items():
+        if ((leaf := getattr(q, name)) is None) != (wanted is None):
+            raise ValueError(f"{scheme.name} {'needs' if leaf is None else 'takes no'} {name}.")
+        # vmap over vectors gives each row a tensor scale of its own.
+        if leaf is not None and name != "tensor_scale" and leaf.shape != wanted.shape:
             raise ValueError(
                 f"{name} has shape {leaf.shape}, but {scheme.name} along axis {q.axis} "
-                f"of shape {q.shape} needs {shape}."
+                f"of shape {q.shape} needs {wanted.shape}."
             )
     return q
 
@@ -319,19 +296,3 @@ def _as_codes(x: Any, fmt: Format, what: str) -> jax.Array:
     x = real_array(x, what)
     x = from_native(x) if FORMATS.get(x.dtype.name) == fmt else integer_array(x, what)
     return jnp.asarray(x).astype(code_dtype(fmt.bits)) & (1 << fmt.bits) - 1
-
-
-def transpose(q: QuantizedArray, order: tuple[int, ...]) -> QuantizedArray:
-    scheme, leading = q.scheme, 0 if q.tensor_scale is None else q.tensor_scale.ndim
-    leading = max(leading, q.ndim - 2) if spans_matrix(scheme) else leading
-    if order[:leading] != tuple(range(leading)):
-        raise ValueError(f"{scheme.name} has scales for each trailing matrix; use .mT, not .T.")
-    if isinstance(scheme.block, tuple) and q.ndim > 1:
-        scheme = dataclasses.replace(scheme, block=scheme.block[::-1])
-    data, scales, zero_points = jax.tree.map(
-        lambda leaf: jnp.transpose(leaf, order), (q.data, q.scales, q.zero_points)
-    )
-    axis = order.index(q.axis % q.ndim) - q.ndim
-    return dataclasses.replace(
-        q, data=data, scales=scales, zero_points=zero_points, scheme=scheme, axis=axis
-    )

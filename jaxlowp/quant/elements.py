@@ -40,7 +40,8 @@ from jaxlowp.formats import (
     holds,
     least_positive,
 )
-from jaxlowp.quant.scales import Scaling, block_scale, float_scale, inverse_scale, scale_exponent
+from jaxlowp.quant.leaves import Scaling
+from jaxlowp.quant.scales import block_scale, float_scale, inverse_scale, scale_exponent
 from jaxlowp.quant.schedule import PLAIN, Axes, Schedule
 from jaxlowp.quant.scheme import Scheme
 

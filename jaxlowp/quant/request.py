@@ -12,7 +12,7 @@ from jaxlowp.codec.number import as_int
 from jaxlowp.codec.rounding import Rounding
 from jaxlowp.codec.stochastic import Noise
 from jaxlowp.quant.elements import encoder
-from jaxlowp.quant.scales import Scaling
+from jaxlowp.quant.leaves import Scaling
 from jaxlowp.quant.schedule import Axes, Schedule
 from jaxlowp.quant.scheme import Scheme
 from jaxlowp.quant.search import fit

@@ -24,16 +24,9 @@ from jaxlowp.codec.number import (
 )
 from jaxlowp.codec.rounding import NEAREST, Rounding, to_float32
 from jaxlowp.formats import E8M0, FloatFormat, IntFormat, least_positive
+from jaxlowp.quant.leaves import Scaling
 from jaxlowp.quant.schedule import PLAIN, Axes, Schedule
 from jaxlowp.quant.scheme import Scheme, default_rule
-
-
-class Scaling(NamedTuple):
-    """A `QuantizedArray`'s other leaves, with the tensor scale shaped like the block scales."""
-
-    scales: jax.Array
-    tensor_scale: Any = None
-    zero_points: Any = None
 
 
 class Extent(NamedTuple):

@@ -13,14 +13,8 @@ from jaxlowp.codec.number import INF, Number, as_int, bits_of, constant, float_o
 from jaxlowp.codec.rounding import NEAREST, Rounding, to_float32
 from jaxlowp.formats import E8M0, FloatFormat
 from jaxlowp.quant.elements import decoder, encoder
-from jaxlowp.quant.scales import (
-    Extent,
-    Scaling,
-    choose_scales,
-    least_stored,
-    measure,
-    with_zero_points,
-)
+from jaxlowp.quant.leaves import Scaling
+from jaxlowp.quant.scales import Extent, choose_scales, least_stored, measure, with_zero_points
 from jaxlowp.quant.schedule import Axes, Schedule
 from jaxlowp.quant.scheme import Scheme
 

@@ -1,4 +1,4 @@
-"""Rearranges a quantized array without decoding it. Each function gives None where it cannot."""
+"""Rearranges a quantized array without decoding it. A function gives None where it cannot."""
 
 import dataclasses
 import math
@@ -10,16 +10,50 @@ from jax import lax
 
 from jaxlowp.codec.codes import to_codes
 from jaxlowp.codec.number import NAN, positive
-from jaxlowp.codec.packing import group_size
+from jaxlowp.codec.packing import group_size, packed_size
 from jaxlowp.codec.rounding import NEAREST, to_float32
 from jaxlowp.formats import FloatFormat
-from jaxlowp.quant.array import QuantizedArray, assemble, scaling_of, transpose, window
+from jaxlowp.quant.array import QuantizedArray, assemble, scaling_of, stored_scaling, with_leaves
 from jaxlowp.quant.blocks import Blocks, spans_matrix
 from jaxlowp.quant.scales import block_scale, float_scale
 from jaxlowp.quant.schedule import Axes
 from jaxlowp.quant.scheme import Scheme
 
 _SHORTEST_BLOCK = 4  # below this, the scales would weigh about as much as the floats
+
+
+def window(q: QuantizedArray, axis: int, start: int | jax.Array, size: int) -> QuantizedArray:
+    """`size` elements along an axis. `start` may be traced, and lies on a block and a byte."""
+    blocks, bits = Blocks(q.shape, q.scheme, q.axis), q.scheme.element.bits
+
+    def part(x: jax.Array, numerator: int = 1, denominator: int = 1) -> jax.Array:
+        length = -(-size * numerator // denominator)
+        return lax.dynamic_slice_in_dim(x, start // denominator * numerator, length, axis)
+
+    group, scaling = group_size(bits), stored_scaling(q)
+    data = part(q.data, packed_size(group, bits), group) if axis == blocks.axis else part(q.data)
+    if block := blocks.nominal.get(axis, 1):
+        scaling = scaling.map_blocks(lambda x: part(x, 1, block))
+    if q.tensor_scale is not None and axis < q.tensor_scale.ndim:
+        scaling = scaling._replace(tensor_scale=part(q.tensor_scale))
+    shape = (*q.shape[:axis], size, *q.shape[axis + 1 :])
+    return assemble(data, scaling, shape, q.scheme, q.axis, q.dtype)
+
+
+def transpose(q: QuantizedArray, order: Axes) -> QuantizedArray:
+    """In the same scheme, so it refuses to move the axes that count its scaled matrices."""
+    scheme, leading = q.scheme, 0 if q.tensor_scale is None else q.tensor_scale.ndim
+    leading = max(leading, q.ndim - 2) if spans_matrix(scheme) else leading
+    if order[:leading] != tuple(range(leading)):
+        raise ValueError(f"{scheme.name} has scales for each trailing matrix; use .mT, not .T.")
+    if isinstance(scheme.block, tuple) and q.ndim > 1:
+        scheme = dataclasses.replace(scheme, block=scheme.block[::-1])
+
+    def turn(leaf: jax.Array) -> jax.Array:
+        return jnp.transpose(leaf, order)
+
+    turned = with_leaves(q, turn(q.data), stored_scaling(q).map_blocks(turn))
+    return dataclasses.replace(turned, scheme=scheme, axis=order.index(q.axis % q.ndim) - q.ndim)
 
 
 def untiled(q: QuantizedArray, axis: int) -> QuantizedArray:
@@ -132,15 +166,15 @@ def _refined(q: QuantizedArray, step: int) -> QuantizedArray | None:
 
 
 def _repeat_scales(q: QuantizedArray, axis: int, times: int, count: int) -> QuantizedArray:
-    scales, points = jax.tree.map(
-        lambda x: lax.slice_in_dim(jnp.repeat(x, times, axis), 0, count, axis=axis),
-        (q.scales, q.zero_points),
-    )
-    return dataclasses.replace(q, scales=scales, zero_points=points)
+    def repeat(x: jax.Array) -> jax.Array:
+        return lax.slice_in_dim(jnp.repeat(x, times, axis), 0, count, axis=axis)
+
+    return with_leaves(q, q.data, stored_scaling(q).map_blocks(repeat))
 
 
 def _map_lines(
     move: Callable[[jax.Array], jax.Array], q: QuantizedArray, shape: tuple[int, ...], axis: int
 ) -> QuantizedArray:
-    leaves = jax.tree.map(move, (q.data, q.scales, None, q.zero_points))
-    return assemble(leaves, shape, q.scheme, axis, q.dtype)
+    return assemble(
+        move(q.data), stored_scaling(q).map_blocks(move), shape, q.scheme, axis, q.dtype
+    )

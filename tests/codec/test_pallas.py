@@ -9,7 +9,7 @@ import jaxlowp as lp
 from jaxlowp.codec.inputs import read
 from jaxlowp.codec.rounding import NEAREST
 from jaxlowp.quant.elements import decoder, encoder
-from jaxlowp.quant.scales import Scaling
+from jaxlowp.quant.leaves import Scaling
 
 import oracle
 from helpers import MODES, PRESETS, assert_same, jitted, normal, random_floats

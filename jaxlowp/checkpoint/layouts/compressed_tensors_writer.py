@@ -10,7 +10,7 @@ from jaxlowp.checkpoint.layouts.common import FLOAT_SCALES
 from jaxlowp.checkpoint.layouts.compressed_tensors import MICROSCALED, packs_zero_points, to_words
 from jaxlowp.checkpoint.reading import DTYPES
 from jaxlowp.formats import IntFormat, get_format
-from jaxlowp.quant.array import QuantizedArray
+from jaxlowp.quant.array import QuantizedArray, stored_scaling
 from jaxlowp.quant.scheme import Scheme
 
 _LEAST_GROUP = 16
@@ -65,12 +65,11 @@ def encode_weight(
         )
     if (block := usable_block(scheme, q.shape[1], widths)) is None:
         raise ValueError(f"Blocks of {scheme.block} do not divide rows of {q.shape[1]}.")
-    per_block = [None if x is None else np.asarray(x) for x in (q.scales, q.zero_points)]
+    scaling = stored_scaling(q).map_blocks(np.asarray)
     if isinstance(block, int) and isinstance(scheme.block, int) and block != scheme.block:
         columns = np.arange(0, q.shape[1], block) // scheme.block  # smaller groups repeat a scale
-        per_block = [None if x is None else x[:, columns] for x in per_block]
-    scales, zero_points = per_block
-    assert scales is not None
+        scaling = scaling.map_blocks(lambda x: x[:, columns])
+    scales, _, zero_points = scaling
 
     args = {"num_bits": bits, "type": "float", "symmetric": not scheme.zero_point, "dynamic": False}
     if isinstance(block, str):

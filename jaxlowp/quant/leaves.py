@@ -1,0 +1,47 @@
+"""The leaves of a quantized array: which there are, and the shape and dtype of each."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxlowp.codec.codes import code_dtype
+from jaxlowp.codec.packing import packed_size
+from jaxlowp.formats import FloatFormat
+from jaxlowp.quant.blocks import Blocks
+from jaxlowp.quant.scheme import Scheme
+
+
+class Scaling(NamedTuple):
+    """The leaves beside the codes. As in any pytree, they may be specs or other stand-ins.
+
+    Element code takes the tensor scale shaped to broadcast against the block scales.
+    """
+
+    scales: Any
+    tensor_scale: Any = None
+    zero_points: Any = None
+
+    def map_blocks(self, fn: Callable[..., Any], *others: "Scaling") -> "Scaling":
+        """Applies `fn` to the leaves that have an entry for each block."""
+        pairs = [(s.scales, s.zero_points) for s in (self, *others)]
+        scales, zero_points = jax.tree.map(fn, *pairs)
+        return self._replace(scales=scales, zero_points=zero_points)
+
+
+LEAVES = ("data", *Scaling._fields)
+
+
+def layout(
+    shape: tuple[int, ...], scheme: Scheme, axis: int
+) -> tuple[jax.ShapeDtypeStruct, Scaling]:
+    """The shapes and dtypes of the packed codes, and of the other leaves."""
+    packed, per_block = list(shape), Blocks(shape, scheme, axis).scales_shape
+    packed[axis] = packed_size(shape[axis], scheme.element.bits)
+    fmt, struct = scheme.scale_format, jax.ShapeDtypeStruct
+    return struct(tuple(packed), np.uint8), Scaling(
+        struct(per_block, code_dtype(fmt.bits) if isinstance(fmt, FloatFormat) else np.float32),
+        struct(shape[:-2], np.float32) if scheme.tensor_scale else None,
+        struct(per_block, np.uint8) if scheme.zero_point else None,
+    )
