@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Collection
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -58,7 +58,7 @@ class FloatFormat:
         e = whole_number("exponent_bits", exponent_bits, 1, 8)
         m = whole_number("mantissa_bits", mantissa_bits, 0, 15)
         bias = 2 ** (e - 1) - 1 if bias is None else whole_number("bias", bias, -256, 256)
-        kind = None if nan is None else choose("nan", nan, ["ieee", "all_ones", "negative_zero"])
+        kind = None if nan is None else choose("nan", nan, get_args(NanKind))
         name = name or f"float{e + m + bool(signed)}_e{e}m{m}b{bias}"
         values = e, m, bias, bool(signed), bool(infinity), kind, bool(zero), name
         for field, value in zip(dataclasses.fields(self), values, strict=True):

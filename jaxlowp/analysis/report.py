@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxlowp._checks import blame
 from jaxlowp._display import Table, Tabular
-from jaxlowp.codec.number import SIGN, bits_of, float_of
+from jaxlowp.codec.number import MAX_FIELD, SIGN, binades, bits_of, exponent_field, float_of
 from jaxlowp.ops.convert import encode
 from jaxlowp.ops.hosts import gathered
 from jaxlowp.ops.quantize import dequantize, quantize
@@ -168,7 +168,7 @@ def _row_sums(x: jax.Array, q: QuantizedArray) -> tuple[jax.Array, ...]:
     def top(v: jax.Array) -> jax.Array:
         return (bits_of(v) & ~SIGN).max(-1, keepdims=True, initial=0)
 
-    unit = float_of(jnp.clip(top(x) >> 23, 1, 253) << 23)
+    unit = float_of(binades(jnp.clip(exponent_field(top(x)), 1, MAX_FIELD - 1)))
     add = functools.partial(jnp.sum, axis=-1, keepdims=True)
     signal, noise = add(jnp.square(x / unit)), add(jnp.square((x - y) / unit))
     flushed = (bits_of(x) & ~SIGN != 0) & (bits_of(y) & ~SIGN == 0)

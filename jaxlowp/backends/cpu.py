@@ -35,6 +35,8 @@ from jaxlowp.quant.views import window
 _TILE = 1 << 20  # values that are decoded at a time, so that they stay in cache
 _SMALL = 1 << 17  # a weight that is not worth a loop
 _FEW_ROWS = 32
+_LONGEST_REDUCTION = 32  # XLA copies its input to reduce over more elements
+_LANES = 8  # int32s in a vector
 
 
 def divide(top: jax.Array, bottom: jax.Array) -> jax.Array:
@@ -69,18 +71,20 @@ class Cpu(Xla):
         return divide(top, bottom)
 
     def largest(self, magnitude: jax.Array, axes: Axes, least: int) -> jax.Array:
-        """In stages, since XLA copies its input to reduce over more than 32 elements."""
+        """In stages, each short enough to need no copy."""
         x, last = magnitude, magnitude.ndim - 1
 
         def stretch(axis: int) -> int:
             size = x.shape[axis]
-            if not self.whole or is_symbolic_dim(size) or size <= 32:
+            if not self.whole or is_symbolic_dim(size) or size <= _LONGEST_REDUCTION:
                 return 1
-            return math.gcd(size, 256 if axis == last else 32)
+            return math.gcd(
+                size, _LANES * _LONGEST_REDUCTION if axis == last else _LONGEST_REDUCTION
+            )
 
         if max(map(stretch, axes), default=1) >= 4:
             axis = max(axes, key=stretch)
-            lanes = 8 if stretch(axis) > 32 else 1  # a vector's worth of neighbours
+            lanes = _LANES if stretch(axis) > _LONGEST_REDUCTION else 1
             x = split_axis(split_axis(x, axis, lanes), axis, stretch(axis) // lanes).max(axis + 1)
             x = merge_axis(self.once(x), axis, x.shape[axis] * lanes)
             if axis < last:

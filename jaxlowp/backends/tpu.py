@@ -33,6 +33,7 @@ from jaxlowp.quant.scheme import Scheme
 
 KINDS = r"TPU (v5 lite|v5e|v6 lite|v6e)"  # those for which the kernels are compiled in CI
 _FLOATS = (jnp.bfloat16, np.float32)
+_LONGEST_STRIP = 256  # interleaving one takes a square matrix of this size
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,7 +133,7 @@ def _has_strips(blocks: Blocks) -> bool:
     """Whether one axis is cut into several short, whole blocks of whole bytes."""
     length, size = blocks.shape[blocks.axis], blocks.sizes[blocks.axis]
     several = len(blocks.sizes) == 1 and not is_symbolic_dim(length) and length > size
-    return several and size <= 256 and length % size == size % 2 == 0
+    return several and size <= _LONGEST_STRIP and length % size == size % 2 == 0
 
 
 def _mixed(x: jax.Array, axis: int, matrix: np.ndarray) -> jax.Array:

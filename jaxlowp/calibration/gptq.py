@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxlowp._checks import whole_number
 from jaxlowp.calibration.columns import Columns, as_matrix, from_columns, to_columns
-from jaxlowp.calibration.gram import DAMPING, damped, discounted
+from jaxlowp.calibration.gram import DAMPING, NEAR_ZERO, damped, discounted
 from jaxlowp.codec.inputs import real_array
 from jaxlowp.codec.number import from_float32
 from jaxlowp.codec.packing import resize
@@ -103,7 +103,7 @@ def _improve(
 ) -> tuple[Columns, jax.Array]:
     gram, blocks = gram.astype(jnp.float32), Blocks(w.shape, scheme, -2)
     hessian, mean = damped(gram)
-    unit = jnp.maximum(jnp.abs(w).max(0), 2.0**-100)  # keeps squared errors within range
+    unit = jnp.maximum(jnp.abs(w).max(0), NEAR_ZERO)  # keeps squared errors within range
 
     def decode(columns: Columns) -> jax.Array:
         decode = decoder(columns.scaling, blocks.inner, scheme, dtype, schedule)

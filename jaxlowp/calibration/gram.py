@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 DAMPING = 0.01
+NEAR_ZERO = 2.0**-100  # stands in for a divisor of zero
 _PRIOR = 16  # samples that it takes to believe, by half, that inputs differ in size
 
 
@@ -28,7 +29,7 @@ def discounted(gram: jax.Array, samples: Any) -> tuple[jax.Array, jax.Array]:
         is_diagonal, 0, gram * outer(jnp.where(sizes > 0, lax.rsqrt(sizes), 0))
     )
     live = (sizes > 0).sum(-1, jnp.float32)
-    seen = jnp.maximum(jnp.square(correlations).sum((-2, -1)), 2.0**-100)
+    seen = jnp.maximum(jnp.square(correlations).sum((-2, -1)), NEAR_ZERO)
     trust = jnp.maximum(1 - live * (live - 1) / samples / seen, 0)
     sizes += (sizes.mean(-1, keepdims=True) - sizes) * _PRIOR / (samples + _PRIOR)
     correlations = jnp.where(is_diagonal, 1, trust[..., None, None] * correlations)
@@ -37,5 +38,5 @@ def discounted(gram: jax.Array, samples: Any) -> tuple[jax.Array, jax.Array]:
 
 def damped(gram: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The Gram matrix made definite, over its mean diagonal, and that mean."""
-    mean = jnp.maximum(jnp.diagonal(gram).mean(), 2.0**-100)
+    mean = jnp.maximum(jnp.diagonal(gram).mean(), NEAR_ZERO)
     return gram / mean + DAMPING * jnp.eye(len(gram), dtype=jnp.float32), mean

@@ -3,6 +3,7 @@
 import argparse
 import io
 import os
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from jaxlowp._display import printable
 from jaxlowp.cli import compare, demo, evaluate, formats, generate, inspect, quantize, show, verify
 
 _COMMANDS = demo, formats, show, verify, quantize, evaluate, generate, inspect, compare
+_SIGPIPE = 13  # which Windows does not name
 
 
 def _say(message: object) -> None:
@@ -42,9 +44,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return status
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exit would flush again
-        return 141
+        return 128 + _SIGPIPE
     except (ValueError, TypeError, OSError, ImportError) as error:
         _say(error)
         return 2
     except KeyboardInterrupt:
-        return 130
+        return 128 + signal.SIGINT

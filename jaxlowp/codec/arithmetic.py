@@ -9,16 +9,21 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxlowp.codec.number import (
+    BIAS,
     IMPLICIT,
     INF,
     MANTISSA,
+    MANTISSA_BITS,
+    MAX_FIELD,
     TINY,
     Number,
     as_int,
     as_uint,
+    binades,
     bits_of,
     compose,
     constant,
+    exponent_field,
     float_of,
     normalize,
     override,
@@ -26,6 +31,10 @@ from jaxlowp.codec.number import (
     significand,
 )
 from jaxlowp.codec.rounding import round_shift
+
+_PRECISION = MANTISSA_BITS + 1
+_LIFT = 64  # makes a small correction positive, so that converting it to an integer rounds down
+_GUARD_BITS = 6
 
 
 def _reciprocal(x: jax.Array) -> jax.Array:
@@ -39,10 +48,10 @@ def divide_significands(top: jax.Array, bottom: jax.Array) -> tuple[jax.Array, .
     top <<= smaller
     # Estimate the bits. The remainder is small, so int32's wrapping is harmless.
     inverse = _reciprocal(bottom)
-    quotient = as_int(top.astype(jnp.float32) * (inverse * 2.0**24))
-    remainder = (top << 24) - quotient * bottom
+    quotient = as_int(top.astype(jnp.float32) * (inverse * 2.0**_PRECISION))
+    remainder = (top << _PRECISION) - quotient * bottom
     # This correction is right or one short, whatever its own rounding error.
-    correction = as_int(remainder.astype(jnp.float32) * inverse + 63.5) - 64
+    correction = as_int(remainder.astype(jnp.float32) * inverse + (_LIFT - 0.5)) - _LIFT
     remainder -= correction * bottom
     short = remainder >= bottom
     return quotient + correction + as_int(short), remainder != pick(short, bottom, 0), smaller
@@ -53,7 +62,7 @@ def divide(a: Number, b: Number) -> Number:
     quotient, inexact, smaller = divide_significands(
         significand(a.magnitude), significand(b.magnitude)
     )
-    exponent = (a.magnitude >> 23) - (b.magnitude >> 23) + 127 - smaller
+    exponent = exponent_field(a.magnitude) - exponent_field(b.magnitude) + BIAS - smaller
     tail = as_uint(quotient << 31 | as_int(inexact))
     return _special_quotients(compose(a.negative ^ b.negative, exponent, quotient >> 1, tail), a, b)
 
@@ -62,7 +71,7 @@ def nearest_quotient(a: Number, b: Number) -> Number:
     """`to_nearest(divide(a, b))` in fewer steps."""
     a, b = normalize(a), normalize(b)
     digits, _, smaller = divide_significands(significand(a.magnitude), significand(b.magnitude))
-    exponent = (a.magnitude >> 23) - (b.magnitude >> 23) + 127 - smaller
+    exponent = exponent_field(a.magnitude) - exponent_field(b.magnitude) + BIAS - smaller
     # No quotient of two floats lies halfway between two others, or rounds up to a power of two.
     n = _bounded(a.negative ^ b.negative, exponent, (digits + 1) >> 1)
     return _special_quotients(n, a, b)
@@ -74,8 +83,8 @@ def _special_quotients(n: Number, a: Number, b: Number) -> Number:
 
 
 def _bounded(negative: jax.Array, exponent: jax.Array, mantissa: jax.Array) -> Number:
-    magnitude = (jnp.maximum(exponent, TINY >> 23) << 23) | (mantissa & MANTISSA)
-    return Number(negative, pick(exponent > 254, INF, magnitude), None, True)
+    magnitude = binades(jnp.maximum(exponent, exponent_field(TINY))) | (mantissa & MANTISSA)
+    return Number(negative, pick(exponent > MAX_FIELD, INF, magnitude), None, True)
 
 
 def multiply(a: Number, b: Number) -> Number:
@@ -83,13 +92,15 @@ def multiply(a: Number, b: Number) -> Number:
     x, y = significand(a.magnitude), significand(b.magnitude)
     # The 48-bit product from 12-bit halves, as a high and a low 24 bits.
     x1, x0, y1, y0 = x >> 12, x & 0xFFF, y >> 12, y & 0xFFF
-    high = x1 * y1 + (x1 * y0 + x0 * y1 + (x0 * y0 >> 12) >> 12)
+    high = x1 * y1
+    middle = x1 * y0 + x0 * y1 + ((x0 * y0) >> 12)
+    high += middle >> 12
     low = x * y << 8
     full = high >= IMPLICIT
     mantissa = pick(full, high, high << 1 | low >> 31 & 1)
     tail = as_uint(pick(full, low, low << 1))
 
-    exponent = (a.magnitude >> 23) + (b.magnitude >> 23) - 127 + as_int(full)
+    exponent = exponent_field(a.magnitude) + exponent_field(b.magnitude) - BIAS + as_int(full)
     return _special_products(compose(a.negative ^ b.negative, exponent, mantissa, tail), a, b)
 
 
@@ -98,7 +109,9 @@ def nearest_product(a: Number, b: Number) -> Number:
     a, b = normalize(a), normalize(b)
     x, y = (float_of((n.magnitude & MANTISSA) | constant(1.0)) for n in (a, b))
     bits = bits_of(x * y)
-    exponent = (a.magnitude >> 23) + (b.magnitude >> 23) + (bits >> 23) - 2 * 127
+    exponent = (
+        exponent_field(a.magnitude) + exponent_field(b.magnitude) + exponent_field(bits) - 2 * BIAS
+    )
     return _special_products(_bounded(a.negative ^ b.negative, exponent, bits), a, b)
 
 
@@ -112,11 +125,11 @@ def add(a: Number, b: Number, mode: str) -> Number:
     a, b = normalize(a), normalize(b)
     large, small = jnp.maximum(a.magnitude, b.magnitude), jnp.minimum(a.magnitude, b.magnitude)
     opposed = a.negative ^ b.negative
-    # Six guard bits, the last of them sticky, survive the one bit that a distant addend cancels.
-    gap = jnp.minimum((large >> 23) - (small >> 23), 30)
-    addend = round_shift(significand(small) << 7, gap + 1, opposed, "odd")
+    # The guard bits, the last of them sticky, survive the one bit that a distant addend cancels.
+    gap = jnp.minimum(exponent_field(large) - exponent_field(small), 30)
+    addend = round_shift(significand(small) << (_GUARD_BITS + 1), gap + 1, opposed, "odd")
     addend = pick(a.is_zero | b.is_zero, 0, addend)
-    total = (significand(large) << 6) + pick(opposed, -addend, addend)
+    total = (significand(large) << _GUARD_BITS) + pick(opposed, -addend, addend)
     zeros = lax.clz(total)
     top = as_uint(total << jnp.minimum(zeros, 31))
 
@@ -124,7 +137,7 @@ def add(a: Number, b: Number, mode: str) -> Number:
     zero_sign = a.negative | b.negative if mode == "down" else a.negative & b.negative
     negative = jnp.where(a.magnitude >= b.magnitude, a.negative, b.negative)
     negative = jnp.where(zero & (large < INF), zero_sign, negative)
-    result = compose(negative, (large >> 23) + 2 - zeros, as_int(top >> 8), top << 24)
+    result = compose(negative, exponent_field(large) + 2 - zeros, as_int(top >> 8), top << 24)
     return override(
         result, zero=zero, inf=large == INF, nan=(large > INF) | (opposed & (small == INF))
     )
@@ -142,6 +155,6 @@ def to_nearest(n: Number) -> Number:
 def ldexp(n: Number, exponent: jax.Array) -> Number:
     """Multiplies by `2**exponent`, for exponents from -150 to 150. Overflow gives infinity."""
     n = normalize(n)
-    step = exponent << 23
+    step = binades(exponent)
     inside = jnp.clip(n.magnitude, TINY - jnp.minimum(step, 0), INF - jnp.maximum(step, 0))
     return n._replace(magnitude=pick(n.is_zero | (n.magnitude >= INF), n.magnitude, inside + step))

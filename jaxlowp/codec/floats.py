@@ -6,11 +6,15 @@ import numpy as np
 from jax import lax
 
 from jaxlowp.codec.number import (
+    BIAS,
     INF,
     MANTISSA,
+    MANTISSA_BITS,
+    MIN_EXPONENT,
     NAN,
     ZERO,
     Number,
+    binades,
     bits_of,
     constant,
     normalize,
@@ -18,11 +22,11 @@ from jaxlowp.codec.number import (
     times_power,
 )
 from jaxlowp.codec.rounding import Rounding, clamp, outward, round_to_grid
-from jaxlowp.formats import FloatFormat
+from jaxlowp.formats import FLOAT16, FloatFormat
 
 
 def encode(n: Number, fmt: FloatFormat, how: Rounding, saturate: bool) -> jax.Array:
-    if fmt.min_exponent < -126:
+    if fmt.min_exponent < MIN_EXPONENT:
         n = normalize(n)
     if fmt.nan is None:
         n = n._replace(negative=n.negative & ~n.is_nan)  # the clamp then makes NaN +max
@@ -57,7 +61,7 @@ def _encode_without_zero(n: Number, fmt: FloatFormat, how: Rounding) -> jax.Arra
     inside = n.magnitude >= constant(fmt.smallest_normal, True)
     tail = None if n.tail is None else jnp.where(inside, n.tail, 0)
     moved = Number(n.negative, pick(inside, offset, 0), tail)
-    return round_to_grid(moved, fmt.mantissa_bits, -126, fmt.bits, how)
+    return round_to_grid(moved, fmt.mantissa_bits, MIN_EXPONENT, fmt.bits, how)
 
 
 def _limit(n: Number, fmt: FloatFormat, mode: str, saturate: bool) -> jax.Array | int:
@@ -86,18 +90,21 @@ def _nan_code(n: Number, fmt: FloatFormat) -> jax.Array | int:
     if fmt.nan == "all_ones":
         return sign | fmt.magnitude_mask
     quiet = sign | fmt.max_code + 1 | 1 << fmt.mantissa_bits - 1
-    return quiet | (n.magnitude & MANTISSA) >> 23 - fmt.mantissa_bits if fmt.bits > 8 else quiet
+    if fmt.bits <= 8:
+        return quiet
+    payload = (n.magnitude & MANTISSA) >> (MANTISSA_BITS - fmt.mantissa_bits)
+    return quiet | payload
 
 
 def decode(code: jax.Array, fmt: FloatFormat) -> Number:
     steps = code & fmt.magnitude_mask
     negative = code & (fmt.magnitude_mask + 1 if fmt.signed else 0) != 0
-    widened = steps << 23 - fmt.mantissa_bits
-    if fmt.exponent_bits == 8 and fmt.bias == 127 and fmt.nan == "ieee" and fmt.zero:
+    widened = steps << MANTISSA_BITS - fmt.mantissa_bits
+    if fmt.exponent_bits == 8 and fmt.bias == BIAS and fmt.nan == "ieee" and fmt.zero:
         return Number(negative, widened)  # the top of a float32
 
-    normalized = fmt.smallest_subnormal < 2.0**-126
-    magnitude = widened + (127 - fmt.bias << 23)
+    normalized = fmt.smallest_subnormal < 2.0**MIN_EXPONENT
+    magnitude = widened + binades(BIAS - fmt.bias)
     if fmt.zero:
         if normalized:
             subnormal = times_power(steps, fmt.min_exponent - fmt.mantissa_bits)
@@ -121,19 +128,20 @@ def fits_float16(fmt: FloatFormat) -> bool:
     """Whether a format's fields are the low ends of float16's, with the same subnormals."""
     if not (fmt.signed and fmt.zero and fmt.bits <= 8):
         return False
-    if fmt.exponent_bits == 5:
-        return fmt.nan == "ieee" and fmt.bias == 15
+    if fmt.exponent_bits == FLOAT16.exponent_bits:
+        return fmt.nan == "ieee" and fmt.bias == FLOAT16.bias
     plain = not fmt.infinity and fmt.nan != "negative_zero"
-    return plain and fmt.exponent_bits < 5 and abs(fmt.bias) < 100
+    return plain and fmt.exponent_bits < FLOAT16.exponent_bits and abs(fmt.bias) < 100
 
 
 def through_float16(code: jax.Array, fmt: FloatFormat) -> jax.Array:
     """`decode` to float32 in fewer steps, for a device that widens float16 in hardware."""
     # The shift to the right leaves copies of the sign in float16's spare exponent bits.
-    fields = (code << (32 - fmt.bits)) >> (16 + 5 - fmt.exponent_bits)
-    half = fields & (0x8000 | (fmt.magnitude_mask << (10 - fmt.mantissa_bits)))
+    fields = (code << (32 - fmt.bits)) >> (FLOAT16.bits + FLOAT16.exponent_bits - fmt.exponent_bits)
+    sign = FLOAT16.magnitude_mask + 1
+    half = fields & (sign | (fmt.magnitude_mask << (FLOAT16.mantissa_bits - fmt.mantissa_bits)))
     value = lax.bitcast_convert_type(half.astype(jnp.int16), jnp.float16).astype(jnp.float32)
-    value *= 2.0 ** (15 - fmt.bias)
+    value *= 2.0 ** (FLOAT16.bias - fmt.bias)
     if fmt.nan == "all_ones":
         return jnp.where(jnp.abs(value) > fmt.max, np.float32(np.nan), value)
     return value

@@ -11,6 +11,11 @@ from jax import lax
 from jaxlowp.codec.codes import from_codes, from_native
 from jaxlowp.codec.dtypes import can_compute_in, is_float
 from jaxlowp.codec.number import (
+    BIAS,
+    DOUBLE_BIAS,
+    DOUBLE_EXTRA_BITS,
+    DOUBLE_MANTISSA_BITS,
+    DOUBLE_SPECIAL_FIELD,
     INF,
     MANTISSA,
     NAN,
@@ -101,14 +106,17 @@ def read(x: Input) -> Number:
 
 
 def _read_double(x: Words) -> Number:
-    exponent = as_int(x.high >> 20) & 0x7FF
-    mantissa = as_int(x.high << 3 | x.low >> 29) & MANTISSA
-    tail = x.low << 3
-    n = compose(as_int(x.high) < 0, exponent - (1023 - 127), mantissa, tail)
+    exponent = as_int(x.high >> (DOUBLE_MANTISSA_BITS - 32)) & DOUBLE_SPECIAL_FIELD
+    borrowed = 32 - DOUBLE_EXTRA_BITS  # bits of float32's mantissa that lie in the low word
+    mantissa = as_int(x.high << borrowed | x.low >> DOUBLE_EXTRA_BITS) & MANTISSA
+    tail = x.low << borrowed
+    n = compose(as_int(x.high) < 0, exponent - (DOUBLE_BIAS - BIAS), mantissa, tail)
     empty = (mantissa == 0) & (tail == 0)
     magnitude = pick(empty & (exponent == 0), ZERO, n.magnitude)
-    magnitude = pick(exponent == 0x7FF, pick(empty, INF, NAN | mantissa), magnitude)
-    return n._replace(magnitude=magnitude, tail=jnp.where(exponent == 0x7FF, 0, n.tail))  # type: ignore[arg-type]
+    magnitude = pick(exponent == DOUBLE_SPECIAL_FIELD, pick(empty, INF, NAN | mantissa), magnitude)
+    assert n.tail is not None
+    tail = jnp.where(exponent == DOUBLE_SPECIAL_FIELD, 0, n.tail)
+    return n._replace(magnitude=magnitude, tail=tail)
 
 
 def _read_long(x: Words) -> Number:
@@ -118,5 +126,5 @@ def _read_long(x: Words) -> Number:
     zeros = as_int(jnp.where(high == 0, lax.clz(low) + 32, lax.clz(high)))
     high, low = shift_left(high, zeros) | shift_left(low, zeros - 32), shift_left(low, zeros)
     tail = high << 24 | low >> 8 | as_uint(low << 24 != 0)
-    n = compose(negative, 127 + 63 - zeros, as_int(high >> 8), tail)
+    n = compose(negative, BIAS + 63 - zeros, as_int(high >> 8), tail)
     return n._replace(magnitude=pick(zeros == 64, ZERO, n.magnitude))

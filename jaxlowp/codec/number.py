@@ -4,23 +4,34 @@ XLA flushes subnormals and rewrites float arithmetic, so values stay in integers
 """
 
 import struct
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-IMPLICIT = 1 << 23
+# Of float32.
+MANTISSA_BITS, BIAS = 23, 127
+MIN_EXPONENT = 1 - BIAS  # of a normal value
+LEAST_EXPONENT = MIN_EXPONENT - MANTISSA_BITS  # of the smallest subnormal
+MAX_FIELD = 254  # the exponent field of the largest finite values
+IMPLICIT = 1 << MANTISSA_BITS
 MANTISSA = IMPLICIT - 1
 INF = 0x7F800000
-QUIET = 1 << 22
+QUIET = IMPLICIT >> 1
 NAN = INF | QUIET
 SIGN = -(1 << 31)
 
+# Of float64.
+DOUBLE_MANTISSA_BITS, DOUBLE_BIAS, DOUBLE_SPECIAL_FIELD = 52, 1023, 0x7FF
+DOUBLE_EXTRA_BITS = DOUBLE_MANTISSA_BITS - MANTISSA_BITS
+
 # In a normalized number: zero, and a stand-in for any value too small to tell apart from it.
-ZERO = -149 << 23
-TINY = -100 << 23
+ZERO = LEAST_EXPONENT << MANTISSA_BITS
+TINY = -100 << MANTISSA_BITS
+
+Integers = TypeVar("Integers", int, jax.Array)
 
 
 class Number(NamedTuple):
@@ -74,6 +85,16 @@ def float_of(bits: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(bits, jnp.float32)
 
 
+def exponent_field(magnitude: Integers) -> Integers:
+    """The biased exponent."""
+    return magnitude >> MANTISSA_BITS
+
+
+def binades(count: Integers) -> Integers:
+    """What to add to a magnitude to double it `count` times. Alone, it is an exponent field."""
+    return count << MANTISSA_BITS
+
+
 def pick(condition: jax.Array, yes: jax.Array | int, no: jax.Array | int) -> jax.Array:
     """`where` for int32, whatever the x64 setting."""
     yes_, no_ = (np.int32(v) if isinstance(v, int) else v for v in (yes, no))
@@ -84,10 +105,10 @@ def constant(value: float, normalized: bool = False) -> int:
     """The magnitude of a finite constant, cut to float32's precision."""
     if value == 0:
         return ZERO if normalized else 0
-    if value < 2.0**-126 and not normalized:
-        return int(value * 2.0**149)
+    if value < 2.0**MIN_EXPONENT and not normalized:
+        return int(value * 2.0**-LEAST_EXPONENT)
     (double,) = struct.unpack("q", struct.pack("d", value))
-    return (double >> 29) - (1023 - 127 << 23)
+    return (double >> DOUBLE_EXTRA_BITS) - binades(DOUBLE_BIAS - BIAS)
 
 
 def positive(magnitude: jax.Array, normalized: bool = True) -> Number:
@@ -101,14 +122,14 @@ def from_float32(x: jax.Array) -> Number:
 
 def times_power(count: jax.Array, exponent: int) -> jax.Array:
     """The normalized magnitude of `count * 2**exponent`, for a count from 1 to 2**24."""
-    return bits_of(count.astype(jnp.float32)) + (exponent << 23)
+    return bits_of(count.astype(jnp.float32)) + binades(exponent)
 
 
 def normalize(n: Number) -> Number:
     if n.normalized:
         return n
     # A zero count comes out as ZERO.
-    magnitude = pick(n.magnitude < IMPLICIT, times_power(n.magnitude, -149), n.magnitude)
+    magnitude = pick(n.magnitude < IMPLICIT, times_power(n.magnitude, LEAST_EXPONENT), n.magnitude)
     return Number(n.negative, magnitude, n.tail, True)
 
 
@@ -125,8 +146,8 @@ def compose(
     Beyond float32's range it is held just under 2**128, which overflows every format and, unlike
     infinity, rounds toward zero to the format's largest value.
     """
-    huge = exponent > 254
-    magnitude = jnp.maximum(exponent, TINY >> 23) << 23 | mantissa & MANTISSA
+    huge = exponent > MAX_FIELD
+    magnitude = binades(jnp.maximum(exponent, exponent_field(TINY))) | mantissa & MANTISSA
     tail = jnp.where(huge, np.uint32(0xFFFFFFFF), tail)
     return Number(negative, pick(huge, INF - 1, magnitude), tail, True)
 

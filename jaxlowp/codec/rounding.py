@@ -8,12 +8,20 @@ import numpy as np
 from jax import lax
 
 from jaxlowp.codec.number import (
+    BIAS,
+    DOUBLE_BIAS,
+    DOUBLE_EXTRA_BITS,
+    DOUBLE_MANTISSA_BITS,
+    DOUBLE_SPECIAL_FIELD,
     IMPLICIT,
     INF,
+    MANTISSA_BITS,
     SIGN,
     Number,
     as_int,
     as_uint,
+    binades,
+    exponent_field,
     float_of,
     normalize,
     pick,
@@ -85,23 +93,26 @@ def round_to_grid(
     `min_exponent` is below float32's.
     """
     magnitude = n.magnitude if how.random is not None else n.sticky
-    floor = min_exponent + 127
+    floor = min_exponent + BIAS
     value = magnitude
-    shift = jnp.int32(23 - mantissa_bits)
+    shift = jnp.int32(MANTISSA_BITS - mantissa_bits)
     if n.normalized or floor > 1:
         # Below the normal range, the implicit bit stays and each lost binade is one more shift.
         # An integer format lies wholly in that range, and needs no minimum.
-        exponent = magnitude >> 23
+        exponent = exponent_field(magnitude)
         exponent = jnp.minimum(exponent, floor) if width > mantissa_bits else exponent
         half_step = floor - mantissa_bits - 1
         if width <= 8 and how.random is None and (n.normalized or half_step > 0):
             # A byte leaves room to align leftward instead. Rounding at a fixed place is cheaper.
             left = exponent - half_step
             tiny = as_int(~n.is_zero) if how.mode in ("up", "down", "odd") else 0
-            value = pick(as_uint(left) < 32, magnitude - (exponent - 1 << 23) << left, tiny)
-            return round_shift(value, 24, n.negative, how.mode)
+            reaches = as_uint(left) < 32
+            value = magnitude - binades(exponent - 1)
+            return round_shift(
+                pick(reaches, value << left, tiny), MANTISSA_BITS + 1, n.negative, how.mode
+            )
         exponent = exponent if n.normalized else jnp.maximum(exponent, 1)
-        value = magnitude - (exponent - 1 << 23)
+        value = magnitude - binades(exponent - 1)
         value = pick(n.is_zero, 0, value) if n.normalized else value
         shift += floor - exponent
     steps = round_shift(value, jnp.minimum(shift, 31), n.negative, how.mode)
@@ -119,7 +130,7 @@ def clamp(n: Number, limit: jax.Array | int) -> Number:
 def round_to_whole(n: Number, mode: str, dtype: type = np.uint32) -> jax.Array:
     """Rounds the magnitude to an unsigned integer, which the caller makes fit."""
     n = normalize(n)
-    left = (n.magnitude >> 23) - 150
+    left = exponent_field(n.magnitude) - (BIAS + MANTISSA_BITS)
     head = as_uint(pick(n.is_zero, 0, significand(n.magnitude)))
     whole = shift_left(head.astype(dtype), left)
     fraction = shift_left(head, left + 32)
@@ -141,15 +152,19 @@ def to_float32(n: Number) -> jax.Array:
         value = significand(magnitude) << 2
         if n.tail is not None:
             value |= as_int(n.tail >> 30) | as_int(n.tail << 2 != 0)
-        shift = jnp.clip(3 - (magnitude >> 23), 2, 31)
-        binades = jnp.maximum(magnitude & -IMPLICIT, IMPLICIT) - IMPLICIT
-        magnitude = binades + round_shift(value, shift, n.negative, "nearest_even")
+        shift = jnp.clip(3 - exponent_field(magnitude), 2, 31)
+        below = jnp.maximum(magnitude & -IMPLICIT, IMPLICIT) - IMPLICIT
+        magnitude = below + round_shift(value, shift, n.negative, "nearest_even")
     return float_of(magnitude | pick(n.negative, SIGN, 0))
 
 
 def to_float64(n: Number) -> jax.Array:
     """The equal float64 of a number without a tail. XLA's own widening flushes subnormals."""
     n = normalize(n)
-    rebias = pick(n.magnitude >= INF, 2047 - 255, 1023 - 127).astype(jnp.int64)
-    bits = jnp.where(n.is_zero, 0, (n.magnitude.astype(jnp.int64) << 29) + (rebias << 52))
+    rebias = pick(
+        n.magnitude >= INF, DOUBLE_SPECIAL_FIELD - exponent_field(INF), DOUBLE_BIAS - BIAS
+    )
+    rebias = rebias.astype(jnp.int64)
+    is_zero, wide = n.is_zero, n.magnitude.astype(jnp.int64) << DOUBLE_EXTRA_BITS
+    bits = jnp.where(is_zero, 0, wide + (rebias << DOUBLE_MANTISSA_BITS))
     return lax.bitcast_convert_type(bits | n.negative.astype(jnp.int64) << 63, jnp.float64)

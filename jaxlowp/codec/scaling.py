@@ -7,10 +7,15 @@ import jax.numpy as jnp
 
 from jaxlowp.codec.arithmetic import divide, divide_significands, ldexp
 from jaxlowp.codec.number import (
+    BIAS,
     IMPLICIT,
     INF,
+    LEAST_EXPONENT,
+    MAX_FIELD,
     NAN,
     Number,
+    binades,
+    exponent_field,
     from_float32,
     normalize,
     pick,
@@ -39,10 +44,10 @@ def divide_finite(top: jax.Array, bottom: jax.Array) -> jax.Array:
     any subnormal, or zero.
     """
     digits, _, smaller = divide_significands(significand(top), significand(bottom))
-    below = pick(bottom < IMPLICIT, -255, bottom >> 23) - 126
-    exponent = jnp.clip((top >> 23) - below - smaller, -1, 254)
+    below = pick(bottom < IMPLICIT, -(MAX_FIELD + 1), exponent_field(bottom)) - (BIAS - 1)
+    exponent = jnp.clip(exponent_field(top) - below - smaller, -1, MAX_FIELD)
     # As in `nearest_quotient`, there are no ties. The implicit bit adds a binade.
-    magnitude = (exponent << 23) + ((digits + 1) >> 1)
+    magnitude = binades(exponent) + ((digits + 1) >> 1)
     return pick(top < IMPLICIT, 0, jnp.minimum(magnitude, INF))
 
 
@@ -59,10 +64,10 @@ def quotient(a: Number, b: Number, fmt: Format, divider: Divider = divide_magnit
         return single(divide(a, b))
     # With the divisor moved into [0.5, 1), a subnormal dividend means a negligible quotient.
     special = b.is_zero | (b.magnitude >= INF)
-    shift = pick(special, 0, 126 - (b.magnitude >> 23))
+    shift = pick(special, 0, (BIAS - 1) - exponent_field(b.magnitude))
     top, bottom = ldexp(a, shift).magnitude, jnp.maximum(ldexp(b, shift).magnitude, 0)
     magnitude = divider(jnp.maximum(top, IMPLICIT), bottom)
-    vanishes = a.is_zero | (top <= bottom - (150 << 23))
+    vanishes = a.is_zero | (top <= bottom - binades(1 - LEAST_EXPONENT))
     of_zero = pick(b.is_zero | b.is_nan, NAN, 0)
     magnitude = pick(vanishes & (top < INF), of_zero, jnp.minimum(magnitude, NAN))
     return Number(a.negative ^ b.negative, magnitude)

@@ -7,21 +7,35 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlowp.codec.number import Number, as_int, constant, float_of, from_float32, pick, significand
+from jaxlowp.codec.number import (
+    BIAS,
+    MANTISSA_BITS,
+    Number,
+    as_int,
+    constant,
+    exponent_field,
+    float_of,
+    from_float32,
+    pick,
+    significand,
+)
 from jaxlowp.codec.rounding import Rounding, clamp, round_shift
 from jaxlowp.formats import TableFormat
 
 # In units of 2**-29 the entries and their midpoints are even, so a value rounded to odd
 # compares with them as the exact value does.
 _POINT = 29
+_SPARE = 7  # bits by which a significand can move left in an int32
 
 
 def encode(n: Number, fmt: TableFormat, how: Rounding) -> jax.Array:
     small = clamp(n, constant(1.0))
-    bits = pick(n.is_zero, 0, significand(small.magnitude) << 7)
+    bits = pick(n.is_zero, 0, significand(small.magnitude) << _SPARE)
     if small.tail is not None:
-        bits |= as_int(small.tail >> 25) | as_int(small.tail << 7 != 0)
-    shift = jnp.minimum(157 - _POINT - (small.magnitude >> 23), 31)
+        bits |= as_int(small.tail >> (32 - _SPARE)) | as_int(small.tail << _SPARE != 0)
+    shift = jnp.minimum(
+        BIAS + MANTISSA_BITS + _SPARE - _POINT - exponent_field(small.magnitude), 31
+    )
     size = round_shift(bits, shift, n.negative, "odd")
     value = pick(n.negative & ~n.is_nan, -size, size)
     entries = [int(v * 2**_POINT) for v in fmt.values]

@@ -66,7 +66,7 @@ def _hadamard(x: jax.Array, axis: int) -> jax.Array:
     """An orthogonal mix of each 16 neighbours. Padded with zeros, it keeps sums of products."""
     axis %= x.ndim
     matrix = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 4) * _SIGNS[:, None] / 4
-    groups = split_axis(x, axis, 16)
+    groups = split_axis(x, axis, len(_SIGNS))
     numbers = ((axis + 1,), (0,)), ((), ())
     total = lax.dot_general(groups, jnp.asarray(matrix, x.dtype), numbers, None, jnp.float32)
     return lax.collapse(jnp.moveaxis(total, -1, axis + 1), axis, axis + 2).astype(x.dtype)

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxlowp.codec.dtypes import float_dtype, is_float
 from jaxlowp.codec.inputs import Input, Words, accept
+from jaxlowp.codec.number import MIN_EXPONENT
 from jaxlowp.codec.stochastic import check_mode, noise_for
 from jaxlowp.ops.primitives import scheduled
 from jaxlowp.quant.array import QuantizedArray, as_tensor_scale, validate
@@ -68,7 +69,7 @@ def _quantize(
 ) -> QuantizedArray:
     like = x.high if isinstance(x, Words) else x
     if tensor_scale is not None:
-        tensor_scale = jnp.where(tensor_scale >= 2.0**-126, tensor_scale, np.nan)
+        tensor_scale = jnp.where(tensor_scale >= 2.0**MIN_EXPONENT, tensor_scale, np.nan)
     return quantize_as(x, Request(scheme, axis, mode, noise_for(like, key, bits), tensor_scale))
 
 

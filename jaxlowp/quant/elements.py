@@ -11,17 +11,23 @@ from jaxlowp.codec import floats, integers
 from jaxlowp.codec.arithmetic import divide, ldexp
 from jaxlowp.codec.codes import from_codes, to_codes, to_dtype
 from jaxlowp.codec.number import (
+    BIAS,
     IMPLICIT,
     INF,
+    LEAST_EXPONENT,
     MANTISSA,
+    MANTISSA_BITS,
+    MIN_EXPONENT,
     NAN,
     SIGN,
     TINY,
     ZERO,
     Number,
     as_int,
+    binades,
     bits_of,
     constant,
+    exponent_field,
     float_of,
     from_float32,
     normalize,
@@ -41,9 +47,11 @@ from jaxlowp.formats import (
     least_positive,
 )
 from jaxlowp.quant.leaves import Scaling
-from jaxlowp.quant.scales import block_scale, float_scale, inverse_scale, scale_exponent
+from jaxlowp.quant.scales import E8M0_NAN, block_scale, float_scale, inverse_scale, scale_exponent
 from jaxlowp.quant.schedule import PLAIN, Axes, Schedule
 from jaxlowp.quant.scheme import Scheme
+
+_SURELY_NORMAL = 60  # so many binades above the least step, no element is subnormal or overflows
 
 
 def encoder(
@@ -104,7 +112,7 @@ def _unscaler(
 
 def _shift_down(n: Number, exponent: jax.Array, limit: jax.Array, mode: str) -> Number:
     """`clamp(ldexp(n, -exponent), limit)` in fewer steps, as MX spends most of its time here."""
-    n, step = normalize(n), exponent << 23
+    n, step = normalize(n), binades(exponent)
     limit = jnp.maximum(limit, TINY)
     clamped = clamp(n, limit + jnp.minimum(step, INF - jnp.maximum(limit, 0)))
     magnitude = jnp.maximum(clamped.magnitude, TINY + step) - step
@@ -130,13 +138,15 @@ def _limit(scaling: Scaling, scheme: Scheme, dtype: np.dtype, negative: bool) ->
         room = Number(jnp.asarray(negative), magnitude, None, True)
         return normalize(from_codes(to_codes(room, fmt, TRUNCATE), fmt)).magnitude
     if isinstance(fmt, IntFormat):
-        top, precision, finest = float(max(map(abs, _steps(fmt, scheme)))), 23, 0
+        top, precision, finest = float(max(map(abs, _steps(fmt, scheme)))), MANTISSA_BITS, 0
     else:
         top, precision, finest = fmt.max, fmt.mantissa_bits, fmt.min_exponent - fmt.mantissa_bits
     # Drop the bits that lie below the element's precision, or below its finest step.
     magnitude = jnp.minimum(magnitude, constant(top, True))
-    dropped = jnp.maximum(23 + 127 + finest - (magnitude >> 23), 23 - precision)
-    return pick(dropped > 23, ZERO, magnitude & (-1 << jnp.minimum(dropped, 23)))
+    too_fine = MANTISSA_BITS + BIAS + finest - exponent_field(magnitude)
+    dropped = jnp.maximum(too_fine, MANTISSA_BITS - precision)
+    vanishes, kept = dropped > MANTISSA_BITS, -1 << jnp.minimum(dropped, MANTISSA_BITS)
+    return pick(vanishes, ZERO, magnitude & kept)
 
 
 def _steps(fmt: IntFormat, scheme: Scheme) -> tuple[int, int]:
@@ -211,15 +221,18 @@ def quick_decoder(
 def _shift_up(n: Number, scales: jax.Array, scheme: Scheme) -> Number:
     """Multiplies elements by E8M0 scales. Subnormal results are exact."""
     exponent, fmt = scale_exponent(scales, scheme), scheme.element
-    if isinstance(fmt, TableFormat) or least_positive(fmt) < 2.0**-22:
+    if isinstance(fmt, TableFormat) or least_positive(fmt) < 2.0 ** (
+        LEAST_EXPONENT - E8M0.min_exponent
+    ):
         n = ldexp(n, exponent)
-        return n._replace(magnitude=pick(scales == 255, NAN, n.magnitude))
+        return n._replace(magnitude=pick(scales == E8M0_NAN, NAN, n.magnitude))
     # For these elements every product is a whole number of float32's least steps. Products with
     # powers of two are exact while they are normal, and a subnormal's bits are that number.
-    value, lifted = float_of(n.magnitude), jnp.maximum(exponent, -126)
-    product = value * float_of(pick(scales == 255, NAN, lifted + 127 << 23))
-    steps = value * float_of(pick(scales == 255, NAN, jnp.minimum(exponent + 149, 60) + 127 << 23))
+    value, lifted = float_of(n.magnitude), jnp.maximum(exponent, MIN_EXPONENT)
+    product = value * float_of(pick(scales == E8M0_NAN, NAN, binades(lifted + BIAS)))
+    is_nan, in_steps = scales == E8M0_NAN, jnp.minimum(exponent + abs(LEAST_EXPONENT), _SURELY_NORMAL)
+    steps = value * float_of(pick(is_nan, NAN, binades(in_steps + BIAS)))
     normal = jnp.minimum(bits_of(product) & ~SIGN, NAN)
-    normal -= pick(value < np.inf, lifted - exponent << 23, 0)
+    normal -= pick(value < np.inf, binades(lifted - exponent), 0)
     subnormal = bits_of(steps + IMPLICIT) & MANTISSA  # cheaper than a conversion to int32
     return Number(n.negative, pick(steps < IMPLICIT, subnormal, normal))

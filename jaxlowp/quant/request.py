@@ -15,7 +15,7 @@ from jaxlowp.quant.elements import encoder
 from jaxlowp.quant.leaves import Scaling
 from jaxlowp.quant.schedule import Axes, Schedule
 from jaxlowp.quant.scheme import Scheme
-from jaxlowp.quant.search import fit
+from jaxlowp.quant.search import choose_scaling
 
 
 @jax.tree_util.register_dataclass
@@ -49,7 +49,7 @@ def encode_blocks(
     """
     dtype = np.dtype(jax.dtypes.canonicalize_dtype(x.dtype))
     n, how, scheme = read(x), Rounding(request.mode, random), request.scheme
-    scaling = fit(n, axes, tensor_scale, scheme, dtype, how, schedule)
+    scaling = choose_scaling(n, axes, tensor_scale, scheme, dtype, how, schedule)
     codes = encoder(scaling, axes, scheme, dtype, schedule)(n, how)
     if request.keeps_positive:
         x = x.astype(jnp.float32)

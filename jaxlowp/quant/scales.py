@@ -10,12 +10,17 @@ from jaxlowp.codec import integers
 from jaxlowp.codec.arithmetic import add, ldexp, nearest_product, nearest_quotient, to_nearest
 from jaxlowp.codec.codes import from_codes, to_codes
 from jaxlowp.codec.number import (
+    BIAS,
     INF,
     MANTISSA,
+    MANTISSA_BITS,
+    MIN_EXPONENT,
     NAN,
     Number,
     as_int,
+    binades,
     constant,
+    exponent_field,
     float_of,
     from_float32,
     normalize,
@@ -27,6 +32,8 @@ from jaxlowp.formats import E8M0, FloatFormat, IntFormat, least_positive
 from jaxlowp.quant.leaves import Scaling
 from jaxlowp.quant.schedule import PLAIN, Axes, Schedule
 from jaxlowp.quant.scheme import Scheme, default_rule
+
+E8M0_NAN = E8M0.max_code + 1
 
 
 class Extent(NamedTuple):
@@ -66,7 +73,7 @@ def _least_scale(scheme: Scheme) -> float:
 
     So it does not matter whether the backend flushes them.
     """
-    return 2.0 ** (-125 - min(math.floor(math.log2(least_positive(scheme.element))), 0))
+    return 2.0 ** (MIN_EXPONENT + 1 - min(math.floor(math.log2(least_positive(scheme.element))), 0))
 
 
 def _fraction_bits(scheme: Scheme) -> int:
@@ -75,7 +82,7 @@ def _fraction_bits(scheme: Scheme) -> int:
 
 
 def scale_exponent(scales: jax.Array, scheme: Scheme) -> jax.Array:
-    return as_int(scales) - (127 + _fraction_bits(scheme))
+    return as_int(scales) - (E8M0.bias + _fraction_bits(scheme))
 
 
 def choose_tensor_scale(top: Number, scheme: Scheme) -> jax.Array:
@@ -87,7 +94,7 @@ def choose_tensor_scale(top: Number, scheme: Scheme) -> jax.Array:
         magnitude = jnp.clip(nearest_quotient(top, span).magnitude, constant(least), INF - 1)
     else:
         inverse = nearest_product(nearest_quotient(_number(1), top), span)
-        magnitude = jnp.clip(inverse.magnitude, constant(2.0**-126), constant(1 / least))
+        magnitude = jnp.clip(inverse.magnitude, constant(2.0**MIN_EXPONENT), constant(1 / least))
     return to_float32(positive(magnitude, False))
 
 
@@ -95,7 +102,7 @@ def choose_scales(extent: Extent, tensor_scale: Any, scheme: Scheme) -> jax.Arra
     """The stored scales under the scheme's rule, or under its default rule if that is `mse`."""
     fmt, spoiled = scheme.scale_format, extent.size.magnitude >= INF
     if fmt == E8M0:
-        return pick(spoiled, 255, _exponent_code(extent.size, scheme)).astype(jnp.uint8)
+        return pick(spoiled, E8M0_NAN, _exponent_code(extent.size, scheme)).astype(jnp.uint8)
     scale = nearest_quotient(extent.size, _number(_reach(scheme)))
     if scheme.tensor_scale:
         undo = nearest_quotient if scheme.tensor_scale == "multiply" else nearest_product
@@ -121,16 +128,17 @@ def _exponent_code(size: Number, scheme: Scheme) -> jax.Array:
     """Each MX rule takes the maximum's exponent, and adds one if its mantissa is large enough."""
     rule, fmt, reach = scheme.scale_rule, scheme.element, constant(_reach(scheme))
     rule = default_rule(fmt, E8M0) if rule == "mse" else rule
-    top_exponent = (reach >> 23) - 127
+    top_exponent = exponent_field(reach) - BIAS
     precision = fmt.mantissa_bits if isinstance(fmt, FloatFormat) else top_exponent
     carry = {
         "floor": 0,
         "ceil": MANTISSA,
-        "even": 1 << 22 - precision,
+        "even": 1 << (MANTISSA_BITS - 1 - precision),
         "rceil": MANTISSA - (reach & MANTISSA),
     }[rule]
-    exponent = jnp.minimum(size.magnitude, INF - 1) + carry >> 23
-    return pick(size.is_zero, 0, jnp.clip(exponent - top_exponent + _fraction_bits(scheme), 0, 254))
+    exponent = exponent_field(jnp.minimum(size.magnitude, INF - 1) + carry)
+    is_zero, code = size.is_zero, exponent - top_exponent + _fraction_bits(scheme)
+    return pick(is_zero, 0, jnp.clip(code, 0, E8M0.max_code))
 
 
 def with_zero_points(scaling: Scaling, extent: Extent, scheme: Scheme) -> Scaling:
@@ -171,7 +179,8 @@ def float_scale(scaling: Scaling, scheme: Scheme, schedule: Schedule = PLAIN) ->
     if scheme.scale_format != E8M0:
         return to_float32(block_scale(scaling, scheme))
     codes = as_int(scaling.scales)
-    return float_of(pick(codes == 255, NAN, jnp.maximum(codes - _fraction_bits(scheme), 0) << 23))
+    is_nan = codes == E8M0_NAN
+    return float_of(pick(is_nan, NAN, binades(jnp.maximum(codes - _fraction_bits(scheme), 0))))
 
 
 def inverse_scale(scaling: Scaling, scheme: Scheme) -> Number:

@@ -9,7 +9,20 @@ from jax import lax
 
 from jaxlowp.codec.arithmetic import ldexp
 from jaxlowp.codec.inputs import read
-from jaxlowp.codec.number import INF, Number, as_int, bits_of, constant, float_of, pick
+from jaxlowp.codec.number import (
+    BIAS,
+    INF,
+    LEAST_EXPONENT,
+    MANTISSA_BITS,
+    Number,
+    as_int,
+    binades,
+    bits_of,
+    constant,
+    exponent_field,
+    float_of,
+    pick,
+)
 from jaxlowp.codec.rounding import NEAREST, Rounding, to_float32
 from jaxlowp.formats import E8M0, FloatFormat
 from jaxlowp.quant.elements import decoder, encoder
@@ -18,8 +31,11 @@ from jaxlowp.quant.scales import Extent, choose_scales, least_stored, measure, w
 from jaxlowp.quant.schedule import Axes, Schedule
 from jaxlowp.quant.scheme import Scheme
 
+_SUM_BITS = 29  # of int32's 31: a mantissa and the rounding up can each double a term
+_WIDEST_POWER = 100  # of two, by which terms are multiplied and divided within float32's range
 
-def fit(
+
+def choose_scaling(
     n: Number,
     axes: Axes,
     tensor_scale: jax.Array | None,
@@ -36,7 +52,8 @@ def fit(
 
     how = how if how.random is None else NEAREST  # choosing by the draw would bias it
     # Errors are measured relative to the block, so that their squares stay in range.
-    exponent = lax.expand_dims(jnp.clip(127 - (extent.size.magnitude >> 23), -128, 150), axes)
+    exponent = jnp.clip(BIAS - exponent_field(extent.size.magnitude), -BIAS - 1, 1 - LEAST_EXPONENT)
+    exponent = lax.expand_dims(exponent, axes)
     target = to_float32(ldexp(n, exponent))
 
     # A candidate's upper bound must beat the default's lower bound, so no block gets worse.
@@ -81,7 +98,7 @@ def _offsets(scheme: Scheme) -> np.ndarray:
     # A float element can map the maximum onto a lower binade. Even steps only gain by clipping.
     floating = isinstance(scheme.element, FloatFormat)
     octaves = np.arange(-3, 8) / 8 if floating else np.r_[-24:-8:4, -8:-3:2, -3:3] / 32
-    per_octave = 2 ** getattr(scheme.scale_format, "mantissa_bits", 23)
+    per_octave = 2 ** getattr(scheme.scale_format, "mantissa_bits", MANTISSA_BITS)
     return np.setdiff1d(np.round(octaves * per_octave), [0]).astype(np.int32)
 
 
@@ -96,11 +113,12 @@ def _neighbour(scales: jax.Array, offset: jax.Array, scheme: Scheme) -> jax.Arra
 def _bound_sum(terms: jax.Array, axes: Axes, upper: bool) -> jax.Array:
     """A close bound on a sum of squares. Unlike a float sum, no order of adding changes it."""
     for axis in axes:
-        top = bits_of(terms).max(axis, keepdims=True, initial=0) >> 23
+        top = exponent_field(bits_of(terms).max(axis, keepdims=True, initial=0))
         # Each term becomes an integer small enough for the sum to fit in 31 bits.
-        power = jnp.clip(127 + 29 - (terms.shape[axis] - 1).bit_length() - top, -100, 100)
-        counts = as_int(terms * float_of(127 + power << 23)) + int(upper)
+        room = _SUM_BITS - (terms.shape[axis] - 1).bit_length()
+        power = jnp.clip(BIAS + room - top, -_WIDEST_POWER, _WIDEST_POWER)
+        counts = as_int(terms * float_of(binades(BIAS + power))) + int(upper)
         total = counts.sum(axis, keepdims=True, dtype=jnp.int32).astype(jnp.float32)
         outward = pick(total > 0, 1 if upper else -1, 0)  # past the conversion's own rounding
-        terms = float_of(bits_of(total) + outward) * float_of(127 - power << 23)
+        terms = float_of(bits_of(total) + outward) * float_of(binades(BIAS - power))
     return lax.squeeze(terms, axes)

@@ -20,6 +20,7 @@ from jaxlowp.quant.scheme import Scheme
 
 _SHORTEST_ROW = 16  # on a shorter one, the scales would cost too much
 _SHORTEST_BLOCK = 8
+_RANGE_OF_SQUARES = 2**12  # the least that elements must span to hold a second moment as it is
 
 
 def layout(x: jax.Array, scheme: Scheme) -> tuple[Scheme, int] | None:
@@ -51,7 +52,7 @@ def layout(x: jax.Array, scheme: Scheme) -> tuple[Scheme, int] | None:
 
 def _takes_roots(scheme: Scheme) -> bool:
     """Squared gradients need twice the gradients' range, which narrow elements lack."""
-    return scheme.element.max / least_positive(scheme.element) < 2**12
+    return scheme.element.max / least_positive(scheme.element) < _RANGE_OF_SQUARES
 
 
 @functools.partial(jax.jit, static_argnames="kind")

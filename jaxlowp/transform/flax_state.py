@@ -1,4 +1,4 @@
-"""The state that Flax NNX layers change as they run. A transformed function runs on a copy of it."""
+"""The state that Flax NNX layers change as they run. Transformations run on a copy of it."""
 
 from collections.abc import Callable
 from typing import Any
