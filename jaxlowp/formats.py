@@ -89,7 +89,7 @@ class FloatFormat:
     @property
     def magnitude_mask(self) -> int:
         """The bits of a code other than its sign."""
-        return (1 << self.exponent_bits + self.mantissa_bits) - 1
+        return (1 << (self.exponent_bits + self.mantissa_bits)) - 1
 
     @property
     def max_code(self) -> int:
@@ -186,7 +186,7 @@ def _finite(name: str, e: int, m: int, nan: NanKind | None, **options: Any) -> F
 
 
 def _integers(bits: int) -> list[IntFormat]:
-    half = 1 << bits - 1
+    half = 1 << (bits - 1)
     return [
         IntFormat(f"int{bits}", bits, -half, half - 1),
         IntFormat(f"int{bits}_sym", bits, 1 - half, half - 1),
@@ -289,7 +289,7 @@ def holds(outer: FloatFormat, inner: Format) -> bool:
     if isinstance(inner, TableFormat) or inner.max > outer.max or inner.min < outer.min:
         return False
     if isinstance(inner, IntFormat):
-        precise = max(inner.max, -inner.min) <= 2 << outer.mantissa_bits
+        precise = max(inner.max, -inner.min) <= (2 << outer.mantissa_bits)
         return precise and outer.zero and outer.smallest_subnormal <= 1
 
     def specials(fmt: FloatFormat) -> tuple[bool, ...]:

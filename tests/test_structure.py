@@ -110,3 +110,22 @@ def test_the_public_names_and_signatures():
             for n in sorted(members)
         ]
     assert lines == pathlib.Path(__file__).with_name("public_api.txt").read_text().splitlines()
+
+
+def test_bit_operators_never_rely_on_precedence():
+    """`a - b << c` and `a & b != 0` mean one thing in Python, and may read as another."""
+    bitwise = ast.LShift | ast.RShift | ast.BitAnd | ast.BitOr | ast.BitXor
+    for module, text in SOURCES.items():
+        lines = text.encode().splitlines()
+        for node in ast.walk(ast.parse(text)):
+            for part in ast.iter_child_nodes(node):
+                if not isinstance(part, ast.BinOp) or isinstance(part.op, ast.Pow):
+                    continue
+                if isinstance(node, ast.BinOp):
+                    mixed = isinstance(node.op, bitwise) and type(node.op) is not type(part.op)
+                else:
+                    mixed = isinstance(node, ast.Compare) and isinstance(part.op, bitwise)
+                if mixed and part.lineno == part.end_lineno:
+                    line = lines[part.lineno - 1]
+                    round_it = line[part.col_offset - 1], *line[part.end_col_offset :][:1]
+                    assert bytes(round_it) == b"()", f"{module}, line {part.lineno}"

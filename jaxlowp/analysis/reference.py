@@ -43,8 +43,8 @@ def rounded(x: np.ndarray, fmt: Format, mode: str, saturate: bool) -> np.ndarray
     past_middle, tie = 2 * inside > low + high, 2 * inside == low + high
     has_mantissa = getattr(fmt, "mantissa_bits", 1) > 0
     goes_up = {
-        "nearest_even": past_middle | tie & (odd[below] if has_mantissa else x > 0),
-        "nearest_away": past_middle | tie & (x > 0),
+        "nearest_even": past_middle | (tie & (odd[below] if has_mantissa else x > 0)),
+        "nearest_away": past_middle | (tie & (x > 0)),
         "toward_zero": x < 0,
         "up": True,
         "down": False,
@@ -61,12 +61,12 @@ def _with_specials(
 ) -> np.ndarray:
     inward = {"toward_zero": True, "odd": True, "up": x < 0, "down": x > 0}.get(mode, False)
     overflow = np.where(
-        saturate | inward & np.isfinite(x), fmt.max, np.inf if fmt.infinity else np.nan
+        saturate | (inward & np.isfinite(x)), fmt.max, np.inf if fmt.infinity else np.nan
     )
     y = np.copysign(np.where(np.abs(y) > fmt.max, overflow, y), x)
     if not fmt.signed:
         y = np.where(x < fmt.min, fmt.min, np.abs(y))
-        y = np.where((x < 0) | (x == 0) & (not fmt.zero), fmt.min if saturate else np.nan, y)
+        y = np.where((x < 0) | ((x == 0) & (not fmt.zero)), fmt.min if saturate else np.nan, y)
     elif fmt.nan == "negative_zero":
         y = y + 0.0
     return np.where(np.isnan(x), np.nan if fmt.nan else fmt.max, y)

@@ -171,5 +171,5 @@ def _row_sums(x: jax.Array, q: QuantizedArray) -> tuple[jax.Array, ...]:
     unit = float_of(binades(jnp.clip(exponent_field(top(x)), 1, MAX_FIELD - 1)))
     add = functools.partial(jnp.sum, axis=-1, keepdims=True)
     signal, noise = add(jnp.square(x / unit)), add(jnp.square((x - y) / unit))
-    flushed = (bits_of(x) & ~SIGN != 0) & (bits_of(y) & ~SIGN == 0)
+    flushed = ((bits_of(x) & ~SIGN) != 0) & ((bits_of(y) & ~SIGN) == 0)
     return unit, signal, noise, float_of(top(x - y)), add(flushed), add(clipped)

@@ -56,7 +56,7 @@ class Tpu(Xla):
             return super().split_codes(q, blocks)
         data, (inner,) = _split_bytes(q, blocks), blocks.inner
         twice = _mixed(data, inner, np.eye(data.shape[inner]).repeat(2, 1))
-        return twice >> 4 * (lax.broadcasted_iota(jnp.int32, twice.shape, inner) & 1)
+        return twice >> (4 * (lax.broadcasted_iota(jnp.int32, twice.shape, inner) & 1))
 
     def pack_split(self, codes: jax.Array, blocks: Blocks) -> jax.Array:
         if blocks.bits != 4 or not _has_strips(blocks):

@@ -113,7 +113,7 @@ def _tensor(source: _File, base: int, name: str, entry: Any) -> Stored:
             return np.fromfile(file, np.uint8, end - start)
 
     def nibbles() -> np.ndarray:
-        pairs = data()[:, None] >> np.array([0, 4], np.uint8) & 15
+        pairs = (data()[:, None] >> np.array([0, 4], np.uint8)) & 15
         return pairs.view(ml_dtypes.float4_e2m1fn).reshape(shape)
 
     def raw() -> np.ndarray:

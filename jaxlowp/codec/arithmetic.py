@@ -63,7 +63,7 @@ def divide(a: Number, b: Number) -> Number:
         significand(a.magnitude), significand(b.magnitude)
     )
     exponent = exponent_field(a.magnitude) - exponent_field(b.magnitude) + BIAS - smaller
-    tail = as_uint(quotient << 31 | as_int(inexact))
+    tail = as_uint((quotient << 31) | as_int(inexact))
     return _special_quotients(compose(a.negative ^ b.negative, exponent, quotient >> 1, tail), a, b)
 
 
@@ -95,9 +95,9 @@ def multiply(a: Number, b: Number) -> Number:
     high = x1 * y1
     middle = x1 * y0 + x0 * y1 + ((x0 * y0) >> 12)
     high += middle >> 12
-    low = x * y << 8
+    low = (x * y) << 8
     full = high >= IMPLICIT
-    mantissa = pick(full, high, high << 1 | low >> 31 & 1)
+    mantissa = pick(full, high, (high << 1) | ((low >> 31) & 1))
     tail = as_uint(pick(full, low, low << 1))
 
     exponent = exponent_field(a.magnitude) + exponent_field(b.magnitude) - BIAS + as_int(full)
@@ -147,7 +147,7 @@ def to_nearest(n: Number) -> Number:
     """Rounds to float32's precision, but not its range: small results keep all 24 bits."""
     if n.tail is None:
         return n
-    bits = (n.magnitude & 1) << 2 | as_int(n.tail >> 30) | as_int(n.tail << 2 != 0)
+    bits = ((n.magnitude & 1) << 2) | as_int(n.tail >> 30) | as_int((n.tail << 2) != 0)
     magnitude = (n.magnitude & -2) + round_shift(bits, 2, n.negative, "nearest_even")
     return Number(n.negative, magnitude, None, True)
 

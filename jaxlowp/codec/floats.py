@@ -89,7 +89,7 @@ def _nan_code(n: Number, fmt: FloatFormat) -> jax.Array | int:
     sign = _sign_bit(n.negative, fmt)
     if fmt.nan == "all_ones":
         return sign | fmt.magnitude_mask
-    quiet = sign | fmt.max_code + 1 | 1 << fmt.mantissa_bits - 1
+    quiet = sign | (fmt.max_code + 1) | (1 << (fmt.mantissa_bits - 1))
     if fmt.bits <= 8:
         return quiet
     payload = (n.magnitude & MANTISSA) >> (MANTISSA_BITS - fmt.mantissa_bits)
@@ -98,8 +98,8 @@ def _nan_code(n: Number, fmt: FloatFormat) -> jax.Array | int:
 
 def decode(code: jax.Array, fmt: FloatFormat) -> Number:
     steps = code & fmt.magnitude_mask
-    negative = code & (fmt.magnitude_mask + 1 if fmt.signed else 0) != 0
-    widened = steps << MANTISSA_BITS - fmt.mantissa_bits
+    negative = (code & (fmt.magnitude_mask + 1 if fmt.signed else 0)) != 0
+    widened = steps << (MANTISSA_BITS - fmt.mantissa_bits)
     if fmt.exponent_bits == 8 and fmt.bias == BIAS and fmt.nan == "ieee" and fmt.zero:
         return Number(negative, widened)  # the top of a float32
 
@@ -111,7 +111,7 @@ def decode(code: jax.Array, fmt: FloatFormat) -> Number:
             subnormal = pick(steps == 0, ZERO, subnormal)
         else:
             subnormal = bits_of(steps.astype(jnp.float32) * fmt.smallest_subnormal)  # exact
-        magnitude = pick(steps < 1 << fmt.mantissa_bits, subnormal, magnitude)
+        magnitude = pick(steps < (1 << fmt.mantissa_bits), subnormal, magnitude)
 
     if fmt.nan == "ieee":
         magnitude = pick(steps > fmt.max_code, widened | INF, magnitude)

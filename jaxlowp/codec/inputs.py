@@ -108,7 +108,7 @@ def read(x: Input) -> Number:
 def _read_double(x: Words) -> Number:
     exponent = as_int(x.high >> (DOUBLE_MANTISSA_BITS - 32)) & DOUBLE_SPECIAL_FIELD
     borrowed = 32 - DOUBLE_EXTRA_BITS  # bits of float32's mantissa that lie in the low word
-    mantissa = as_int(x.high << borrowed | x.low >> DOUBLE_EXTRA_BITS) & MANTISSA
+    mantissa = as_int((x.high << borrowed) | (x.low >> DOUBLE_EXTRA_BITS)) & MANTISSA
     tail = x.low << borrowed
     n = compose(as_int(x.high) < 0, exponent - (DOUBLE_BIAS - BIAS), mantissa, tail)
     empty = (mantissa == 0) & (tail == 0)
@@ -125,6 +125,6 @@ def _read_long(x: Words) -> Number:
     low = jnp.where(negative, -x.low, x.low)
     zeros = as_int(jnp.where(high == 0, lax.clz(low) + 32, lax.clz(high)))
     high, low = shift_left(high, zeros) | shift_left(low, zeros - 32), shift_left(low, zeros)
-    tail = high << 24 | low >> 8 | as_uint(low << 24 != 0)
+    tail = (high << 24) | (low >> 8) | as_uint((low << 24) != 0)
     n = compose(negative, BIAS + 63 - zeros, as_int(high >> 8), tail)
     return n._replace(magnitude=pick(zeros == 64, ZERO, n.magnitude))

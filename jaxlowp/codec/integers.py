@@ -29,13 +29,13 @@ def round_in_range(n: Number, low: int, high: int, how: Rounding) -> jax.Array:
 
 
 def encode(n: Number, fmt: IntFormat, how: Rounding) -> jax.Array:
-    return round_within(n, fmt.min, fmt.max, how) & (1 << fmt.bits) - 1
+    return round_within(n, fmt.min, fmt.max, how) & ((1 << fmt.bits) - 1)
 
 
 def values(code: jax.Array, fmt: IntFormat) -> jax.Array:
     """The int32 that each code stands for."""
     spare = 32 - fmt.bits
-    return code << spare >> spare if fmt.min < 0 else code & (1 << fmt.bits) - 1
+    return (code << spare) >> spare if fmt.min < 0 else code & ((1 << fmt.bits) - 1)
 
 
 def decode(code: jax.Array, fmt: IntFormat) -> Number:

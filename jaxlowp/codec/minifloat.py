@@ -102,7 +102,7 @@ class Minifloat:
             raise ValueError(f"Minifloat needs a float format, not {fmt.name}.")
         codes = jnp.asarray(integer_array(codes, "codes").astype(code_dtype(fmt.bits)))
         mode = choose("deterministic rounding mode", rounding, DETERMINISTIC)
-        return cls(codes & (1 << fmt.bits) - 1, fmt, mode, bool(saturate))
+        return cls(codes & ((1 << fmt.bits) - 1), fmt, mode, bool(saturate))
 
     @classmethod
     def from_values(
@@ -124,7 +124,7 @@ class Minifloat:
         """The sign, biased exponent and stored mantissa of each code."""
         e, m = self.format.exponent_bits, self.format.mantissa_bits
         rest = self.codes >> m
-        return Fields(rest >> e, rest & (1 << e) - 1, self.codes & (1 << m) - 1)
+        return Fields(rest >> e, rest & ((1 << e) - 1), self.codes & ((1 << m) - 1))
 
     def astype(self, dtype: Any) -> jax.Array:
         """The values as a JAX array: exact in float32, and truncated by `to_int` in an integer."""
@@ -219,7 +219,7 @@ def _compute(x: Minifloat, other: Any, op: Operator, reflected: bool) -> Miniflo
 @functools.partial(jax.jit, static_argnums=2)
 def _compare(x: Minifloat, other: Any, op: Operator) -> jax.Array:
     def order(n: Number) -> jax.Array:
-        magnitude = pick(n.is_zero, 0, (n.sticky >> 1 | n.sticky & 1) - (ZERO >> 1))
+        magnitude = pick(n.is_zero, 0, ((n.sticky >> 1) | (n.sticky & 1)) - (ZERO >> 1))
         return pick(n.negative, -magnitude, magnitude)
 
     a, b = _number(x), _number(other)

@@ -135,7 +135,7 @@ def normalize(n: Number) -> Number:
 
 def significand(magnitude: jax.Array) -> jax.Array:
     """The 24 significant bits of a normalized magnitude."""
-    return magnitude & MANTISSA | IMPLICIT
+    return (magnitude & MANTISSA) | IMPLICIT
 
 
 def compose(
@@ -147,7 +147,7 @@ def compose(
     infinity, rounds toward zero to the format's largest value.
     """
     huge = exponent > MAX_FIELD
-    magnitude = binades(jnp.maximum(exponent, exponent_field(TINY))) | mantissa & MANTISSA
+    magnitude = binades(jnp.maximum(exponent, exponent_field(TINY))) | (mantissa & MANTISSA)
     tail = jnp.where(huge, np.uint32(0xFFFFFFFF), tail)
     return Number(negative, pick(huge, INF - 1, magnitude), tail, True)
 

@@ -46,9 +46,9 @@ def merge_axis(x: jax.Array, axis: int, size: int) -> jax.Array:
 
 def join_fields(x: jax.Array, bits: int, count: int, axis: int) -> jax.Array:
     """Puts each `count` neighbours of `bits` bits into one uint32, the first lowest."""
-    groups = split_axis(x, axis, count).astype(jnp.uint32) & (1 << bits) - 1
+    groups = split_axis(x, axis, count).astype(jnp.uint32) & ((1 << bits) - 1)
     fields = [lax.index_in_dim(groups, i, axis % x.ndim + 1, False) for i in range(count)]
-    return functools.reduce(operator.or_, [field << bits * i for i, field in enumerate(fields)])
+    return functools.reduce(operator.or_, [field << (bits * i) for i, field in enumerate(fields)])
 
 
 def split_fields(words: jax.Array, bits: int, count: int, axis: int, step: Any = None) -> jax.Array:
@@ -56,7 +56,7 @@ def split_fields(words: jax.Array, bits: int, count: int, axis: int, step: Any =
     axis %= words.ndim
     # XLA fuses a broadcast into whatever reads it, but writes a stack to memory.
     shifts = (bits if step is None else step) * positions(words.ndim + 1, axis + 1, count)
-    fields = lax.expand_dims(words, [axis + 1]) >> shifts & (1 << bits) - 1
+    fields = (lax.expand_dims(words, [axis + 1]) >> shifts) & ((1 << bits) - 1)
     return merge_axis(fields.astype(code_dtype(bits)), axis, words.shape[axis] * count)
 
 
@@ -74,14 +74,14 @@ def _regroup(x: jax.Array, old: int, new: int, size: int, axis: int) -> jax.Arra
     if span <= 32:
         words = join_fields(x, old, span // old, axis)
         return resize(split_fields(words, new, span // new, axis), axis, size)
-    groups = split_axis(x, axis, span // old).astype(jnp.uint32) & (1 << old) - 1
+    groups = split_axis(x, axis, span // old).astype(jnp.uint32) & ((1 << old) - 1)
 
     def field(start: int) -> jax.Array:
         total: Any = 0
         for i in range(start // old, (start + new - 1) // old + 1):
             part, offset = lax.index_in_dim(groups, i, axis + 1, False), i * old - start
             total |= part << offset if offset >= 0 else part >> -offset
-        return (total & (1 << new) - 1).astype(code_dtype(new))
+        return (total & ((1 << new) - 1)).astype(code_dtype(new))
 
     return merge_axis(jnp.stack([field(i) for i in range(0, span, new)], axis + 1), axis, size)
 

@@ -51,13 +51,13 @@ def round_shift(value: jax.Array, shift: Any, negative: jax.Array, mode: str) ->
     shift = jnp.asarray(shift, jnp.int32)
     below = (1 << shift) - 1
     if mode == "nearest_even":
-        value = value + (below >> 1) + (value >> shift & 1)
+        value = value + (below >> 1) + ((value >> shift) & 1)
     elif mode == "nearest_away":
         value = value + (below >> 1) + 1
     elif mode in ("up", "down"):
         value = value + pick(outward(negative, mode), below, 0)
     elif mode == "odd":
-        value = value | (value & below) + below
+        value = value | ((value & below) + below)
     return as_int(as_uint(value) >> as_uint(shift))
 
 
@@ -80,7 +80,7 @@ def _carries(
     fraction = shift_left(as_uint(value), 32 - shift)
     if tail is not None:
         fraction |= shift_left(tail, -shift)
-    return as_int(fraction) ^ SIGN > as_int(~random) ^ SIGN  # unsigned, as every backend can
+    return (as_int(fraction) ^ SIGN) > (as_int(~random) ^ SIGN)  # unsigned, as every backend can
 
 
 def round_to_grid(
@@ -141,7 +141,7 @@ def round_to_whole(n: Number, mode: str, dtype: type = np.uint32) -> jax.Array:
         lost |= (left < 0) & (n.tail != 0)
     # Three bits decide: the last one kept, the first one dropped, and whether any follow.
     last = as_int(whole & 1)
-    bits = last << 2 | as_int(fraction >> 31) << 1 | as_int((fraction << 1 != 0) | lost)
+    bits = (last << 2) | (as_int(fraction >> 31) << 1) | as_int(((fraction << 1) != 0) | lost)
     return whole + (round_shift(bits, 2, n.negative, mode) - last).astype(dtype)
 
 
@@ -151,7 +151,7 @@ def to_float32(n: Number) -> jax.Array:
     if n.normalized:
         value = significand(magnitude) << 2
         if n.tail is not None:
-            value |= as_int(n.tail >> 30) | as_int(n.tail << 2 != 0)
+            value |= as_int(n.tail >> 30) | as_int((n.tail << 2) != 0)
         shift = jnp.clip(3 - exponent_field(magnitude), 2, 31)
         below = jnp.maximum(magnitude & -IMPLICIT, IMPLICIT) - IMPLICIT
         magnitude = below + round_shift(value, shift, n.negative, "nearest_even")
@@ -167,4 +167,4 @@ def to_float64(n: Number) -> jax.Array:
     rebias = rebias.astype(jnp.int64)
     is_zero, wide = n.is_zero, n.magnitude.astype(jnp.int64) << DOUBLE_EXTRA_BITS
     bits = jnp.where(is_zero, 0, wide + (rebias << DOUBLE_MANTISSA_BITS))
-    return lax.bitcast_convert_type(bits | n.negative.astype(jnp.int64) << 63, jnp.float64)
+    return lax.bitcast_convert_type(bits | (n.negative.astype(jnp.int64) << 63), jnp.float64)

@@ -70,16 +70,16 @@ def rounding_for(shape: tuple[int, ...], mode: str, noise: Noise) -> Rounding:
         return Rounding(mode)
     if isinstance(noise, Seed):
         return Rounding(mode, hash_indices(noise, shape))
-    return Rounding(mode, as_uint(noise) << 32 - 8 * noise.dtype.itemsize)
+    return Rounding(mode, as_uint(noise) << (32 - 8 * noise.dtype.itemsize))
 
 
 def keyed_hash(x: jax.Array, first: Any, second: Any) -> jax.Array:
     """A keyed permutation of uint32: Chris Wellons' public-domain triple32, with two keys added."""
     x = x + first
-    x = (x ^ x >> 17) * np.uint32(0xED5AD4BB) ^ second
-    x = (x ^ x >> 11) * np.uint32(0xAC4C1B51)
-    x = (x ^ x >> 15) * np.uint32(0x31848BAB)
-    return x ^ x >> 14
+    x = ((x ^ (x >> 17)) * np.uint32(0xED5AD4BB)) ^ second
+    x = (x ^ (x >> 11)) * np.uint32(0xAC4C1B51)
+    x = (x ^ (x >> 15)) * np.uint32(0x31848BAB)
+    return x ^ (x >> 14)
 
 
 def _mix(seed: Seed, word: jax.Array) -> Seed:
@@ -96,7 +96,7 @@ def hash_indices(seed: Seed, shape: tuple[int, ...]) -> jax.Array:
         stride = math.prod(shape[axis + 1 :])
         if is_symbolic_dim(stride * size):
             index += position * as_uint(jnp.asarray(stride))
-        elif stride * size > 1 << 32:
+        elif stride * size > (1 << 32):
             seed = _mix(seed, position)  # the index would wrap, so this axis varies the key instead
         else:
             index += position * np.uint32(stride % (1 << 32))

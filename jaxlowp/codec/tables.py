@@ -32,7 +32,7 @@ def encode(n: Number, fmt: TableFormat, how: Rounding) -> jax.Array:
     small = clamp(n, constant(1.0))
     bits = pick(n.is_zero, 0, significand(small.magnitude) << _SPARE)
     if small.tail is not None:
-        bits |= as_int(small.tail >> (32 - _SPARE)) | as_int(small.tail << _SPARE != 0)
+        bits |= as_int(small.tail >> (32 - _SPARE)) | as_int((small.tail << _SPARE) != 0)
     shift = jnp.minimum(
         BIAS + MANTISSA_BITS + _SPARE - _POINT - exponent_field(small.magnitude), 31
     )
@@ -73,6 +73,6 @@ def _threshold(index: int, low: int, high: int, how: Rounding) -> jax.Array | in
 
 
 def decode(code: jax.Array, fmt: TableFormat) -> Number:
-    bits = [code & 1 << bit != 0 for bit in reversed(range(fmt.bits))]
+    bits = [(code & (1 << bit)) != 0 for bit in reversed(range(fmt.bits))]
     table = np.array(fmt.values, np.float32).view(np.int32).tolist()
     return from_float32(float_of(_look_up(table, bits)))

@@ -295,4 +295,4 @@ def as_tensor_scale(value: Any, shape: tuple[int, ...], scheme: Scheme) -> jax.A
 def _as_codes(x: Any, fmt: Format, what: str) -> jax.Array:
     x = real_array(x, what)
     x = from_native(x) if FORMATS.get(x.dtype.name) == fmt else integer_array(x, what)
-    return jnp.asarray(x).astype(code_dtype(fmt.bits)) & (1 << fmt.bits) - 1
+    return jnp.asarray(x).astype(code_dtype(fmt.bits)) & ((1 << fmt.bits) - 1)

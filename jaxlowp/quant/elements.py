@@ -72,7 +72,7 @@ def encoder(
             value = integers.round_in_range(n, *_steps(fmt, scheme), how)
             if scheme.zero_point:
                 value = jnp.clip(value + _offsets(scaling, axes, fmt), fmt.min, fmt.max)
-            return value & (1 << fmt.bits) - 1
+            return value & ((1 << fmt.bits) - 1)
         if isinstance(fmt, FloatFormat) and fmt.signed:
             return floats.encode_in_range(n, fmt, how)
         return as_int(to_codes(n, fmt, how, saturate=True))

@@ -149,7 +149,7 @@ def with_zero_points(scaling: Scaling, extent: Extent, scheme: Scheme) -> Scalin
     assert isinstance(fmt, IntFormat)
     steps = nearest_quotient(extent.below, block_scale(scaling, scheme))
     points = fmt.min + integers.round_within(steps, 0, fmt.max - fmt.min, NEAREST)
-    return scaling._replace(zero_points=(points & (1 << fmt.bits) - 1).astype(jnp.uint8))
+    return scaling._replace(zero_points=(points & ((1 << fmt.bits) - 1)).astype(jnp.uint8))
 
 
 def _stored(scales: jax.Array, scheme: Scheme) -> Number:

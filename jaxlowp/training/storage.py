@@ -74,6 +74,6 @@ def store(x: jax.Array, key: jax.Array, scheme: Scheme, axis: int, kind: str) ->
     low, high = load(below, kind), load(above, kind)
     random = hash_indices(seed, x.shape)
     draw = ((random >> 8).astype(jnp.float32) * 2.0**-24).astype(x.dtype)
-    goes_up = (draw * (high - low) < x - low) | (low == 0) & (x >= 0).all()
+    goes_up = (draw * (high - low) < x - low) | ((low == 0) & (x >= 0).all())
     codes = jnp.where(goes_up, above.codes, below.codes)
     return dataclasses.replace(below, data=pack_along(codes, scheme.element.bits, axis))

@@ -92,7 +92,7 @@ def forwarded(program: Program) -> list[int | None]:
     """For each result, the place of the input that it is, also through calls and scans."""
 
     def step(eqn: JaxprEqn, inputs: list[int | None]) -> list[int | None]:
-        if eqn.primitive.name in CALLS | REMATS:
+        if eqn.primitive.name in (CALLS | REMATS):
             return walk(body(eqn), inputs, step, lambda *_: None)
         if eqn.primitive.name != "scan":
             return [None] * len(eqn.outvars)

@@ -33,7 +33,7 @@ def _weight(tensors: Tensors, module: str, size: Any) -> Stored:
 
     def data() -> np.ndarray:
         codes = np.pad(_by_output(words()), [(0, 0), (0, width % 2)])
-        return codes[:, ::2] | codes[:, 1::2] << 4
+        return codes[:, ::2] | (codes[:, 1::2] << 4)
 
     return quantized(spec, data=data, scales=scales, zero_points=lambda: _by_output(zeros()))
 

@@ -46,7 +46,7 @@ def _weight(tensors: Tensors, name: str) -> Stored:
     def data() -> np.ndarray:
         codes = fields(packed().reshape(-1), 4).reshape(-1, 2)[:, ::-1].ravel()  # high nibble first
         rows = np.pad(codes[:size].reshape(-1, shape[-1]), [(0, 0), (0, shape[-1] % 2)])
-        return (rows[:, ::2] | rows[:, 1::2] << 4).reshape(spec.data.shape)
+        return (rows[:, ::2] | (rows[:, 1::2] << 4)).reshape(spec.data.shape)
 
     return quantized(
         spec,

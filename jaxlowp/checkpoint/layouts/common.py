@@ -40,7 +40,7 @@ class Tensors(dict[str, Stored]):
     def take(self, name: str, shape: Sequence[int], *dtypes: str) -> Callable[[], np.ndarray]:
         """Claims a tensor, and returns its reader. One number may have any rank."""
         found = self.peek(name, *dtypes).shape
-        if found != tuple(shape) and not set(found) | set(shape) <= {1}:
+        if found != tuple(shape) and not (set(found) | set(shape)) <= {1}:
             raise ValueError(f"{name} has shape {found}, but should have {tuple(shape)}.")
         read = self.pop(name).read
         return lambda: read().reshape(shape)
@@ -54,7 +54,7 @@ class Tensors(dict[str, Stored]):
 def fields(x: np.ndarray, bits: int) -> np.ndarray:
     """The integers that are packed along the last axis, lowest first."""
     data = np.ascontiguousarray(x).view(np.uint8)
-    parts = data[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & (1 << bits) - 1
+    parts = (data[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & ((1 << bits) - 1)
     return parts.reshape(*data.shape[:-1], data.shape[-1] * 8 // bits)
 
 

@@ -109,7 +109,7 @@ def _flip_signs(data: np.ndarray, bits: int) -> np.ndarray:
 
 def to_words(codes: Any, bits: int) -> np.ndarray:
     """Rows of codes as the library's int32 bit stream."""
-    offset = np.asarray(codes) ^ np.uint8(1 << bits - 1)
+    offset = np.asarray(codes) ^ np.uint8(1 << (bits - 1))
     padded = np.pad(offset, [(0, 0), (0, -offset.shape[1] % (32 // bits))])
     return np.asarray(pack_along(padded, bits, -1), order="C").view(np.int32)
 
@@ -123,7 +123,7 @@ def _take_zero_points(tensors: Tensors, name: str, spec: Any, packed: bool) -> A
     (rows, columns), bits = spec.scales.shape, spec.scheme.element.bits
     if not packed:
         points = tensors.take(name, (rows, columns), "I8")
-        return lambda: points().view(np.uint8) & (1 << bits) - 1
+        return lambda: points().view(np.uint8) & ((1 << bits) - 1)
     words = tensors.take(name, (-(-rows * bits // 32), columns), "I32")  # packed down the columns
 
     def read() -> np.ndarray:

@@ -105,11 +105,11 @@ def encode_weight(
 def _integer_tensors(q: QuantizedArray, zero_points: Any) -> dict[str, np.ndarray]:
     bits = q.scheme.element.bits
     # Unsigned codes and their zero points both move down by half the range.
-    flip = np.uint8(0 if q.scheme.element.min < 0 else 1 << bits - 1)
+    flip = np.uint8(0 if q.scheme.element.min < 0 else 1 << (bits - 1))
     tensors = {"_packed": to_words(q.codes ^ flip, bits), "_shape": np.array(q.shape, np.int64)}
     if zero_points is None:
         return tensors
     if packs_zero_points(q.scheme):
         return tensors | {"_zero_point": to_words((zero_points ^ flip).T, bits).T}
-    signed = ((zero_points ^ flip) << 8 - bits).view(np.int8) >> 8 - bits
+    signed = ((zero_points ^ flip) << (8 - bits)).view(np.int8) >> (8 - bits)
     return tensors | {"_zero_point": signed.reshape(1) if q.scheme.block == "tensor" else signed}
