@@ -106,7 +106,7 @@ def matrix_cases(scheme: Scheme) -> Iterator[Case]:
     exact = reference.round_trip(w, scheme)
     rounded = exact.astype(jnp.bfloat16)
 
-    @functools.partial(jax.jit, static_argnums=3)
+    @functools.partial(jax.jit, static_argnames="axis")
     def on_device(varied: jax.Array, w: jax.Array, x: jax.Array, axis: int) -> tuple:
         small, q = (quantize(v if axis else v.T, scheme, axis=axis) for v in (varied, w))
         operands = (x, axis), (x[:, :384], 1 - axis), (quantize(x, scheme), axis)

@@ -93,7 +93,7 @@ def _effects(
     weights = {i: arrays.pop(i) for i in places}
     run = quantized(fn) if any(map(is_quantized, leaves)) else fn
 
-    @functools.partial(jax.jit, donate_argnums=0)
+    @functools.partial(jax.jit, donate_argnames="sums")
     def add(sums: Any, weights: Any, arrays: Any, batch: Any, key: jax.Array) -> Any:
         def projection(weights: Any) -> Any:
             given = weights | arrays

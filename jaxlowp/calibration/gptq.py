@@ -85,7 +85,7 @@ def _gptq(w: jax.Array, gram: jax.Array, nearest: QuantizedArray) -> QuantizedAr
     return from_columns(better, nearest)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
+@functools.partial(jax.jit, static_argnames=("scheme", "dtype"))
 def improve(
     w: jax.Array, gram: jax.Array, nearest: Columns, scheme: Scheme, dtype: np.dtype
 ) -> tuple[Columns, jax.Array]:

@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
     steps = whole_number("--steps", args.steps, 1)
     train, held_out = byte_model.read_text(args.text)
     tx, step = training(steps)
-    step, params = jax.jit(step, donate_argnums=(0, 1)), byte_model.init()
+    step, params = jax.jit(step, donate_argnames=("params", "state")), byte_model.init()
     state = tx.init(params)
     print(f"Training in float16 on {len(train):,} windows of text, on {device_name()}")
     with progress_bar("Training", steps) as advance:
@@ -52,7 +52,10 @@ def run(args: argparse.Namespace) -> None:
     print(f"Steps skipped: {stats.total_skipped} of {steps}")
     print(f"Final loss scale: {stats.scale:.0f}\n")
 
-    trees, quantize = {"float32": params}, jax.jit(lp.quantize_model, static_argnums=(0, 3))
+    trees, quantize = (
+        {"float32": params},
+        jax.jit(lp.quantize_model, static_argnames=("fn", "rules")),
+    )
     for scheme in _SCHEMES:
         trees[scheme] = quantize(byte_model.loss, params, held_out, scheme)
     evaluate = jax.jit(lp.quantized(byte_model.loss))

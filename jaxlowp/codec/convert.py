@@ -89,7 +89,7 @@ def encode_input(
     return to_codes(n, fmt, rounding_for(n.magnitude.shape, mode, noise), saturate)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@functools.partial(jax.jit, static_argnames=("fmt", "dtype"))
 def decode_input(codes: jax.Array, scale: Input | None, fmt: Format, dtype: np.dtype) -> jax.Array:
     if scale is None and isinstance(fmt, FloatFormat) and FORMATS.get(dtype.name) == fmt:
         return as_native(codes, dtype)  # re-encoding would quiet the signalling NaNs
@@ -98,6 +98,6 @@ def decode_input(codes: jax.Array, scale: Input | None, fmt: Format, dtype: np.d
         return to_dtype(n if scale is None else single(multiply(n, single(read(scale)))), dtype)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@functools.partial(jax.jit, static_argnames=("dtype", "mode"))
 def _to_int(x: Input, dtype: np.dtype, mode: str) -> jax.Array:
     return integers.to_dtype(read(x), dtype, mode)

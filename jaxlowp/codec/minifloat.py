@@ -203,7 +203,7 @@ def _number(x: Any) -> Number:
     return normalize(from_codes(x.codes, x.format) if isinstance(x, Minifloat) else read(x))
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@functools.partial(jax.jit, static_argnames=("op", "reflected"))
 def _compute(x: Minifloat, other: Any, op: Operator, reflected: bool) -> Minifloat:
     a, b = _number(x), arithmetic.to_nearest(_number(other))
     a, b = (b, a) if reflected else (a, b)
@@ -216,7 +216,7 @@ def _compute(x: Minifloat, other: Any, op: Operator, reflected: bool) -> Miniflo
     return dataclasses.replace(x, codes=to_codes(n, x.format, Rounding(x.rounding), x.saturate))
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@functools.partial(jax.jit, static_argnames="op")
 def _compare(x: Minifloat, other: Any, op: Operator) -> jax.Array:
     def order(n: Number) -> jax.Array:
         magnitude = pick(n.is_zero, 0, ((n.sticky >> 1) | (n.sticky & 1)) - (ZERO >> 1))
@@ -226,7 +226,7 @@ def _compare(x: Minifloat, other: Any, op: Operator) -> jax.Array:
     return jnp.where(a.is_nan | b.is_nan, op is operator.ne, op(order(a), order(b)))
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@functools.partial(jax.jit, static_argnames="flip")
 def _with_sign(x: Minifloat, flip: bool) -> Minifloat:
     n = _number(x)
     n = n._replace(negative=~n.negative & flip)

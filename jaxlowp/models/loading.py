@@ -84,5 +84,5 @@ def _declares_activations(settings: dict[str, Any]) -> bool:
 
 # The three parts of the forward pass, on weights that may be packed.
 embed = jax.jit(quantized(llama.embed))
-head = jax.jit(quantized(llama.head), static_argnums=0)
-layer = jax.jit(quantized(llama.layer), static_argnums=0, donate_argnums=3)
+head = jax.jit(quantized(llama.head), static_argnames="config")
+layer = jax.jit(quantized(llama.layer), static_argnames="config", donate_argnames="cache")

@@ -82,7 +82,7 @@ def _multiply(a: Any, b: Any, axes: Contraction, precision: Any, like: Any) -> j
     return on_auto_axes(multiply, like)(a, b)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+@functools.partial(jax.custom_vjp, nondiff_argnames=("forward", "layer", "types"))
 def _product(forward: Callable, layer: Layer, types: tuple, *operands: Any) -> jax.Array:
     return forward(*operands, layer)
 
@@ -115,4 +115,4 @@ def _backward(_: Callable, layer: Layer, types: tuple, saved: tuple, g: jax.Arra
 
 
 _product.defvjp(_save, _backward)
-_jitted = jax.jit(_product, static_argnums=(0, 1, 2))
+_jitted = jax.jit(_product, static_argnames=("forward", "layer", "types"))

@@ -140,7 +140,7 @@ def _encode(
     return encode_input(x, fmt, mode, saturate, scale, key, bits, divider)
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+@functools.partial(jax.jit, static_argnames=("fmt", "mode", "saturate"))
 def _round_to(
     x: Any, scale: Input | None, key: Any, bits: Any, fmt: Format, mode: str, saturate: bool
 ) -> jax.Array:
@@ -151,7 +151,7 @@ def _round_to(
     return straight_through(x, value) if _differentiable(x) else value
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6, 7))
+@functools.partial(jax.jit, static_argnames=("fmt", "mode", "saturate", "dtype"))
 def _cast(
     x: Any, scale: Any, key: Any, bits: Any, fmt: Format, mode: str, saturate: bool, dtype: np.dtype
 ) -> jax.Array:

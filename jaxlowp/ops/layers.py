@@ -53,7 +53,7 @@ def dot(a: Any, b: Any, numbers: Any, precision: Any, dtype: Any) -> jax.Array:
     return multiply(a, b, numbers, precision, dtype)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+@functools.partial(jax.custom_jvp, nondiff_argnames=("multiply",))
 def straight_product(multiply: Callable, floats: tuple, operands: tuple) -> jax.Array:
     """`multiply(*operands)`, differentiated as if they were `floats`. None means frozen."""
     return multiply(*operands)
@@ -101,7 +101,7 @@ def _activations(x: jax.Array, layer: Layer, key: Any) -> tuple[jax.Array, Any, 
     return x, low, ((last, right), (tuple(range(len(batch))), axes.batch[1]))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
+@functools.partial(jax.custom_vjp, nondiff_argnames=("how", "axis"))
 def with_rounded_gradient(y: jax.Array, how: Operand, axis: int) -> jax.Array:
     """`y`, whose gradient is quantized along an axis."""
     return y

@@ -112,7 +112,7 @@ def _shared_scales(names: list[str], leaves: list[Any], choices: list[Any]) -> d
     return shared
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@functools.partial(jax.jit, static_argnames=("scheme", "axis"))
 def own_tensor_scale(x: Any, scheme: Scheme, axis: int) -> Any:
     """What `quantize` would choose. XLA drops the rest of its work."""
     return quantize(x, scheme, axis=axis).tensor_scale
