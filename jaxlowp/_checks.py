@@ -5,10 +5,13 @@ import difflib
 import importlib
 import numbers
 from collections.abc import Iterable, Iterator
-from typing import Any
+from types import ModuleType
+from typing import TypeVar, cast
+
+Name = TypeVar("Name", bound=str)
 
 
-def choose(what: str, name: Any, choices: Iterable[str]) -> str:
+def choose(what: str, name: object, choices: Iterable[Name]) -> Name:
     """Returns the choice that `name` spells in any letter case, or lists them in an error."""
     choices = list(choices)
     listed = f"Choose from: {', '.join(choices)}."
@@ -16,13 +19,13 @@ def choose(what: str, name: Any, choices: Iterable[str]) -> str:
         raise TypeError(f"{what} must be a name, not {name!r}. {listed}")
     folded = name.strip().lower()
     if folded in choices:
-        return folded
+        return cast(Name, folded)
     nearest = difflib.get_close_matches(folded, choices, n=1, cutoff=0.5)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     raise ValueError(f"Unknown {what} {name!r}.{hint} {listed}")
 
 
-def whole_number(what: str, value: Any, low: int | None = None, high: int | None = None) -> int:
+def whole_number(what: str, value: object, low: int | None = None, high: int | None = None) -> int:
     """Returns `value` as an int, given that it is one and lies within the inclusive limits."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{what} must be an integer, not {value!r}.")
@@ -34,7 +37,7 @@ def whole_number(what: str, value: Any, low: int | None = None, high: int | None
 
 
 @contextlib.contextmanager
-def blame(name: Any) -> Iterator[None]:
+def blame(name: object) -> Iterator[None]:
     """Puts a leaf's or a file's name in front of the errors raised about it."""
     try:
         yield
@@ -45,7 +48,7 @@ def blame(name: Any) -> Iterator[None]:
         raise kind(f"{name}: {error}") from error
 
 
-def extra(module: str, name: str) -> Any:
+def extra(module: str, name: str) -> ModuleType:
     """Imports a module that comes with one of the package's extras."""
     try:
         return importlib.import_module(module)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 
 # Before 0.12 the CPU backend drops barriers before it fuses.
@@ -34,7 +35,7 @@ triton: Any = importlib.import_module(_TRITON) if importlib.util.find_spec(_TRIT
 GPU_KERNELS = triton is not None and jax.__version_info__ >= (0, 11, 0)
 
 
-def manual_axes(x: Any) -> frozenset[str]:
+def manual_axes(x: jax.Array | np.ndarray) -> frozenset[str]:
     """The `shard_map` axes along which `x` differs."""
     return varying_axes(jax.typeof(x))
 
@@ -56,7 +57,9 @@ def vary(x: jax.Array, axes: frozenset[str]) -> jax.Array:
     return mark(x, missing, to="varying") if mark else lax.pvary(x, missing)  # type: ignore[attr-defined]
 
 
-def kernel_output(shape: tuple[int, ...], dtype: Any, like: Any) -> jax.ShapeDtypeStruct:
+def kernel_output(
+    shape: tuple[int, ...], dtype: jax.typing.DTypeLike, like: jax.Array
+) -> jax.ShapeDtypeStruct:
     """Describes a Pallas kernel's result, which in `shard_map` differs where `like` does."""
     kind = jax.typeof(like)
     name = "manual_axis_type" if hasattr(kind, "manual_axis_type") else "vma"

@@ -5,10 +5,9 @@ import dataclasses
 import html
 import io
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 
-def printable(text: Any) -> str:
+def printable(text: object) -> str:
     """Spells out control characters, which a terminal would obey."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
@@ -27,7 +26,7 @@ class Table:
 
     title: str
     columns: Sequence[str]
-    rows: Sequence[Sequence[Any]]
+    rows: Sequence[Sequence[object]]
     labels: int = 1
 
     def __str__(self) -> str:
@@ -50,7 +49,7 @@ class Table:
         return "\n".join(line.rstrip() for line in lines)
 
     def _repr_html_(self) -> str:
-        def line(tag: str, cells: Sequence[Any]) -> str:
+        def line(tag: str, cells: Sequence[object]) -> str:
             sides = ["left" if i < self.labels else "right" for i in range(len(cells))]
             return "<tr>{}</tr>".format(
                 "".join(

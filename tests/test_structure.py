@@ -12,7 +12,7 @@ import jaxlowp as lp
 
 PACKAGE = pathlib.Path(lp.__file__).parent
 LAYERS = [
-    {"_checks", "_compat", "_display"},
+    {"_checks", "_compat", "_display", "_types"},
     {"formats"},
     {"codec"},
     {"quant"},
@@ -45,7 +45,7 @@ def test_imports_follow_the_layers():
     level = {name: i for i, names in enumerate(LAYERS) for name in names}
     for module in SOURCES:
         own = module.split(".")[1]
-        uses_jax = level[own] >= level["codec"] or own == "_compat"
+        uses_jax = level[own] >= level["codec"] or own in ("_compat", "_types")
         for name in imports(module):
             top, other, *_ = *name.split("."), "__init__"
             assert top != "jaxlowp" or other == own or level[other] < level[own], (module, name)

@@ -1,27 +1,31 @@
 """Plots, with the `plot` extra. Each draws on `ax`, or on a new figure, and returns the Axes."""
 
-from typing import Any
+from typing import TYPE_CHECKING, SupportsFloat
 
 import jax
 import numpy as np
 
 from jaxlowp._checks import extra
+from jaxlowp._types import Tree
 from jaxlowp.analysis.report import Report
 from jaxlowp.codec.convert import decode
 from jaxlowp.formats import FloatFormat, FormatLike, get_format, least_positive
 from jaxlowp.quant.paths import is_float_array
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 __all__ = ["error_against_bits", "format_values", "gradient_range", "loss_scale_history"]
 
 
-def _axes(ax: Any) -> Any:
+def _axes(ax: "Axes | None") -> "Axes":
     if ax is None:
         _, ax = extra("matplotlib.pyplot", "plot").subplots(figsize=(7, 3.6), layout="constrained")
     ax.spines[["top", "right"]].set_visible(False)
     return ax
 
 
-def format_values(*formats: FormatLike, ax: Any = None) -> Any:
+def format_values(*formats: FormatLike, ax: "Axes | None" = None) -> "Axes":
     """Marks the positive finite values of each format on a logarithmic axis.
 
     Examples:
@@ -47,8 +51,8 @@ def format_values(*formats: FormatLike, ax: Any = None) -> Any:
 
 
 def gradient_range(
-    grads: Any, fmt: FormatLike = "float16", *, scale: Any = 1, ax: Any = None
-) -> Any:
+    grads: Tree, fmt: FormatLike = "float16", *, scale: SupportsFloat = 1, ax: "Axes | None" = None
+) -> "Axes":
     """Sets the magnitudes of unscaled gradients, and of scaled ones, against a format's range.
 
     Zeros, NaN and infinity are left out.
@@ -89,7 +93,7 @@ def gradient_range(
     return ax
 
 
-def loss_scale_history(stats: Any, *, ax: Any = None) -> Any:
+def loss_scale_history(stats: Tree, *, ax: "Axes | None" = None) -> "Axes":
     """Draws the scale after each step, and marks the skipped steps.
 
     Args:
@@ -116,7 +120,7 @@ def loss_scale_history(stats: Any, *, ax: Any = None) -> Any:
     return ax
 
 
-def error_against_bits(report: Report, *, ax: Any = None) -> Any:
+def error_against_bits(report: Report, *, ax: "Axes | None" = None) -> "Axes":
     """Places each scheme of a `compare` report by its bits and SQNR. Exact ones are left out.
 
     Examples:

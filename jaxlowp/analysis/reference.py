@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 
+from jaxlowp.codec.rounding import Mode
 from jaxlowp.formats import E8M0, FloatFormat, Format, IntFormat, TableFormat
 from jaxlowp.quant.scheme import Scheme
 
@@ -27,7 +28,7 @@ def values(fmt: Format) -> np.ndarray:
     return np.array([fmt.magnitude(c) if c <= fmt.max_code else np.nan for c in codes.tolist()])
 
 
-def rounded(x: np.ndarray, fmt: Format, mode: str, saturate: bool) -> np.ndarray:
+def rounded(x: np.ndarray, fmt: Format, mode: Mode, saturate: bool) -> np.ndarray:
     """The value that `x` rounds to, from its two neighbours among all values."""
     table, x = values(fmt), x.astype(np.float64)
     usable = np.isfinite(table) & (table >= fmt.min)
@@ -57,7 +58,7 @@ def rounded(x: np.ndarray, fmt: Format, mode: str, saturate: bool) -> np.ndarray
 
 
 def _with_specials(
-    x: np.ndarray, y: np.ndarray, fmt: FloatFormat, mode: str, saturate: bool
+    x: np.ndarray, y: np.ndarray, fmt: FloatFormat, mode: Mode, saturate: bool
 ) -> np.ndarray:
     inward = {"toward_zero": True, "odd": True, "up": x < 0, "down": x > 0}.get(mode, False)
     overflow = np.where(

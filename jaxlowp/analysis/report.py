@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxlowp._checks import blame
 from jaxlowp._display import Table, Tabular
+from jaxlowp._types import Array, Tree
 from jaxlowp.codec.number import MAX_FIELD, SIGN, binades, bits_of, exponent_field, float_of
 from jaxlowp.ops.convert import encode
 from jaxlowp.ops.hosts import gathered
@@ -82,7 +83,7 @@ class Report(Tabular):
 
 
 def compare(
-    params: Any,
+    params: Tree,
     schemes: Sequence[SchemeLike] | SchemeLike = DEFAULT_SCHEMES,
     *,
     skip: Sequence[str] | str = (),
@@ -107,7 +108,9 @@ def compare(
     """
     chosen = as_schemes(schemes)
     names, leaves, _ = named_leaves(params)
-    rules: Any = dict.fromkeys([skip] if isinstance(skip, str) else skip) | {"": chosen[0]}
+    rules: dict[str, Scheme | None] = dict.fromkeys([skip] if isinstance(skip, str) else skip) | {
+        "": chosen[0]
+    }
     selected = [
         (name, leaf, choice.axis_for(name, leaf.shape))
         for name, leaf, choice in zip(names, leaves, match(rules, names, leaves, axis), strict=True)
@@ -123,7 +126,7 @@ def as_schemes(schemes: Sequence[SchemeLike] | SchemeLike) -> list[Scheme]:
     return list(dict.fromkeys(map(get_scheme, listed)))
 
 
-def compare_each(leaves: Iterable[tuple[str, Any, int]], schemes: list[Scheme]) -> Report:
+def compare_each(leaves: Iterable[tuple[str, Array, int]], schemes: list[Scheme]) -> Report:
     """Takes each leaf with its name and axis, and holds one at a time."""
     rows = []
     for name, x, axis in leaves:
@@ -141,7 +144,7 @@ def total(rows: Sequence[Errors], scheme: str) -> Errors:
     return Errors("(total)", scheme, **sums)._replace(max_error=largest)
 
 
-def measure(name: str, x: Any, q: QuantizedArray) -> Errors:
+def measure(name: str, x: Array, q: QuantizedArray) -> Errors:
     unit, *by_row = (gathered(v).astype(np.float64) for v in _row_sums(x, q))
     signal, noise, error, flushed, clipped = by_row
     squares = float((signal * unit**2).sum()), float((noise * unit**2).sum())

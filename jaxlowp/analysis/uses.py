@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxlowp._display import Table, Tabular
+from jaxlowp._types import Tree
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.quant.paths import is_float_array, named_leaves
 from jaxlowp.transform.survey import survey
@@ -43,7 +44,7 @@ class Explanation(Tabular):
         )
 
 
-def explain(fn: Callable, params: Any, *args: Any, **kwargs: Any) -> Explanation:
+def explain(fn: Callable, params: Tree, *args: Any, **kwargs: Any) -> Explanation:
     """Lists what `quantized(fn)(params, ...)` does with each leaf of `params`. It only traces.
 
     Quantized leaves and float matrices are listed. Values, NaN and infinity play no part.

@@ -5,7 +5,6 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,7 @@ from jax import lax
 from jax.export import is_symbolic_dim
 
 from jaxlowp._compat import CPU_DROPS_BARRIERS, CPU_MULTIPLIES_INT8, manual_axes, vary
+from jaxlowp._types import Axes, Index
 from jaxlowp.backends.xla import Xla, hidden_one, sum_dtype
 from jaxlowp.codec.codes import code_dtype
 from jaxlowp.codec.number import IMPLICIT, INF, SIGN, bits_of, float_of, pick
@@ -28,8 +28,7 @@ from jaxlowp.codec.packing import (
 from jaxlowp.formats import IntFormat
 from jaxlowp.quant.array import QuantizedArray
 from jaxlowp.quant.blocks import Blocks
-from jaxlowp.quant.contraction import Product
-from jaxlowp.quant.schedule import Axes
+from jaxlowp.quant.contraction import Product, swapped_precision
 from jaxlowp.quant.views import window
 
 _TILE = 1 << 20  # values that are decoded at a time, so that they stay in cache
@@ -133,7 +132,7 @@ class Cpu(Xla):
         batch, (summed,) = how.axes.batch[0], how.axes.summed[0]
         columns = self.once(x.transpose(*batch, summed, *how.axes.free(0)))
         numbers = (how.axes.summed[1], (len(batch),)), (how.axes.batch[1], range(len(batch)))
-        precision = how.precision[::-1] if isinstance(how.precision, tuple) else how.precision
+        precision = swapped_precision(how.precision)
         total = lax.dot_general(w.astype(x.dtype), columns, numbers, precision, x.dtype)
         return self.once(total).transpose(how.axes.swapped()[1])
 
@@ -153,7 +152,7 @@ class Cpu(Xla):
         (axis, size), (x_summed, q_summed) = tiles, how.axes.summed
         count, rest = divmod(q.shape[axis], size)
 
-        def step(out: jax.Array, start: Any, size: int) -> jax.Array:
+        def step(out: jax.Array, start: Index, size: int) -> jax.Array:
             part = window(q, axis, start, size)
             if axis in q_summed:
                 rows = lax.dynamic_slice_in_dim(x, start, size, x_summed[q_summed.index(axis)])

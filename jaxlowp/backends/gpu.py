@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxlowp._types import Axes
 from jaxlowp.backends import gpu_kernels
 from jaxlowp.backends.matrices import (
     as_matrices,
@@ -27,7 +28,6 @@ from jaxlowp.quant.contraction import Contraction, Product
 from jaxlowp.quant.elements import decoder
 from jaxlowp.quant.leaves import Scaling
 from jaxlowp.quant.request import Request
-from jaxlowp.quant.schedule import Axes
 
 KINDS = r"\b(A100|L4|H100|H200)\b"  # those for which the kernels are compiled in CI
 _FLOATS = (jnp.bfloat16, np.float16, np.float32)

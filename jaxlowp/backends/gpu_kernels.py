@@ -1,7 +1,6 @@
 """Pallas kernels for GPUs, for work that XLA would do in two passes through memory."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxlowp._compat import kernel_output, triton
+from jaxlowp._types import Index, Ref, Tree
 from jaxlowp.codec.number import as_int, as_uint
 from jaxlowp.codec.stochastic import keyed_hash
 from jaxlowp.quant.array import QuantizedArray, abstract, stored_scaling
@@ -41,23 +41,26 @@ def product(
     steps = pl.cdiv(tiles, parts)
     span = steps * tile_length
 
-    def load(ref: Any, at: tuple, per: int, first: Any, end: int, turn: bool) -> jax.Array:
+    def load(ref: Ref, at: tuple, per: int, first: Index, end: int, turn: bool) -> jax.Array:
         """A tile with the summed axis last, and `per` elements to an entry. Past the edges, 0."""
         (part, step), size, others = at, tile_length // per, ref.shape[turn]
         start = part * (span // per) + step * size
-        mask = _inside(start, size, pl.cdiv(length, per), not turn, parts * span != length)
-        if (beside := _inside(first, others, end, turn, end % others != 0)) is not None:
+        mask = None
+        if parts * span != length:
+            mask = _inside(start, size, pl.cdiv(length, per), not turn)
+        if end % others:
+            beside = _inside(first, others, end, turn)
             mask = beside if mask is None else mask & beside
         along = pl.ds(step * size, size)
         view = ref.at[along, :] if turn else ref.at[:, along]
         tile = view[...] if mask is None else triton.load(view, mask=mask, other=0)
         return tile.T if turn else tile
 
-    def kernel(inputs: Any, data: Any, scaling: Scaling, out: Any) -> None:
+    def kernel(inputs: Ref, data: Ref, scaling: Scaling, out: Ref) -> None:
         left, part = pl.program_id(0) * _WIDTH, pl.program_id(1)
         refs = scaling._replace(tensor_scale=jax.tree.map(lambda r: r[...], scaling.tensor_scale))
 
-        def add(step: Any, total: jax.Array) -> jax.Array:
+        def add(step: Index, total: jax.Array) -> jax.Array:
             codes = as_int(load(data, (part, step), per_byte, left, width, turned))
             if per_byte == 2:
                 codes = jnp.concatenate([codes[..., None], (codes >> 4)[..., None]], -1)
@@ -111,7 +114,7 @@ def quantize(x: jax.Array, request: Request, schedule: Schedule, interpret: bool
     count, across = x.size // (block * beside), min(pl.next_power_of_2(beside), _VALUES // block)
     down = _VALUES // (block * across)
 
-    def kernel(values: Any, seed: Any, data: Any, *per_block: Any) -> None:
+    def kernel(values: Ref, seed: Tree, data: Ref, *per_block: Ref) -> None:
         first, left = pl.program_id(0) // columns * down, pl.program_id(0) % columns * across
         inside = _inside(first, down, count, 0) & _inside(left, across, beside, 1)
         mask = None if count % down == beside % across == 0 else inside[:, None]
@@ -152,10 +155,8 @@ def quantize(x: jax.Array, request: Request, schedule: Schedule, interpret: bool
     )
 
 
-def _inside(start: Any, size: int, end: int, axis: int, needed: bool = True) -> Any:
-    """Which rows or columns of a tile lie in the array, or None if all of them do."""
-    if not needed:
-        return None
+def _inside(start: Index, size: int, end: int, axis: int) -> jax.Array:
+    """Which rows or columns of a tile lie in the array."""
     return (
         start + lax.broadcasted_iota(jnp.int32, (1, size) if axis else (size, 1), int(axis)) < end
     )

@@ -44,7 +44,9 @@ class Tpu(Xla):
     interpret: bool = False
     label: str = ""
 
-    def _has_kernel(self, shape: tuple[int, ...], scheme: Scheme, axis: int, *dtypes: Any) -> bool:
+    def _has_kernel(
+        self, shape: tuple[int, ...], scheme: Scheme, axis: int, *dtypes: np.dtype
+    ) -> bool:
         floats = all(dtype in _FLOATS for dtype in dtypes)
         return self.kernels and floats and has_plain_blocks(shape, scheme, axis)
 

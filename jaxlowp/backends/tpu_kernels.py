@@ -7,7 +7,7 @@ codes pack and unpack for nothing. An array blocked along its last axis is turne
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,13 +17,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jaxlowp._compat import kernel_output
+from jaxlowp._types import Axes, DTypeLike, Index, Ref, Shaped, Tree
 from jaxlowp.codec.number import as_int, as_uint
 from jaxlowp.codec.stochastic import keyed_hash
 from jaxlowp.quant.array import QuantizedArray, abstract, stored_scaling, with_leaves
 from jaxlowp.quant.elements import decoder, quick_decoder
 from jaxlowp.quant.leaves import Scaling
 from jaxlowp.quant.request import Request, encode_blocks
-from jaxlowp.quant.schedule import Axes, Schedule
+from jaxlowp.quant.schedule import Schedule
 from jaxlowp.quant.scheme import Scheme
 
 _LANES = 128
@@ -32,7 +33,8 @@ _PIECE = 256  # rows of a tile that are worked on together; more would spill fro
 _ROWS = 1024  # of the other operand, which share each decoded tile
 _INSIDE = (1,)  # the axis of a split piece that runs inside its blocks
 
-Index = Callable[..., tuple[Any, ...]]  # from the grid to a matrix, and a tile down and across it
+IndexMap = Callable[..., tuple[Index, ...]]  # from the grid to a matrix, and a tile down and across
+T = TypeVar("T")
 
 
 class Tiles(NamedTuple):
@@ -67,7 +69,7 @@ class Tiles(NamedTuple):
     def counts(self) -> tuple[int, int]:
         return pl.cdiv(self.length, self.tile_length), pl.cdiv(self.width, self.tile_width)
 
-    def ordered(self, down: Any, across: Any) -> tuple[Any, Any]:
+    def ordered(self, down: T, across: T) -> tuple[T, T]:
         """A pair in the order of the stored array's axes."""
         return (across, down) if self.turned else (down, across)
 
@@ -83,20 +85,20 @@ class Tiles(NamedTuple):
         # libtpu 0.0.23 crashes if the kernel broadcasts a tensor scale by itself.
         return row.reshape(self.stack, 1, self.width).repeat(_PIECE // self.block, 1)
 
-    def spec(self, index: Index, bits: int = 8) -> pl.BlockSpec:
+    def spec(self, index: IndexMap, bits: int = 8) -> pl.BlockSpec:
         """A tile of values, or of codes that are packed at `bits` each."""
         shape = self.ordered(self.tile_length * bits // 8, self.tile_width)
         return pl.BlockSpec((None, *shape), lambda *i: (i[0], *self.ordered(*index(*i)[1:])))
 
-    def scales_spec(self, index: Index, scales: Any) -> pl.BlockSpec:
+    def scales_spec(self, index: IndexMap, scales: Shaped) -> pl.BlockSpec:
         rows = _round_up(self.tile_length // self.block, _vector_rows(scales))
         return pl.BlockSpec((None, rows, self.tile_width), index)
 
-    def row_spec(self, index: Index) -> pl.BlockSpec:
+    def row_spec(self, index: IndexMap) -> pl.BlockSpec:
         shape = None, _PIECE // self.block, self.tile_width
         return pl.BlockSpec(shape, lambda *i: (i[0], 0, index(*i)[2]))
 
-    def operands(self, q: QuantizedArray, index: Index) -> tuple[Any, Any]:
+    def operands(self, q: QuantizedArray, index: IndexMap) -> tuple[Tree, Tree]:
         """The arrays from which `decode` reads, and their specs."""
         scaling = stored_scaling(q).map_blocks(lambda x: self.turn(self.stacked(x)))
         scaling = scaling._replace(tensor_scale=jax.tree.map(self.row, q.tensor_scale))
@@ -110,7 +112,9 @@ class Tiles(NamedTuple):
             for column in range(0, self.tile_width, _LANES):
                 yield Piece(row, size, slice(column, column + _LANES))
 
-    def decode(self, make: Callable, refs: Any, piece: "Piece", dtype: Any) -> jax.Array:
+    def decode(
+        self, make: Callable, refs: tuple[Ref, Scaling], piece: "Piece", dtype: DTypeLike
+    ) -> jax.Array:
         """The values of a piece, through `decoder` or `quick_decoder`."""
         data, scaling = refs
         codes = self.turn(as_int(data[self.ordered(*piece.at(8 // self.scheme.element.bits))]))
@@ -138,7 +142,7 @@ def _round_up(size: int, unit: int) -> int:
     return pl.cdiv(size, unit) * unit
 
 
-def _vector_rows(x: Any) -> int:
+def _vector_rows(x: Shaped) -> int:
     return 32 // x.dtype.itemsize
 
 
@@ -146,11 +150,11 @@ def _widened(x: jax.Array) -> jax.Array:
     return x if x.dtype.itemsize == 4 else as_int(x)
 
 
-def _places(x: jax.Array, axis: int, start: Any) -> jax.Array:
+def _places(x: jax.Array, axis: int, start: Index) -> jax.Array:
     return lax.broadcasted_iota(jnp.int32, x.shape, axis) + start
 
 
-def _trimmed(x: jax.Array, axis: int, start: Any, end: int) -> jax.Array:
+def _trimmed(x: jax.Array, axis: int, start: Index, end: int) -> jax.Array:
     """Zeroes what hangs over the edge."""
     return jnp.where(_places(x, axis, start) < end, x.astype(jnp.float32), 0).astype(x.dtype)
 
@@ -160,7 +164,7 @@ class _Compact(Schedule):
         """A reduction leaves each block's result in a vector of its own. This gathers them."""
         top = super().largest(magnitude, axes, least)
 
-        def through(scratch: Any) -> jax.Array:
+        def through(scratch: Ref) -> jax.Array:
             scratch[...] = top
             return scratch[...]
 
@@ -177,7 +181,7 @@ def _decode(
 
 
 @jax.jit
-def _encode(x: jax.Array, random: Any, request: Request) -> tuple:
+def _encode(x: jax.Array, random: jax.Array | None, request: Request) -> tuple:
     scheme = request.scheme
     split, random = jax.tree.map(lambda v: v.reshape(-1, scheme.block, _LANES), (x, random))
     codes, scaling = encode_blocks(
@@ -190,11 +194,11 @@ def _encode(x: jax.Array, random: Any, request: Request) -> tuple:
     return codes, jax.tree.leaves((scaling.scales, scaling.zero_points))
 
 
-def _in_order(*step: Any) -> Any:
+def _in_order(*step: Index) -> tuple[Index, ...]:
     return step
 
 
-def _call(kernel: Callable, outputs: Any, grid: tuple, **options: Any) -> Callable:
+def _call(kernel: Callable, outputs: Tree, grid: tuple, **options: Any) -> Callable:
     # Only a product has a fourth axis in its grid, along which it sums.
     steps: Any = ("parallel", "parallel", "parallel", "arbitrary")[: len(grid)]
     settings = pltpu.CompilerParams(dimension_semantics=steps)
@@ -205,7 +209,7 @@ def dequantize(q: QuantizedArray, dtype: np.dtype, **launch: Any) -> jax.Array:
     tiles = Tiles.of(q, stacked=False)
     arrays, specs = tiles.operands(q, _in_order)
 
-    def kernel(refs: Any, out: Any) -> None:
+    def kernel(refs: tuple[Ref, Scaling], out: Ref) -> None:
         for piece in tiles.pieces():
             out[tiles.ordered(*piece.at())] = tiles.turn(tiles.decode(decoder, refs, piece, dtype))
 
@@ -224,7 +228,7 @@ def quantize(x: jax.Array, request: Request, **launch: Any) -> QuantizedArray:
     like = abstract(x.shape, scheme, axis, x.dtype)
     tiles, bits = Tiles.of(like, stacked=False), scheme.element.bits
 
-    def kernel(values: Any, rows: Any, data: Any, *per_block: Any) -> None:
+    def kernel(values: Ref, rows: Request, data: Ref, *per_block: Ref) -> None:
         matrix, down, across = map(pl.program_id, range(3))
         for piece in tiles.pieces():
             own = jax.tree.map(lambda ref, at=piece.columns: ref[:, at], rows)
@@ -277,7 +281,7 @@ def product(
     tile_rows = rows if rows <= most else _round_up(pl.cdiv(rows, pl.cdiv(rows, most)), 16)
     steps = tiles.counts[summed]
 
-    def kernel(inputs: Any, refs: Any, out: Any, total: Any, weights: Any) -> None:
+    def kernel(inputs: Ref, refs: tuple[Ref, Scaling], out: Ref, total: Ref, weights: Ref) -> None:
         step = pl.program_id(3)
         for piece in tiles.pieces():
             weights[piece.at()] = tiles.decode(quick_decoder, refs, piece, jnp.bfloat16)
@@ -290,7 +294,7 @@ def product(
             total[...] = part = part + jnp.where(step > 0, total[...], 0)
         out[...] = part.astype(dtype)
 
-    def index(matrix: Any, _: Any, column: Any, step: Any) -> tuple[Any, Any, Any]:
+    def index(matrix: Index, _: Index, column: Index, step: Index) -> tuple[Index, Index, Index]:
         return (matrix, step, column) if along_blocks else (matrix, column, step)
 
     arrays, specs = tiles.operands(q, index)

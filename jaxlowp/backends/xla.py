@@ -10,13 +10,14 @@ import numpy as np
 from jax import lax
 from jax.export import is_symbolic_dim
 
+from jaxlowp._types import Shaped
 from jaxlowp.codec.codes import code_dtype
 from jaxlowp.codec.inputs import Input, read
 from jaxlowp.codec.number import INF, Number, constant, pick, positive
 from jaxlowp.codec.packing import pack_axis, unpack_axis
 from jaxlowp.codec.stochastic import rounding_for
 from jaxlowp.formats import FORMATS, FloatFormat, IntFormat, holds
-from jaxlowp.quant.array import QuantizedArray, assemble, is_quantized, scaling_of
+from jaxlowp.quant.array import AnyArray, QuantizedArray, assemble, is_quantized, scaling_of
 from jaxlowp.quant.blocks import Blocks
 from jaxlowp.quant.contraction import Contraction, Product
 from jaxlowp.quant.elements import decoder, element_values, quick_decoder
@@ -102,7 +103,7 @@ class Xla(Schedule):
         codes = self.split_codes(q, blocks)
         return blocks.merge(element_values(codes, scaling_of(q), blocks.inner, q.scheme, self))
 
-    def product(self, x: Any, q: QuantizedArray, how: Product) -> jax.Array:
+    def product(self, x: AnyArray, q: QuantizedArray, how: Product) -> jax.Array:
         """`x` is quantized too, or has the dtype in which to multiply."""
         if not is_quantized(x):
             return self.weight_product(x, q, how)
@@ -164,7 +165,7 @@ def finite_part(n: Number) -> Number:
     return n._replace(magnitude=pick(n.magnitude < INF, n.magnitude, constant(0, n.normalized)))
 
 
-def operand_dtype(a: Any, b: Any) -> np.dtype:
+def operand_dtype(a: Shaped, b: Shaped) -> np.dtype:
     with jax.numpy_dtype_promotion("standard"):
         return jnp.result_type(a.dtype, b.dtype)
 

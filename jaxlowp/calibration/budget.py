@@ -5,12 +5,13 @@ import math
 import numbers
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import PyTreeDef
 
+from jaxlowp._types import Key, Leaf, Tree
 from jaxlowp.ops.quantize import dequantize, quantize
 from jaxlowp.quant.array import abstract, is_quantized
 from jaxlowp.quant.paths import is_float_array, named_leaves
@@ -23,9 +24,9 @@ _PROBES = 8  # at least, over all batches
 
 
 def choose_schemes(
-    fn: Callable[[Any, Any], Any],
-    params: Any,
-    batches: Iterable[Any],
+    fn: Callable[[Tree, Tree], Tree],
+    params: Tree,
+    batches: Iterable[Tree],
     schemes: Sequence[SchemeLike],
     *,
     bits: float,
@@ -86,7 +87,7 @@ def choose_schemes(
 
 
 def _effects(
-    fn: Callable, leaves: list[Any], structure: Any, batches: list[Any], places: list[int]
+    fn: Callable, leaves: list[Leaf], structure: PyTreeDef, batches: list[Tree], places: list[int]
 ) -> dict[int, jax.Array]:
     """For each value of each weight, how much its squared error adds to that of the output."""
     arrays = {i: x for i, x in enumerate(leaves) if hasattr(x, "dtype")}
@@ -94,8 +95,14 @@ def _effects(
     run = quantized(fn) if any(map(is_quantized, leaves)) else fn
 
     @functools.partial(jax.jit, donate_argnames="sums")
-    def add(sums: Any, weights: Any, arrays: Any, batch: Any, key: jax.Array) -> Any:
-        def projection(weights: Any) -> Any:
+    def add(
+        sums: dict[int, jax.Array],
+        weights: dict[int, jax.Array],
+        arrays: dict[int, Leaf],
+        batch: Tree,
+        key: Key,
+    ) -> dict[int, jax.Array]:
+        def projection(weights: dict[int, jax.Array]) -> jax.Array | int:
             given = weights | arrays
             output = run(
                 structure.unflatten([given.get(i, x) for i, x in enumerate(leaves)]), batch

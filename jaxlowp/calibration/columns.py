@@ -1,6 +1,6 @@
 """A quantized array as a matrix with a column for each line along its axis, as GPTQ takes it."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ class Columns(NamedTuple):
     scaling: Scaling
 
 
-def as_matrix(x: Any, axis: int) -> Any:
+def as_matrix(x: jax.Array, axis: int) -> jax.Array:
     return jnp.moveaxis(x, axis, 0).reshape(x.shape[axis], -1)
 
 

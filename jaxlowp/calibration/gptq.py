@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxlowp._checks import whole_number
+from jaxlowp._types import ArrayLike
 from jaxlowp.calibration.columns import Columns, as_matrix, from_columns, to_columns
 from jaxlowp.calibration.gram import DAMPING, NEAR_ZERO, damped, discounted
 from jaxlowp.codec.inputs import real_array
@@ -32,7 +32,7 @@ dot = functools.partial(jnp.matmul, precision="highest")
 
 
 def gptq(
-    w: Any, gram: Any, scheme: SchemeLike, *, axis: int = -1, samples: int | None = None
+    w: ArrayLike, gram: ArrayLike, scheme: SchemeLike, *, axis: int = -1, samples: int | None = None
 ) -> QuantizedArray:
     """Quantizes `w` to keep `x @ w` close, given the Gram matrix `x.T @ x` of typical inputs.
 
@@ -131,7 +131,7 @@ def _order(hessian: jax.Array, run: int, keep_runs: bool) -> tuple[jax.Array, ja
 def _feed_back(
     w: jax.Array,
     hessian: jax.Array,
-    unit: Any,
+    unit: jax.Array,
     nearest: Columns,
     scheme: Scheme,
     dtype: np.dtype,
@@ -168,7 +168,7 @@ def _feed_back(
 
     fixed = best_scaling(w, root) if one_block else None
 
-    def step(errors: jax.Array, start: jax.Array) -> tuple:
+    def step(errors: jax.Array, start: jax.Array) -> tuple[jax.Array, tuple[jax.Array, Scaling]]:
         band, original = (lax.dynamic_slice_in_dim(x, start, run) for x in (root, w))
         own = lax.dynamic_slice_in_dim(band, start, run, axis=1)
         target = original + jax.scipy.linalg.solve_triangular(own, dot(band, errors), lower=True)

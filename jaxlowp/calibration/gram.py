@@ -1,7 +1,5 @@
 """What is done to a Gram matrix before it is trusted, or inverted."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -12,7 +10,7 @@ _PRIOR = 16  # samples that it takes to believe, by half, that inputs differ in 
 
 
 @jax.jit
-def discounted(gram: jax.Array, samples: Any) -> tuple[jax.Array, jax.Array]:
+def discounted(gram: jax.Array, samples: int | jax.Array) -> tuple[jax.Array, jax.Array]:
     """The Gram matrix that a number of samples can vouch for, and the share that is trusted.
 
     Unrelated inputs show a squared correlation of 1 / samples. All correlations shrink by the part

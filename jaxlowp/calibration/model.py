@@ -3,15 +3,17 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import PyTreeDef
 
 from jaxlowp._checks import blame
 from jaxlowp._display import progress_bar
+from jaxlowp._types import Array, ArrayLike, Leaf, Tree
 from jaxlowp.calibration.moments import Moments, combined, observe
 from jaxlowp.calibration.uses import Use, find_uses
 from jaxlowp.calibration.weights import Weight
@@ -24,15 +26,15 @@ from jaxlowp.transform.program import Program
 
 
 def quantize_calibrated(
-    fn: Callable[[Any, Any], Any],
-    params: Any,
-    batches: Iterable[Any],
+    fn: Callable[[Tree, Tree], Tree],
+    params: Tree,
+    batches: Iterable[Tree],
     rules: Rules,
     *,
-    masks: Iterable[Any] | None = None,
+    masks: Iterable[ArrayLike] | None = None,
     share_tensor_scales: bool = False,
     progress: bool = True,
-) -> Any:
+) -> Tree:
     """`quantize_tree` with `gptq`, on the inputs that each weight meets in `fn(params, batch)`.
 
     Weights are followed through jit, remat, custom derivatives, casts, transposes, reshapes, slices
@@ -60,27 +62,30 @@ def quantize_calibrated(
     """
     if not (batches := list(batches)):
         raise ValueError("batches is empty, and calibration needs at least one.")
-    masks = [None] * len(batches) if masks is None else list(map(jnp.asarray, masks))
-    if len(masks) != len(batches):
-        raise ValueError(f"There are {len(batches)} batches, but {len(masks)} masks.")
-    samples = list(map(Sample, batches, batches, masks))
+    given = [None] * len(batches) if masks is None else list(map(jnp.asarray, masks))
+    if len(given) != len(batches):
+        raise ValueError(f"There are {len(batches)} batches, but {len(given)} masks.")
+    samples = [Sample(batch, batch, mask) for batch, mask in zip(batches, given, strict=True)]
     return Calibrator(fn, share_tensor_scales, progress=progress)(params, samples, rules).params
 
 
-class Sample(NamedTuple):
-    """A batch as the float model and as the quantized model sees it, and any mask."""
+T = TypeVar("T")
 
-    exact: Any
-    noisy: Any
-    mask: Any = None
+
+class Sample(NamedTuple, Generic[T]):
+    """A batch, a run on it or its operands: in the float model, and in the quantized one."""
+
+    exact: T
+    noisy: T
+    mask: jax.Array | None = None
 
 
 class Calibrated(NamedTuple):
     """The quantized parameters, the largest input of each, and any samples for the next part."""
 
-    params: Any
+    params: Tree
     peaks: dict[str, float]
-    outputs: list[Sample]
+    outputs: list[Sample[Array]]
 
 
 @dataclasses.dataclass
@@ -97,10 +102,10 @@ class Calibrator:
     chains: bool = False
     caps: bool = False
     progress: bool = False
-    _plans: dict[Any, tuple[list[Use], Plan]] = dataclasses.field(default_factory=dict)
+    _plans: dict[Hashable, tuple[list[Use], Plan]] = dataclasses.field(default_factory=dict)
 
     def __call__(
-        self, params: Any, samples: Sequence[Sample], rules: Rules, prefix: str = ""
+        self, params: Tree, samples: Sequence[Sample[Tree]], rules: Rules, prefix: str = ""
     ) -> Calibrated:
         names, leaves, structure = named_leaves(params)
         choices, names = match(rules, names, leaves, None), [prefix + name for name in names]
@@ -133,8 +138,12 @@ class Calibrator:
         )
 
     def _trace(
-        self, leaves: list[Any], structure: Any, samples: Sequence[Sample], axes: dict[int, Any]
-    ) -> tuple[list[Use], list[Sample]]:
+        self,
+        leaves: list[Leaf],
+        structure: PyTreeDef,
+        samples: Sequence[Sample[Tree]],
+        axes: dict[int, int | None],
+    ) -> tuple[list[Use], list[Sample[Run]]]:
         """The uses of the leaves in `axes`, and each sample with runs in place of its batches."""
         arrays = {
             i: jax.tree.map(jnp.asarray, x)
@@ -145,7 +154,7 @@ class Calibrator:
         shapes = {i: w.shape for i, w in weights.items()}
         given = {i: axis for i, axis in axes.items() if axis is not None}
 
-        def call(weights: dict[int, Any], rest: Any) -> Any:
+        def call(weights: dict[int, jax.Array], rest: Tree) -> Tree:
             traced = weights | rest[0]
             params = structure.unflatten([traced.get(i, x) for i, x in enumerate(leaves)])
             result = self.fn(params, rest[1])
@@ -163,8 +172,8 @@ class Calibrator:
             uses = own if uses is None else uses
             if own is not uses and [u.groups for u in own] != [u.groups for u in uses]:
                 raise ValueError("fn must use its weights in the same order on every batch.")
-            both = (Run(plan, (weights, (arrays, batch))) for batch in (exact, noisy))
-            runs.append(Sample(*both, mask=mask))  # type: ignore[misc]
+            first, second = (Run(plan, (weights, (arrays, batch))) for batch in (exact, noisy))
+            runs.append(Sample(first, second, mask))
         return uses or [], runs
 
 
@@ -181,7 +190,11 @@ def _warn(names: list[str], message: str) -> None:
 
 
 def _calibrate(
-    weights: dict[int, Weight], uses: list[Use], runs: list[Sample], caps: bool, advance: Callable
+    weights: dict[int, Weight],
+    uses: list[Use],
+    runs: list[Sample[Run]],
+    caps: bool,
+    advance: Callable,
 ) -> None:
     """Of each pair of runs, the first keeps the float weights and the second gets the new ones."""
     last_of_group = {group: n for n, use in enumerate(uses) for group in use.groups}

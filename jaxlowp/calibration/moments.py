@@ -2,12 +2,13 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlowp._types import Array
 from jaxlowp.calibration.gptq import dot
 from jaxlowp.calibration.uses import Arrangement, Use, Windows
 from jaxlowp.ops.hosts import gathered
@@ -27,12 +28,12 @@ class Moments(NamedTuple):
         peak: Their largest magnitude.
     """
 
-    gram: Any
-    drift: Any
-    samples: Any
-    spoiled: Any
-    unmasked: Any
-    peak: Any
+    gram: jax.Array
+    drift: jax.Array
+    samples: jax.Array
+    spoiled: jax.Array
+    unmasked: jax.Array
+    peak: jax.Array
 
 
 @jax.jit
@@ -40,7 +41,9 @@ def combined(a: Moments, b: Moments) -> Moments:
     return jax.tree.map(jnp.add, a, b)._replace(peak=jnp.maximum(a.peak, b.peak))
 
 
-def observe(use: Use, exact: list[Any], noisy: list[Any], mask: Any, caps: bool) -> list[Moments]:
+def observe(
+    use: Use, exact: list[Array], noisy: list[Array], mask: jax.Array | None, caps: bool
+) -> list[Moments]:
     """For each of the weight's matrices, from the product's other operands in the two runs.
 
     If it `caps`, no row counts for more than one of the median length.

@@ -2,14 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxlowp._types import DimensionNumbers
+from jaxlowp.transform.jaxprs import operand_types
 from jaxlowp.transform.program import Product
+
+SomeArray = TypeVar("SomeArray", jax.Array, np.ndarray)
 
 
 class Arrangement(NamedTuple):
@@ -22,7 +26,7 @@ class Arrangement(NamedTuple):
     def _order(self, ndim: int) -> tuple[int, ...]:
         return (*self.first, *(d for d in range(ndim) if d not in self.first))
 
-    def apply(self, x: Any) -> Any:
+    def apply(self, x: SomeArray) -> SomeArray:
         columns = x.size // (self.matrices * self.rows)
         return x.transpose(self._order(x.ndim)).reshape(self.matrices, self.rows, columns)
 
@@ -65,7 +69,7 @@ class Form(NamedTuple):
     """
 
     coordinates: list[np.ndarray]
-    dimensions: Any
+    dimensions: DimensionNumbers
     windows: Windows | None = None
     routed: bool = False
 
@@ -80,7 +84,7 @@ def _form(product: Product) -> Form | None:
         return _convolution(product.coordinates, params)
     numbers = params["ragged_dot_dimension_numbers"]
     summed, batch = numbers.dot_dimension_numbers
-    if batch[0] or not numbers.rhs_group_dimensions or product.eqn.invars[0].aval.ndim != 2:
+    if batch[0] or not numbers.rhs_group_dimensions or operand_types(product.eqn)[0].ndim != 2:
         return None
     return Form(product.coordinates, (summed, ((), numbers.rhs_group_dimensions)), routed=True)
 
@@ -124,7 +128,9 @@ class Use(NamedTuple):
         return [(self.product.leaf, columns.tobytes()) for columns in self.columns]
 
 
-def find_uses(products: list[Product], shapes: dict[int, Any], given: dict[int, int]) -> list[Use]:
+def find_uses(
+    products: list[Product], shapes: dict[int, tuple[int, ...]], given: dict[int, int]
+) -> list[Use]:
     """A weight's axis is the given one, or else that of its first product. Others are ignored."""
     axes, uses = dict(given), []
     for product in products:

@@ -1,12 +1,12 @@
 """A weight that starts rounded to nearest, and whose lines improve a group at a time."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlowp._types import Array
 from jaxlowp.calibration import gptq
 from jaxlowp.calibration.columns import Columns, from_columns, to_columns
 from jaxlowp.calibration.gram import damped, discounted
@@ -21,7 +21,7 @@ _CORRECTION = 0.5
 class Weight:
     """`faults` names what was wrong with its inputs, and `peak` is the largest of them."""
 
-    def __init__(self, w: Any, q: QuantizedArray) -> None:
+    def __init__(self, w: Array, q: QuantizedArray) -> None:
         self.w, self.q, self.faults, self.peak = w, q, set[str](), 0.0
 
     @functools.cached_property

@@ -4,11 +4,12 @@ import functools
 import pathlib
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
+import jax
 import numpy as np
 
 from jaxlowp._checks import blame
+from jaxlowp._types import Leaf
 from jaxlowp.checkpoint import export
 from jaxlowp.checkpoint.companions import companions, files_in, old_model
 from jaxlowp.checkpoint.folder import folder_of
@@ -36,7 +37,7 @@ def convert(
     output: pathlib.Path,
     schemes: dict[str, Scheme],
     force: bool,
-    observe: Callable[[str, np.ndarray, Any], None],
+    observe: Callable[[str, np.ndarray, Leaf], None],
     calibrated: Callable[[str], QuantizedArray] | None = None,
     input_peaks: Mapping[str, float] | None = None,
 ) -> None:
@@ -48,11 +49,11 @@ def convert(
     siblings = {name: tuple(group) for group in groups for name in group}
 
     @functools.cache
-    def shared_scale(names: tuple[str, ...]) -> Any:
+    def shared_scale(names: tuple[str, ...]) -> jax.Array:
         scales = [own_tensor_scale(model.weights[n].read(), schemes[n], -1) for n in names]
         return widest(scales, schemes[names[0]])
 
-    def stream() -> Iterator[tuple[str, Any]]:
+    def stream() -> Iterator[tuple[str, Leaf]]:
         for name, stored in model.weights.items():
             x = result = stored.read()
             if name in schemes and calibrated:

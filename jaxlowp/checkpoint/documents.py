@@ -3,15 +3,16 @@
 import json
 import pathlib
 from collections.abc import Sequence
-from typing import Any
+from types import UnionType
 
 from jaxlowp._checks import blame
+from jaxlowp._types import Json, Settings
 
 MAX_JSON_BYTES = 100_000_000  # the safetensors library's limit for a header
 _MAX_JSON_DEPTH = 256
 
 
-def expect(value: Any, kind: Any, what: str) -> Any:
+def expect(value: Json, kind: type | UnionType, what: str) -> Json:
     """Returns a value from a file, given that it has the right type."""
     if not isinstance(value, kind) or (isinstance(value, bool) and kind is int):
         raise ValueError(
@@ -20,7 +21,7 @@ def expect(value: Any, kind: Any, what: str) -> Any:
     return value
 
 
-def parse_json(text: bytes | str) -> dict[str, Any]:
+def parse_json(text: bytes | str) -> Settings:
     too_deep = ValueError(f"The JSON is nested too deeply; the limit is {_MAX_JSON_DEPTH}.")
     try:
         level = [document := json.loads(text)]
@@ -43,7 +44,7 @@ def refuse_lfs_pointer(start: bytes) -> None:
         raise ValueError("This is a Git LFS pointer, not the data; run `git lfs pull`.")
 
 
-def read_json(path: pathlib.Path) -> dict[str, Any]:
+def read_json(path: pathlib.Path) -> Settings:
     with blame(path):
         if path.stat().st_size > MAX_JSON_BYTES:
             raise ValueError(f"The file exceeds the limit of {MAX_JSON_BYTES:,} bytes.")
@@ -51,7 +52,7 @@ def read_json(path: pathlib.Path) -> dict[str, Any]:
         return parse_json(text)
 
 
-def setting(settings: dict[str, Any], name: str, supported: Sequence[Any]) -> Any:
+def setting(settings: Settings, name: str, supported: Sequence[Json]) -> Json:
     """A setting that must be one of `supported`. If it is absent, the first of them applies."""
     if (value := settings.get(name, supported[0])) not in supported:
         listed = ", ".join(repr(v) for v in supported if v is not None) or "none"

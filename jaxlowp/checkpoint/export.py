@@ -5,12 +5,12 @@ import os
 import pathlib
 import warnings
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
 
 import jax
 import numpy as np
 
 from jaxlowp._checks import blame
+from jaxlowp._types import Json, Leaf
 from jaxlowp.checkpoint.companions import old_weights
 from jaxlowp.checkpoint.folder import INDEX, SINGLE
 from jaxlowp.checkpoint.layouts.activations import with_activations
@@ -25,7 +25,9 @@ from jaxlowp.quant.siblings import fused_groups
 SHARD_BYTES = 500_000_000
 
 
-def save_pretrained(folder: str | os.PathLike, weights: Mapping[str, Any], config: Mapping) -> None:
+def save_pretrained(
+    folder: str | os.PathLike, weights: Mapping[str, Leaf], config: Mapping
+) -> None:
     """Writes weights and `config.json` in the compressed-tensors layout, as transformers reads it.
 
     An earlier checkpoint in the folder is replaced, and other files stay. Values are kept exactly,
@@ -54,7 +56,7 @@ def save_pretrained(folder: str | os.PathLike, weights: Mapping[str, Any], confi
         _warn_of_unshared_scales(weights)
 
 
-def _warn_of_unshared_scales(weights: Mapping[str, Any]) -> None:
+def _warn_of_unshared_scales(weights: Mapping[str, Leaf]) -> None:
     scaled = {n: w for n, w in weights.items() if is_quantized(w) and w.scheme.tensor_scale}
     unshared = [
         group
@@ -72,7 +74,7 @@ def _warn_of_unshared_scales(weights: Mapping[str, Any]) -> None:
 
 def write_model(
     folder: pathlib.Path,
-    weights: Iterable[tuple[str, Any]],
+    weights: Iterable[tuple[str, Leaf]],
     config: Mapping,
     widths: Collection[int] = (),
     input_peaks: Mapping[str, float] | None = None,
@@ -124,6 +126,6 @@ def write_model(
     _write_json(folder / CONFIG, config)
 
 
-def _write_json(path: pathlib.Path, value: Any) -> None:
+def _write_json(path: pathlib.Path, value: Json) -> None:
     with blame(path.name):
         path.write_text(json.dumps(value, indent=2) + "\n")

@@ -1,11 +1,12 @@
 """Lets `jax.export` serialize functions that take or return our pytrees."""
 
 import json
-from typing import Any
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import export
 
+from jaxlowp._types import Json
 from jaxlowp.checkpoint.leaves import (
     format_from_json,
     format_to_json,
@@ -38,7 +39,7 @@ def register(*states: type) -> None:
     )
 
 
-def _register(node: type, write: Any, read: Any) -> None:
+def _register(node: type, write: Callable[..., Json], read: Callable[..., tuple]) -> None:
     export.register_pytree_node_serialization(
         node,
         serialized_name=f"jaxlowp.{node.__name__}",

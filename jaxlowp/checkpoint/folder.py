@@ -4,9 +4,10 @@ import contextlib
 import pathlib
 import re
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxlowp._checks import blame
+from jaxlowp._types import Settings
 from jaxlowp.checkpoint.documents import expect, read_json
 from jaxlowp.checkpoint.reading import Stored, open_file
 from jaxlowp.checkpoint.swap import CONFIG, is_swapping, settle
@@ -27,7 +28,7 @@ _HELD = 64  # shards that stay open. Any more could use up the process's file de
 class Folder(NamedTuple):
     tensors: dict[str, Stored]
     metadata: dict[str, str]  # if there is only one file
-    settings: dict[str, dict[str, Any]]  # by the file's name
+    settings: dict[str, Settings]  # by the file's name
 
 
 def folder_of(path: pathlib.Path) -> pathlib.Path:
@@ -54,7 +55,7 @@ def open_folder(path: pathlib.Path, own_key: str) -> Folder:
     raise OSError(f"{folder} was replaced each of the {_ATTEMPTS} times that it was opened.")
 
 
-def _read_settings(folder: pathlib.Path, needed: Collection[str]) -> dict[str, dict[str, Any]]:
+def _read_settings(folder: pathlib.Path, needed: Collection[str]) -> dict[str, Settings]:
     """A file with a name as common as `params.json` may be anything, so it can be unreadable."""
     settings = {}
     for name in SETTINGS:
@@ -74,7 +75,7 @@ def _versions(folder: pathlib.Path) -> dict[str, tuple[int, int]]:
     return versions
 
 
-def entry_file(names: Collection[str], place: Any) -> str:
+def entry_file(names: Collection[str], place: object) -> str:
     """Of a folder's files, the one that holds the model or lists its shards."""
     indexes = [name for name in names if name.endswith(".safetensors.index.json")]
     files = [name for name in names if name.endswith(".safetensors")]

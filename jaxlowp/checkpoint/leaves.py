@@ -1,19 +1,19 @@
 """How one leaf is described in our own format's metadata, and which tensors hold it."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import ml_dtypes
 import numpy as np
 
 from jaxlowp._checks import whole_number
+from jaxlowp._types import Json, Leaf, Settings, Shaped
 from jaxlowp.checkpoint.documents import expect
 from jaxlowp.checkpoint.placing import is_key
 from jaxlowp.checkpoint.reading import DTYPES, Stored
 from jaxlowp.checkpoint.writing import on_host
 from jaxlowp.codec.dtypes import is_float
-from jaxlowp.formats import FORMATS, FloatFormat
+from jaxlowp.formats import FORMATS, FloatFormat, FormatLike
 from jaxlowp.quant.array import QuantizedArray, abstract, validate
 from jaxlowp.quant.leaves import LEAVES
 from jaxlowp.quant.scheme import Scheme
@@ -29,7 +29,7 @@ _AS_BYTES = {
 _BY_NAME = {dtype.name: dtype for dtype in DTYPES.values()} | _AS_BYTES
 
 
-def describe(leaf: Any) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+def describe(leaf: Leaf) -> tuple[Settings, dict[str, np.ndarray]]:
     """The leaf's description, and its tensors by the part that each plays."""
     if isinstance(leaf, QuantizedArray):
         per_matrix = validate(leaf).tensor_scale
@@ -53,26 +53,28 @@ def describe(leaf: Any) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     raise TypeError(f"Cannot save a {type(leaf).__name__} of {getattr(leaf, 'dtype', 'objects')}.")
 
 
-def scheme_to_json(scheme: Scheme) -> dict[str, Any]:
+def scheme_to_json(scheme: Scheme) -> Settings:
     return {name: format_to_json(value) for name, value in vars(scheme).items()}
 
 
-def scheme_from_json(options: dict[str, Any]) -> Scheme:
-    formats = {n: format_from_json(options[n]) for n in ("element", "scale_format") if n in options}
+def scheme_from_json(options: Settings) -> Scheme:
+    formats: Settings = {
+        n: format_from_json(options[n]) for n in ("element", "scale_format") if n in options
+    }
     return Scheme(**options | formats)
 
 
-def format_from_json(value: Any) -> Any:
+def format_from_json(value: Json) -> FormatLike:
     return FloatFormat(**value) if isinstance(value, dict) else value
 
 
-def format_to_json(value: Any) -> Any:
+def format_to_json(value: Json) -> Json:
     if not dataclasses.is_dataclass(value):
         return value
     return value.name if FORMATS.get(value.name) == value else vars(value)  # type: ignore[union-attr]
 
 
-def restore(entry: dict[str, Any], parts: dict[str, Stored]) -> Stored:
+def restore(entry: Settings, parts: dict[str, Stored]) -> Stored:
     """Undoes `describe`, checking the description against the tensors' shapes and dtypes."""
     kind = entry.get("kind")
     if kind == "quantized":
@@ -86,7 +88,7 @@ def restore(entry: dict[str, Any], parts: dict[str, Stored]) -> Stored:
     if kind == "key":
         impl = expect(entry.get("impl"), str, "impl")
 
-        def wrap(data: Any) -> jax.Array:
+        def wrap(data: jax.Array) -> jax.Array:
             return jax.random.wrap_key_data(data, impl=impl)
 
         return Stored(jax.eval_shape(wrap, stored.spec), lambda: wrap(stored.read()))
@@ -99,13 +101,13 @@ def restore(entry: dict[str, Any], parts: dict[str, Stored]) -> Stored:
     return Stored(jax.ShapeDtypeStruct(shape, dtype), lambda: stored.read().view(dtype)[..., 0])
 
 
-def _dtype(entry: dict[str, Any]) -> np.dtype:
+def _dtype(entry: Settings) -> np.dtype:
     if (name := expect(entry.get("dtype"), str, "dtype")) not in _BY_NAME:
         raise ValueError(f"Unknown dtype {name!r:.80}.")
     return _BY_NAME[name]
 
 
-def _check(stored: Stored, spec: Any, what: str) -> None:
+def _check(stored: Stored, spec: Shaped, what: str) -> None:
     if (stored.spec.shape, stored.spec.dtype) != (spec.shape, spec.dtype):
         raise ValueError(
             f"{what} is {stored.spec.dtype}{list(stored.spec.shape)}, "
@@ -113,7 +115,7 @@ def _check(stored: Stored, spec: Any, what: str) -> None:
         )
 
 
-def _restore_quantized(entry: dict[str, Any], parts: dict[str, Stored]) -> Stored:
+def _restore_quantized(entry: Settings, parts: dict[str, Stored]) -> Stored:
     scheme = scheme_from_json(expect(entry.get("scheme"), dict, "scheme"))
     shape = tuple(whole_number("shape", n, 0) for n in expect(entry.get("shape"), list, "shape"))
     if not is_float(dtype := _dtype(entry)):

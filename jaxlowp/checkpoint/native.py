@@ -3,11 +3,11 @@
 import json
 import os
 import pathlib
-from typing import Any
 
 import numpy as np
 
 from jaxlowp._checks import blame, whole_number
+from jaxlowp._types import Json, Leaf, Tree
 from jaxlowp.checkpoint.documents import expect, parse_json
 from jaxlowp.checkpoint.leaves import describe, restore
 from jaxlowp.checkpoint.placing import to_device
@@ -21,7 +21,7 @@ VERSION = 1
 METADATA_KEY = "jaxlowp"
 
 
-def save(path: str | os.PathLike, tree: Any) -> None:
+def save(path: str | os.PathLike, tree: Tree) -> None:
     """Writes a pytree to one safetensors file, bit for bit, with quantized arrays still packed.
 
     Leaves are arrays, quantized arrays, random keys, numbers and strings. Of a function only its
@@ -48,7 +48,7 @@ def save(path: str | os.PathLike, tree: Any) -> None:
         write_file(new, tensors, {METADATA_KEY: description})
 
 
-def load(path: str | os.PathLike, like: Any = None) -> Any:
+def load(path: str | os.PathLike, like: Tree = None) -> Tree:
     """Reads what `save` wrote, bit for bit.
 
     Args:
@@ -77,7 +77,7 @@ def load(path: str | os.PathLike, like: Any = None) -> Any:
 
 def contents(
     tensors: dict[str, Stored], metadata: dict[str, str]
-) -> tuple[Any, dict[Keys, Stored]]:
+) -> tuple[Json, dict[Keys, Stored]]:
     """The skeleton of a file's tree, and its leaves in order."""
     if METADATA_KEY not in metadata:
         raise ValueError("jaxlowp.save did not write this file; use load_pretrained.")
@@ -104,7 +104,7 @@ def contents(
     return description.get("tree"), stored
 
 
-def _read_alone(keys: Keys, stored: Stored) -> Any:
+def _read_alone(keys: Keys, stored: Stored) -> Leaf:
     if (leaf := stored.read()) is None:
         raise ValueError(f"{'/'.join(keys)} was a function; pass like= to supply it.")
     return to_device(leaf)

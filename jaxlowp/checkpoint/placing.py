@@ -1,31 +1,31 @@
 """Moves what was read onto devices, also those of several processes."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Sharding
 
+from jaxlowp._types import Leaf, Tree
 from jaxlowp.codec.dtypes import can_compute_in
 from jaxlowp.ops.hosts import spread
 
 
-def is_key(x: Any) -> bool:
+def is_key(x: Leaf) -> bool:
     return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
-def current_sharding(spec: Any) -> jax.NamedSharding:
+def current_sharding(spec: jax.P) -> jax.NamedSharding:
     if jax.sharding.get_abstract_mesh().empty:
         raise ValueError(f"{spec} needs a mesh: give a NamedSharding, or use jax.set_mesh.")
     return jax.device_put(np.int8(0), jax.P()).sharding.update(spec=spec)  # which has its devices
 
 
-def to_device(x: Any, sharding: Any = None) -> Any:
+def to_device(x: Tree, sharding: Sharding | None = None) -> Tree:
     """Makes JAX arrays of NumPy's, except for those that JAX would narrow or cannot hold."""
     return jax.tree.map(lambda leaf: _put(leaf, sharding), x)
 
 
-def _put(x: Any, sharding: Any) -> Any:
+def _put(x: Leaf, sharding: Sharding | None) -> Leaf:
     if isinstance(x, np.ndarray):
         if not can_compute_in(x.dtype) or jax.dtypes.canonicalize_dtype(x.dtype) != x.dtype:
             return x

@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
+from jaxlowp._types import Shaped
 from jaxlowp.checkpoint.layouts.compressed_tensors import MICROSCALED
 from jaxlowp.checkpoint.layouts.compressed_tensors_writer import layout_of, usable_block
 from jaxlowp.checkpoint.reading import Stored
@@ -65,7 +65,7 @@ def plan(
     return schemes, {name: kept[name] for name in weights if name in kept}
 
 
-def _obstacle(name: str, spec: Any, scheme: Scheme, config: Mapping) -> str | None:
+def _obstacle(name: str, spec: Shaped, scheme: Scheme, config: Mapping) -> str | None:
     if spec.ndim > 2:
         return "stacked experts or a convolution"
     if not name.endswith(".weight"):

@@ -3,13 +3,14 @@
 import os
 import pathlib
 import re
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import jax
 from jax.sharding import NamedSharding, Sharding
 
 from jaxlowp._checks import blame
+from jaxlowp._types import Leaf, Settings
 from jaxlowp.checkpoint import native
 from jaxlowp.checkpoint.folder import open_folder
 from jaxlowp.checkpoint.hub import locate
@@ -22,11 +23,13 @@ from jaxlowp.ops.specs import partition_specs
 from jaxlowp.quant.array import abstract, is_quantized
 from jaxlowp.quant.paths import Choice, Rules, first_matches, match
 
+Placement = Sharding | jax.P | None
+
 
 class Model(NamedTuple):
     path: pathlib.Path
     weights: dict[str, Stored]
-    config: dict[str, Any]
+    config: Settings
 
 
 def load_pretrained(
@@ -34,9 +37,9 @@ def load_pretrained(
     *,
     revision: str | None = None,
     subfolder: str | os.PathLike | None = None,
-    shardings: Any = None,
+    shardings: Placement | Mapping[str, Placement] = None,
     rules: Rules | None = None,
-) -> dict[str, Any]:
+) -> dict[str, Leaf]:
     """Reads a Hugging Face checkpoint as `{name: array or QuantizedArray}`, with weights packed.
 
     The layouts are plain floats, compressed-tensors, FP8, ModelOpt, gpt-oss, GPTQ, AWQ and
@@ -72,7 +75,7 @@ def load_pretrained(
     return loaded
 
 
-def _for_each(shardings: Any, names: list[str]) -> list[Any]:
+def _for_each(shardings: Placement | Mapping[str, Placement], names: list[str]) -> list[Placement]:
     if not isinstance(shardings, Mapping):
         return [shardings] * len(names)
     known = set(names)
@@ -81,14 +84,16 @@ def _for_each(shardings: Any, names: list[str]) -> list[Any]:
     return [shardings.get(name, other) for name, other in zip(names, found, strict=True)]
 
 
-def _loader(name: str, stored: Stored, choice: Choice | None, given: Any) -> Any:
+def _loader(
+    name: str, stored: Stored, choice: Choice | None, given: Placement
+) -> Callable[[], Leaf]:
     spec, sharding = stored.spec, _sharding(given, stored.spec.shape)
     if choice:
         spec = abstract(spec.shape, choice.scheme, choice.axis_for(name, spec.shape), spec.dtype)
     split = is_quantized(spec) and isinstance(sharding, NamedSharding)
     places = partition_specs(spec, sharding) if split else None
 
-    def load() -> Any:
+    def load() -> Leaf:
         if choice:
             x = quantize(to_device(stored.read(), sharding), choice.scheme, axis=spec.axis)
             return jax.device_put(x, partition_specs(x, sharding)) if split else x
@@ -98,7 +103,7 @@ def _loader(name: str, stored: Stored, choice: Choice | None, given: Any) -> Any
     return load
 
 
-def _sharding(given: Any, shape: tuple[int, ...]) -> Sharding | None:
+def _sharding(given: Placement, shape: tuple[int, ...]) -> Sharding | None:
     if isinstance(given, jax.P):
         given = current_sharding(given)
     if given is None:

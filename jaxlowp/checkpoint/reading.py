@@ -8,13 +8,14 @@ import pathlib
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import jax
 import ml_dtypes
 import numpy as np
 
 from jaxlowp._checks import blame
+from jaxlowp._types import Json, Leaf
 from jaxlowp.checkpoint.documents import MAX_JSON_BYTES, expect, parse_json, refuse_lfs_pointer
 
 DTYPES = {
@@ -45,8 +46,8 @@ NEWER_DTYPES = {
 class Stored:
     """Something in a file. `spec` has its shape and dtype, and `read` fetches its data."""
 
-    spec: Any
-    read: Callable[[], Any]
+    spec: Leaf
+    read: Callable[[], Leaf]
 
     @property
     def nbytes(self) -> int:
@@ -104,7 +105,7 @@ def open_file(path: pathlib.Path, hold: bool = True) -> tuple[dict[str, Stored],
         return {name: _tensor(source, 8 + length, name, e) for name, e in header.items()}, metadata
 
 
-def _tensor(source: _File, base: int, name: str, entry: Any) -> Stored:
+def _tensor(source: _File, base: int, name: str, entry: Json) -> Stored:
     code = expect(expect(entry, dict, name)["dtype"], str, "dtype")
     shape, (start, end) = entry["shape"], entry["data_offsets"]
 

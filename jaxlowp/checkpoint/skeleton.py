@@ -1,17 +1,17 @@
 """The containers of a saved tree, as JSON."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 
+from jaxlowp._types import Json, Leaf, Tree
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.quant.paths import is_box, key_name
 
 _MAX_DEPTH = 64
 
 
-def skeleton_of(node: Any, depth: int) -> Any:
+def skeleton_of(node: Tree, depth: int) -> Json:
     """The containers of a tree as JSON, with "leaf" in each leaf's place."""
     if depth > _MAX_DEPTH:
         raise ValueError(f"The tree is nested more than {_MAX_DEPTH} deep.")
@@ -31,7 +31,7 @@ def skeleton_of(node: Any, depth: int) -> Any:
     return {"dict": list(zip(keys, children, strict=True))}
 
 
-def rebuild(node: Any, leaves: Iterator[Any], depth: int) -> Any:
+def rebuild(node: Json, leaves: Iterator[Leaf], depth: int) -> Tree:
     if depth > _MAX_DEPTH:
         raise ValueError(f"The tree is nested more than {_MAX_DEPTH} deep.")
     match node:
@@ -47,10 +47,10 @@ def rebuild(node: Any, leaves: Iterator[Any], depth: int) -> Any:
     raise ValueError("The tree in the metadata is malformed, or lacks leaves.")
 
 
-def _is_pair(item: Any) -> bool:
+def _is_pair(item: Json) -> bool:
     return isinstance(item, list) and len(item) == 2
 
 
-def _are_keys(keys: list[Any]) -> bool:
+def _are_keys(keys: list[Json]) -> bool:
     alike = any(all(isinstance(key, kind) for key in keys) for kind in (str, int | float))
     return alike and len(set(keys)) == len(keys)

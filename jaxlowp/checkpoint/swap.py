@@ -14,7 +14,6 @@ import os
 import pathlib
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 from jaxlowp.checkpoint.writing import HIDDEN, check_writable, finish, reported_as
 
@@ -119,7 +118,7 @@ def _files(root: pathlib.Path) -> list[pathlib.Path]:
     return _config_last(path.relative_to(root) for path in root.rglob("*") if not path.is_dir())
 
 
-def _config_last(names: Iterable[Any]) -> list[pathlib.Path]:
+def _config_last(names: Iterable[pathlib.Path]) -> list[pathlib.Path]:
     """Other libraries start from the config, so it must only be there when all else is."""
     return sorted(names, key=lambda name: (str(name) == CONFIG, name))
 

@@ -1,9 +1,8 @@
 """Loads into the structure and the shardings of a template."""
 
-from typing import Any
-
 import jax
 
+from jaxlowp._types import Leaf, Tree
 from jaxlowp.checkpoint.placing import current_sharding, to_device
 from jaxlowp.checkpoint.reading import Stored
 from jaxlowp.ops.meshes import fitted
@@ -13,7 +12,7 @@ from jaxlowp.quant.paths import leaves_with_paths
 Keys = tuple[str, ...]
 
 
-def load_like(stored: dict[Keys, Stored], like: Any) -> Any:
+def load_like(stored: dict[Keys, Stored], like: Tree) -> Tree:
     paths, templates, structure = leaves_with_paths(like)
     for keys in sorted(set(paths) ^ set(stored)):
         there, absent = ("the file", "like") if keys in stored else ("like", "the file")
@@ -31,7 +30,7 @@ def load_like(stored: dict[Keys, Stored], like: Any) -> Any:
     )
 
 
-def _is_stored_otherwise(keys: Keys, stored: dict[Keys, Stored], template: Any) -> bool:
+def _is_stored_otherwise(keys: Keys, stored: dict[Keys, Stored], template: Leaf) -> bool:
     """Which leaves `quantize_state` packs, and in what blocks, depends on its version and mesh.
 
     It goes on with each leaf as it finds it.
@@ -46,15 +45,15 @@ def _is_stored_otherwise(keys: Keys, stored: dict[Keys, Stored], template: Any) 
     )
 
 
-def _signature(x: Any) -> str:
+def _signature(x: Leaf) -> str:
     if not hasattr(x, "dtype"):
         return "a Python value"
     storage = f" in {x.scheme.name}" if is_quantized(x) else ""
     return f"{x.dtype}{list(x.shape)}{storage}"
 
 
-def _place(leaf: Any, template: Any) -> Any:
-    def put(x: Any, like: Any) -> Any:
+def _place(leaf: Leaf, template: Leaf) -> Leaf:
+    def put(x: Leaf, like: Leaf) -> Leaf:
         sharding = getattr(like, "sharding", None)
         if sharding is None or not getattr(like, "committed", True):
             return to_device(x)
@@ -69,7 +68,7 @@ def _place(leaf: Any, template: Any) -> Any:
     return template if leaf is None else jax.tree.map(put, leaf, template)
 
 
-def _sharded_like(like: Any, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+def _sharded_like(like: Leaf, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
     sharding = getattr(like, "sharding", None) if getattr(like, "committed", True) else None
     if isinstance(sharding, jax.NamedSharding):
         sharding = fitted(sharding, shape)

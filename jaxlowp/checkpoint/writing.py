@@ -7,15 +7,16 @@ import pathlib
 import shutil
 import tempfile
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
 
+from jaxlowp._types import Leaf
+
 HIDDEN = ".jaxlowp"  # how the names of our scratch folders and locks start
 
 
-def on_host(x: Any) -> np.ndarray:
+def on_host(x: Leaf) -> np.ndarray:
     if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated):
         raise ValueError(
             "It is sharded across processes, and one process writes the whole file. Save it with "

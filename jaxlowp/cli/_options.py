@@ -3,8 +3,8 @@
 import argparse
 import json
 import math
-from typing import Any
 
+from jaxlowp._types import Json
 from jaxlowp.checkpoint.hub import locate
 from jaxlowp.checkpoint.pretrained import Model, open_model
 
@@ -29,10 +29,10 @@ def open_argument(args: argparse.Namespace, with_companions: bool = False) -> Mo
     return open_model(locate(args.model, args.revision, args.subfolder, with_companions))
 
 
-def print_json(data: Any) -> None:
+def print_json(data: Json) -> None:
     """JSON has no NaN or infinity, so they become null."""
 
-    def clean(value: Any) -> Any:
+    def clean(value: Json) -> Json:
         if isinstance(value, dict):
             return {key: clean(item) for key, item in value.items()}
         if isinstance(value, list):

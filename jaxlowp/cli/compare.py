@@ -2,7 +2,8 @@
 
 import argparse
 from collections.abc import Iterator
-from typing import Any
+
+import numpy as np
 
 from jaxlowp._display import progress_bar
 from jaxlowp.analysis import report
@@ -29,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
     names = [name for name in weights if name not in kept]
     with progress_bar("Comparing", len(names)) as advance:
 
-        def leaves() -> Iterator[tuple[str, Any, int]]:
+        def leaves() -> Iterator[tuple[str, np.ndarray, int]]:
             for name in names:
                 yield name, weights[name].read(), default_axis(name, weights[name].spec.shape)
                 advance()

@@ -3,7 +3,6 @@
 import argparse
 import pathlib
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import optax
@@ -11,6 +10,7 @@ import optax
 import jaxlowp as lp
 from jaxlowp._checks import whole_number
 from jaxlowp._display import Table, progress_bar
+from jaxlowp._types import Tree
 from jaxlowp.analysis.verify import device_name
 from jaxlowp.models import byte_model
 
@@ -22,14 +22,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--steps", type=int, default=1500, help="default: %(default)s")
 
 
-def training(steps: int, dtype: str = "float16") -> tuple[Any, Callable]:
+def training(steps: int, dtype: str = "float16") -> tuple[optax.GradientTransformation, Callable]:
     """The optimizer, and a step that computes in `dtype`."""
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), byte_model.adamw(steps))
     # Starting too high and growing often shows the scaler finding float16's limit.
     tx = lp.dynamic_loss_scale(optimizer, init_scale=2**25, max_scale=2**25, growth_interval=200)
     half_loss = lp.autocast(byte_model.loss, dtype)
 
-    def step(params: Any, state: Any, batch: Any) -> Any:
+    def step(params: Tree, state: Tree, batch: Tree) -> tuple[Tree, Tree]:
         _, grads = lp.scaled_value_and_grad(half_loss, state)(params, batch)
         updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state

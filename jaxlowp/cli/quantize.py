@@ -3,16 +3,19 @@
 import argparse
 import pathlib
 import re
-from typing import Any
+
+import numpy as np
 
 from jaxlowp._checks import blame, whole_number
 from jaxlowp._display import Table, byte_size, progress_bar
+from jaxlowp._types import Leaf
 from jaxlowp.analysis import report
 from jaxlowp.calibration.gptq import check_scheme
 from jaxlowp.checkpoint import convert
 from jaxlowp.checkpoint.layouts.activations import activation_kind
 from jaxlowp.checkpoint.plan import plan
 from jaxlowp.checkpoint.pretrained import open_model
+from jaxlowp.checkpoint.reading import Stored
 from jaxlowp.cli._options import add_model, open_argument, print_json
 from jaxlowp.models import calibrating
 from jaxlowp.models.loading import language_model
@@ -72,7 +75,7 @@ def run(args: argparse.Namespace) -> None:
     errors = []
     with progress_bar("Quantizing", before) as advance:
 
-        def observe(name: str, x: Any, result: Any) -> None:
+        def observe(name: str, x: np.ndarray, result: Leaf) -> None:
             if name in schemes:
                 errors.append(report.measure(name, x, result))
             advance(x.nbytes)
@@ -99,7 +102,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _table(
-    weights: dict[str, Any], errors: dict[str, report.Errors], kept: dict[str, str], scheme: str
+    weights: dict[str, Stored], errors: dict[str, report.Errors], kept: dict[str, str], scheme: str
 ) -> Table:
     """One row for the tensors that differ only in their layer's number."""
     families: dict[tuple[str, str], list[str]] = {}

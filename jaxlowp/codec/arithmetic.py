@@ -30,7 +30,7 @@ from jaxlowp.codec.number import (
     pick,
     significand,
 )
-from jaxlowp.codec.rounding import round_shift
+from jaxlowp.codec.rounding import Mode, round_shift
 
 _PRECISION = MANTISSA_BITS + 1
 _LIFT = 64  # makes a small correction positive, so that converting it to an integer rounds down
@@ -120,7 +120,7 @@ def _special_products(n: Number, a: Number, b: Number) -> Number:
     return override(n, zero=zero, inf=inf, nan=a.is_nan | b.is_nan | (zero & inf))
 
 
-def add(a: Number, b: Number, mode: str) -> Number:
+def add(a: Number, b: Number, mode: Mode) -> Number:
     """The sum. The mode only decides the sign of an exact zero, as IEEE 754 has it."""
     a, b = normalize(a), normalize(b)
     large, small = jnp.maximum(a.magnitude, b.magnitude), jnp.minimum(a.magnitude, b.magnitude)

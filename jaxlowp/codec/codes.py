@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxlowp._types import Array
 from jaxlowp.codec import floats, integers, tables
 from jaxlowp.codec.number import Number, as_int
 from jaxlowp.codec.rounding import NEAREST, Rounding, to_float32, to_float64
@@ -39,7 +40,7 @@ def as_native(codes: jax.Array, dtype: np.dtype) -> jax.Array:
     return lax.bitcast_convert_type(codes.astype(unsigned), dtype)
 
 
-def from_native(x: jax.Array) -> jax.Array:
+def from_native(x: Array) -> jax.Array:
     """The codes of an array whose dtype is a format."""
     bits = get_format(x.dtype).bits
     return lax.bitcast_convert_type(x, jnp.dtype(f"uint{bits}")).astype(code_dtype(bits))

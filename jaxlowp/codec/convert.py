@@ -1,26 +1,30 @@
 """Conversions of whole arrays, each in one jitted call that is the same on every device."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxlowp._checks import choose
+from jaxlowp._types import ArrayLike, DTypeLike, Key
 from jaxlowp.codec import integers
 from jaxlowp.codec.arithmetic import multiply
 from jaxlowp.codec.codes import as_native, from_codes, to_codes, to_dtype
-from jaxlowp.codec.dtypes import float_dtype, is_float, require_x64
-from jaxlowp.codec.inputs import Input, accept, integer_array, read
-from jaxlowp.codec.rounding import DETERMINISTIC
+from jaxlowp.codec.dtypes import float_dtype, require_x64
+from jaxlowp.codec.inputs import Input, accept, accept_floats, integer_array, read
+from jaxlowp.codec.rounding import DETERMINISTIC, DeterministicMode, Mode
 from jaxlowp.codec.scaling import Divider, divide_magnitudes, quotient, single
 from jaxlowp.codec.stochastic import noise_for, rounding_for
 from jaxlowp.formats import FORMATS, FloatFormat, Format, FormatLike, get_format
 
 
 def decode(
-    codes: Any, fmt: FormatLike, *, scale: Any = None, dtype: Any = jnp.float32
+    codes: ArrayLike,
+    fmt: FormatLike,
+    *,
+    scale: ArrayLike | None = None,
+    dtype: DTypeLike = jnp.float32,
 ) -> jax.Array:
     """Returns the values of `codes`, ignoring any bits above the format's width.
 
@@ -38,7 +42,9 @@ def decode(
     )
 
 
-def to_int(x: Any, dtype: Any, *, rounding: str = "nearest_even") -> jax.Array:
+def to_int(
+    x: ArrayLike, dtype: DTypeLike, *, rounding: DeterministicMode = "nearest_even"
+) -> jax.Array:
     """Rounds floats to an integer dtype of 8 to 64 bits, in any deterministic mode.
 
     Overflow and infinities saturate, and -0 gives 0. NaN gives 0, or at 64 bits the pattern
@@ -52,31 +58,29 @@ def to_int(x: Any, dtype: Any, *, rounding: str = "nearest_even") -> jax.Array:
     names = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
     target = np.dtype(choose("integer dtype", name, names))
     require_x64(target, "dtype")
-    x = accept(x)
-    if not is_float(x.dtype):
-        raise TypeError(f"x must hold floats, not {x.dtype}.")
-    return _to_int(x, target, choose("deterministic rounding mode", rounding, DETERMINISTIC))
+    mode = choose("deterministic rounding mode", rounding, DETERMINISTIC)
+    return _to_int(accept_floats(x), target, mode)
 
 
-def accept_scale(scale: Any, shape: tuple[int, ...]) -> Input | None:
+def accept_scale(scale: ArrayLike | None, shape: tuple[int, ...]) -> Input | None:
     if scale is None:
         return None
-    scale = accept(scale, "scale")
+    given = accept(scale, "scale")
     try:
-        np.broadcast_shapes(scale.shape, shape)
+        np.broadcast_shapes(given.shape, shape)
     except ValueError:
-        raise ValueError(f"scale of shape {scale.shape} does not broadcast with {shape}.") from None
-    return scale
+        raise ValueError(f"scale of shape {given.shape} does not broadcast with {shape}.") from None
+    return given
 
 
 @functools.partial(jax.jit, static_argnames=("fmt", "mode", "saturate", "divider"))
 def encode_input(
     x: Input,
     fmt: Format,
-    mode: str,
+    mode: Mode,
     saturate: bool,
     scale: Input | None = None,
-    key: jax.Array | None = None,
+    key: Key | None = None,
     random_bits: jax.Array | None = None,
     divider: Divider = divide_magnitudes,
 ) -> jax.Array:
@@ -99,5 +103,5 @@ def decode_input(codes: jax.Array, scale: Input | None, fmt: Format, dtype: np.d
 
 
 @functools.partial(jax.jit, static_argnames=("dtype", "mode"))
-def _to_int(x: Input, dtype: np.dtype, mode: str) -> jax.Array:
+def _to_int(x: Input, dtype: np.dtype, mode: Mode) -> jax.Array:
     return integers.to_dtype(read(x), dtype, mode)

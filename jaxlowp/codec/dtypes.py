@@ -1,13 +1,11 @@
 """Checks of dtype arguments."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
 
 from jaxlowp._checks import choose
+from jaxlowp._types import DTypeLike
 from jaxlowp.formats import ALIASES, full_name, names_of
 
 _COMPUTE = "float16", "bfloat16", "float32", "float64"
@@ -19,7 +17,7 @@ def as_dtype(spec: DTypeLike) -> np.dtype:
     return jnp.dtype(name if name in ALIASES.values() else spec)
 
 
-def is_float(dtype: Any) -> bool:
+def is_float(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(dtype, jnp.floating)
 
 
@@ -28,7 +26,7 @@ def can_compute_in(dtype: np.dtype) -> bool:
     return hasattr(jnp, dtype.name) and not dtype.name.startswith("float6_")
 
 
-def float_dtype(dtype: Any, what: str = "dtype") -> np.dtype:
+def float_dtype(dtype: DTypeLike, what: str = "dtype") -> np.dtype:
     """Checks that results can be returned in `dtype`."""
     dtype = as_dtype(dtype)
     if not (is_float(dtype) and can_compute_in(dtype)):
@@ -37,7 +35,7 @@ def float_dtype(dtype: Any, what: str = "dtype") -> np.dtype:
     return dtype
 
 
-def compute_dtype(spec: Any, what: str) -> np.dtype:
+def compute_dtype(spec: DTypeLike, what: str) -> np.dtype:
     """A float dtype of 16 bits or more, or any of its usual names."""
     spelled = spec if isinstance(spec, str) else jnp.dtype(spec).name
     return as_dtype(choose(what, spelled, names_of(_COMPUTE)))

@@ -21,7 +21,7 @@ from jaxlowp.codec.number import (
     pick,
     times_power,
 )
-from jaxlowp.codec.rounding import Rounding, clamp, outward, round_to_grid
+from jaxlowp.codec.rounding import Mode, Rounding, clamp, outward, round_to_grid
 from jaxlowp.formats import FLOAT16, FloatFormat
 
 
@@ -64,7 +64,7 @@ def _encode_without_zero(n: Number, fmt: FloatFormat, how: Rounding) -> jax.Arra
     return round_to_grid(moved, fmt.mantissa_bits, MIN_EXPONENT, fmt.bits, how)
 
 
-def _limit(n: Number, fmt: FloatFormat, mode: str, saturate: bool) -> jax.Array | int:
+def _limit(n: Number, fmt: FloatFormat, mode: Mode, saturate: bool) -> jax.Array | int:
     """Where to clamp. One step past the largest value is the code of infinity, or else of NaN."""
     largest = constant(fmt.max, n.normalized)
     if saturate or not (fmt.infinity or fmt.nan):

@@ -1,13 +1,14 @@
 """Reads any real array as a `Number`, without rounding it."""
 
 import dataclasses
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxlowp._types import Array, ArrayLike
 from jaxlowp.codec.codes import from_codes, from_native
 from jaxlowp.codec.dtypes import can_compute_in, is_float
 from jaxlowp.codec.number import (
@@ -36,8 +37,8 @@ from jaxlowp.formats import FORMATS, get_format
 class Words:
     """A 64-bit array as two uint32 halves, which JAX will not narrow when x64 is off."""
 
-    high: Any
-    low: Any
+    high: jax.Array
+    low: jax.Array
     dtype: np.dtype = dataclasses.field(metadata={"static": True})
 
     @property
@@ -48,7 +49,7 @@ class Words:
 Input = jax.Array | Words
 
 
-def real_array(x: Any, what: str = "x") -> Any:
+def real_array(x: ArrayLike, what: str = "x") -> Array:
     """Returns `x` as a JAX or NumPy array of real numbers, in the dtype that it came in."""
     if isinstance(x, list | tuple) and any(isinstance(v, jax.Array) for v in jax.tree.leaves(x)):
         x = jnp.asarray(x)
@@ -70,7 +71,7 @@ def real_array(x: Any, what: str = "x") -> Any:
     return array
 
 
-def integer_array(x: Any, what: str) -> Any:
+def integer_array(x: ArrayLike, what: str) -> Array:
     """Returns `x` as a JAX or NumPy array of integers."""
     array = real_array(x, what)
     if not jnp.issubdtype(array.dtype, jnp.integer):
@@ -78,13 +79,20 @@ def integer_array(x: Any, what: str) -> Any:
     return array
 
 
-def accept(x: Any, what: str = "x") -> Input:
+def accept(x: ArrayLike, what: str = "x") -> Input:
     """Checks an argument, and makes it safe to pass to a jitted function."""
     array = real_array(x, what)
     if isinstance(array, np.ndarray) and array.dtype.itemsize == 8:
         bits = array.view(np.uint64)
-        return Words((bits >> np.uint64(32)).astype(np.uint32), bits.astype(np.uint32), array.dtype)
-    return array
+        high, low = (cast(jax.Array, v.astype(np.uint32)) for v in (bits >> np.uint64(32), bits))
+        return Words(high, low, array.dtype)
+    return cast(jax.Array, array)  # as it will be inside
+
+
+def accept_floats(x: ArrayLike) -> Input:
+    if not is_float((floats := accept(x)).dtype):
+        raise TypeError(f"x must hold floats, not {floats.dtype}.")
+    return floats
 
 
 def read(x: Input) -> Number:

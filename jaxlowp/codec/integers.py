@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlowp.codec.number import Number, constant, from_float32, pick
-from jaxlowp.codec.rounding import Rounding, clamp, round_to_grid, round_to_whole
+from jaxlowp.codec.rounding import Mode, Rounding, clamp, round_to_grid, round_to_whole
 from jaxlowp.formats import IntFormat
 
 
@@ -42,7 +42,7 @@ def decode(code: jax.Array, fmt: IntFormat) -> Number:
     return from_float32(values(code, fmt).astype(jnp.float32))
 
 
-def to_dtype(n: Number, dtype: np.dtype, mode: str) -> jax.Array:
+def to_dtype(n: Number, dtype: np.dtype, mode: Mode) -> jax.Array:
     """Rounds to an integer dtype of 8 to 64 bits, saturating."""
     info = np.iinfo(dtype)
     unsigned: type = np.uint64 if info.bits == 64 else np.uint32

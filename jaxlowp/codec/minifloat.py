@@ -6,22 +6,23 @@ import math
 import numbers
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxlowp._checks import choose
+from jaxlowp._types import ArrayLike, DTypeLike
 from jaxlowp.codec import arithmetic
 from jaxlowp.codec.codes import code_dtype, from_codes, to_codes
 from jaxlowp.codec.convert import decode, encode_input, to_int
 from jaxlowp.codec.dtypes import as_dtype, is_float
-from jaxlowp.codec.inputs import accept, integer_array, read
+from jaxlowp.codec.inputs import Input, accept, integer_array, read
 from jaxlowp.codec.number import ZERO, Number, normalize, pick
-from jaxlowp.codec.rounding import DETERMINISTIC, Rounding
+from jaxlowp.codec.rounding import DETERMINISTIC, DeterministicMode, Mode, Rounding
 from jaxlowp.formats import FloatFormat, FormatLike, get_format
 
 Operator = Callable[[Any, Any], Any]
@@ -35,8 +36,8 @@ class Fields(NamedTuple):
     mantissa: jax.Array
 
 
-def _binary(op: Operator, reflected: bool = False) -> Callable[["Minifloat", Any], "Minifloat"]:
-    def method(self: "Minifloat", other: Any) -> "Minifloat":
+def _binary(op: Operator, reflected: bool = False) -> Callable[["Minifloat", object], "Minifloat"]:
+    def method(self: "Minifloat", other: object) -> "Minifloat":
         other = _operand(self, other)
         if isinstance(other, Minifloat):
             for setting in ("rounding", "saturate"):
@@ -54,7 +55,7 @@ def _binary(op: Operator, reflected: bool = False) -> Callable[["Minifloat", Any
 
 
 def _comparison(op: Operator) -> Callable[["Minifloat", Any], Any]:
-    def method(self: "Minifloat", other: Any) -> Any:
+    def method(self: "Minifloat", other: object) -> Any:
         if not (isinstance(other, numbers.Real) or hasattr(other, "shape")):
             return NotImplemented
         other = _operand(self, other)
@@ -87,14 +88,19 @@ class Minifloat:
 
     codes: jax.Array
     format: FloatFormat = dataclasses.field(metadata={"static": True})
-    rounding: str = dataclasses.field(metadata={"static": True})
+    rounding: DeterministicMode = dataclasses.field(metadata={"static": True})
     saturate: bool = dataclasses.field(metadata={"static": True})
 
     __array_priority__ = 1000  # so that NumPy defers to the reflected operators
 
     @classmethod
     def from_codes(
-        cls, codes: Any, fmt: FormatLike, *, rounding: str = "nearest_even", saturate: bool = False
+        cls,
+        codes: ArrayLike,
+        fmt: FormatLike,
+        *,
+        rounding: DeterministicMode = "nearest_even",
+        saturate: bool = False,
     ) -> "Minifloat":
         """Wraps bit patterns, ignoring any bits above the format's width."""
         fmt = get_format(fmt)
@@ -106,7 +112,12 @@ class Minifloat:
 
     @classmethod
     def from_values(
-        cls, x: Any, fmt: FormatLike, *, rounding: str = "nearest_even", saturate: bool = False
+        cls,
+        x: ArrayLike | Self,
+        fmt: FormatLike,
+        *,
+        rounding: DeterministicMode = "nearest_even",
+        saturate: bool = False,
     ) -> "Minifloat":
         """Rounds numbers, or another `Minifloat`, as `encode` does."""
         mode = choose("deterministic rounding mode", rounding, DETERMINISTIC)
@@ -126,13 +137,13 @@ class Minifloat:
         rest = self.codes >> m
         return Fields(rest >> e, rest & ((1 << e) - 1), self.codes & ((1 << m) - 1))
 
-    def astype(self, dtype: Any) -> jax.Array:
+    def astype(self, dtype: DTypeLike) -> jax.Array:
         """The values as a JAX array: exact in float32, and truncated by `to_int` in an integer."""
         if is_float(as_dtype(dtype)):
             return decode(self.codes, self.format, dtype=dtype)
         return to_int(decode(self.codes, self.format), dtype, rounding="toward_zero")
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError("A Minifloat cannot be viewed as floats without a copy.")
         return np.array(self.astype(jnp.float32), dtype)
@@ -146,7 +157,7 @@ class Minifloat:
     def __len__(self) -> int:
         return len(self.codes)
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator["Minifloat"]:
         return (self[i] for i in range(len(self)))
 
     def __getitem__(self, index: Any) -> "Minifloat":
@@ -177,7 +188,7 @@ class Minifloat:
         )
 
 
-def _operand(x: Minifloat, other: Any) -> Any:
+def _operand(x: Minifloat, other: object) -> Any:
     """Checks the other operand. A number that float32 cannot hold becomes a Fraction."""
     if isinstance(other, Minifloat):
         if other.format != x.format:
@@ -199,12 +210,12 @@ def _operand(x: Minifloat, other: Any) -> Any:
     return Fraction(value)
 
 
-def _number(x: Any) -> Number:
+def _number(x: Minifloat | Input) -> Number:
     return normalize(from_codes(x.codes, x.format) if isinstance(x, Minifloat) else read(x))
 
 
 @functools.partial(jax.jit, static_argnames=("op", "reflected"))
-def _compute(x: Minifloat, other: Any, op: Operator, reflected: bool) -> Minifloat:
+def _compute(x: Minifloat, other: Minifloat | Input, op: Operator, reflected: bool) -> Minifloat:
     a, b = _number(x), arithmetic.to_nearest(_number(other))
     a, b = (b, a) if reflected else (a, b)
     if op is operator.mul:
@@ -217,7 +228,7 @@ def _compute(x: Minifloat, other: Any, op: Operator, reflected: bool) -> Miniflo
 
 
 @functools.partial(jax.jit, static_argnames="op")
-def _compare(x: Minifloat, other: Any, op: Operator) -> jax.Array:
+def _compare(x: Minifloat, other: Minifloat | Input, op: Operator) -> jax.Array:
     def order(n: Number) -> jax.Array:
         magnitude = pick(n.is_zero, 0, ((n.sticky >> 1) | (n.sticky & 1)) - (ZERO >> 1))
         return pick(n.negative, -magnitude, magnitude)
@@ -245,7 +256,7 @@ def _odd_double(exact: Fraction) -> float:
 
 @functools.lru_cache(maxsize=64)
 def _results(
-    op: Operator, reflected: bool, other: Fraction, fmt: FloatFormat, mode: str, saturate: bool
+    op: Operator, reflected: bool, other: Fraction, fmt: FloatFormat, mode: Mode, saturate: bool
 ) -> np.ndarray:
     """Each code's result with a number too precise for the device, worked out on the host."""
 

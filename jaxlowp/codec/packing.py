@@ -51,7 +51,9 @@ def join_fields(x: jax.Array, bits: int, count: int, axis: int) -> jax.Array:
     return functools.reduce(operator.or_, [field << (bits * i) for i, field in enumerate(fields)])
 
 
-def split_fields(words: jax.Array, bits: int, count: int, axis: int, step: Any = None) -> jax.Array:
+def split_fields(
+    words: jax.Array, bits: int, count: int, axis: int, step: jax.Array | None = None
+) -> jax.Array:
     """Undoes `join_fields`. `step` may stand in for `bits` as the distance between fields."""
     axis %= words.ndim
     # XLA fuses a broadcast into whatever reads it, but writes a stack to memory.

@@ -1,6 +1,6 @@
 """The rounding core. Every conversion in the package ends in `round_shift`."""
 
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -28,14 +28,16 @@ from jaxlowp.codec.number import (
     significand,
 )
 
-DETERMINISTIC = ("nearest_even", "nearest_away", "toward_zero", "up", "down", "odd")
-MODES = (*DETERMINISTIC, "stochastic")
+DeterministicMode = Literal["nearest_even", "nearest_away", "toward_zero", "up", "down", "odd"]
+Mode = Literal[DeterministicMode, "stochastic"]
+DETERMINISTIC: tuple[DeterministicMode, ...] = get_args(DeterministicMode)
+MODES: tuple[Mode, ...] = get_args(Mode)
 
 
 class Rounding(NamedTuple):
     """A mode, with a uniform uint32 for each element if it is stochastic."""
 
-    mode: str
+    mode: Mode
     random: jax.Array | None = None
 
 
@@ -43,7 +45,9 @@ NEAREST = Rounding("nearest_even")
 TRUNCATE = Rounding("toward_zero")
 
 
-def round_shift(value: jax.Array, shift: Any, negative: jax.Array, mode: str) -> jax.Array:
+def round_shift(
+    value: jax.Array, shift: int | jax.Array, negative: jax.Array, mode: Mode
+) -> jax.Array:
     """Rounds the magnitude `value / 2**shift` to an integer, for a shift from 1 to 31.
 
     The modes differ only in what they add before the low bits are dropped.
@@ -61,7 +65,7 @@ def round_shift(value: jax.Array, shift: Any, negative: jax.Array, mode: str) ->
     return as_int(as_uint(value) >> as_uint(shift))
 
 
-def outward(negative: jax.Array, mode: str) -> jax.Array:
+def outward(negative: jax.Array, mode: Mode) -> jax.Array:
     """Where `up` or `down` moves away from zero."""
     return negative if mode == "down" else ~negative
 
@@ -127,7 +131,7 @@ def clamp(n: Number, limit: jax.Array | int) -> Number:
     return n._replace(magnitude=jnp.minimum(n.magnitude, limit), tail=tail)
 
 
-def round_to_whole(n: Number, mode: str, dtype: type = np.uint32) -> jax.Array:
+def round_to_whole(n: Number, mode: Mode, dtype: type = np.uint32) -> jax.Array:
     """Rounds the magnitude to an unsigned integer, which the caller makes fit."""
     n = normalize(n)
     left = exponent_field(n.magnitude) - (BIAS + MANTISSA_BITS)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +12,14 @@ from jax.export import is_symbolic_dim
 
 from jaxlowp._checks import choose
 from jaxlowp._compat import manual_axes
+from jaxlowp._types import Array, Key
 from jaxlowp.codec.number import as_uint
-from jaxlowp.codec.rounding import MODES, Rounding
+from jaxlowp.codec.rounding import MODES, Mode, Rounding
+
+Word = jax.Array | np.uint32
 
 
-def check_mode(rounding: str, key: Any = None, random_bits: Any = None) -> str:
+def check_mode(rounding: Mode, key: Key | None = None, random_bits: Array | None = None) -> Mode:
     """Returns the mode's name, given that randomness comes with it exactly when it is needed."""
     mode = choose("rounding mode", rounding, MODES)
     given = [name for name, v in (("key", key), ("random_bits", random_bits)) if v is not None]
@@ -33,7 +36,7 @@ def check_mode(rounding: str, key: Any = None, random_bits: Any = None) -> str:
     return mode
 
 
-def check_key(key: Any) -> None:
+def check_key(key: Key) -> None:
     dtype = getattr(key, "dtype", None)
     typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
     if not (key.ndim == 0 if typed else dtype == np.uint32 and key.ndim == 1):
@@ -43,21 +46,21 @@ def check_key(key: Any) -> None:
 class Seed(NamedTuple):
     """The two uint32 words of a mixed key."""
 
-    first: Any
-    second: Any
+    first: Word
+    second: Word
 
 
-Noise = Seed | jax.Array | None  # where random bits come from: a hash, the caller, or nowhere
+Noise = Seed | Array | None  # where random bits come from: a hash, the caller, or nowhere
 
 
-def noise_for(like: jax.Array, key: jax.Array | None, random_bits: Any = None) -> Noise:
+def noise_for(like: Array, key: Key | None, random_bits: Array | None = None) -> Noise:
     """The source of an array's random bits, from arguments that passed `check_mode`."""
     if random_bits is not None and random_bits.shape not in (like.shape, ()):
         raise ValueError(f"random_bits has shape {random_bits.shape}, but x has {like.shape}.")
     return random_bits if key is None else seed_for(like, key)
 
 
-def seed_for(like: jax.Array, key: jax.Array) -> Seed:
+def seed_for(like: Array, key: Key) -> Seed:
     words = list(jax.random.key_data(key))
     # In shard_map the indices restart on each shard, and a shared key would repeat its bits.
     words += [as_uint(lax.axis_index(a)) for a in sorted(manual_axes(like) - manual_axes(key))]
@@ -65,15 +68,15 @@ def seed_for(like: jax.Array, key: jax.Array) -> Seed:
     return functools.reduce(_mix, words, Seed(np.uint32(0x9E3779B9), np.uint32(0x7F4A7C15)))
 
 
-def rounding_for(shape: tuple[int, ...], mode: str, noise: Noise) -> Rounding:
+def rounding_for(shape: tuple[int, ...], mode: Mode, noise: Noise) -> Rounding:
     if noise is None:
         return Rounding(mode)
     if isinstance(noise, Seed):
         return Rounding(mode, hash_indices(noise, shape))
-    return Rounding(mode, as_uint(noise) << (32 - 8 * noise.dtype.itemsize))
+    return Rounding(mode, as_uint(jnp.asarray(noise)) << (32 - 8 * noise.dtype.itemsize))
 
 
-def keyed_hash(x: jax.Array, first: Any, second: Any) -> jax.Array:
+def keyed_hash(x: jax.Array, first: Word, second: Word) -> jax.Array:
     """A keyed permutation of uint32: Chris Wellons' public-domain triple32, with two keys added."""
     x = x + first
     x = ((x ^ (x >> 17)) * np.uint32(0xED5AD4BB)) ^ second

@@ -2,12 +2,13 @@
 
 import pathlib
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+
+from jaxlowp._types import Array, Tree
 
 CONTEXT, EMBEDDING, WIDTH, BATCH = 8, 32, 256, 256
 _LEAST_BYTES = 1000
@@ -37,7 +38,7 @@ def batches(windows: np.ndarray, steps: int, seed: int = 0) -> Iterator[np.ndarr
     return (windows[rng.integers(len(windows), size=BATCH)] for _ in range(steps))
 
 
-def init(seed: int = 0) -> dict[str, Any]:
+def init(seed: int = 0) -> dict[str, Tree]:
     rng = np.random.default_rng(seed)
 
     def dense(inputs: int, outputs: int) -> dict[str, jax.Array]:
@@ -52,7 +53,7 @@ def init(seed: int = 0) -> dict[str, Any]:
     }
 
 
-def loss(params: dict[str, Any], windows: Any) -> jax.Array:
+def loss(params: Tree, windows: Array) -> jax.Array:
     """Nats a byte. It is plain JAX, and knows nothing of low precision."""
 
     def dense(layer: dict[str, jax.Array], x: jax.Array) -> jax.Array:

@@ -3,7 +3,6 @@
 import pathlib
 import re
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
@@ -55,7 +54,7 @@ def by_layer(
     model: LanguageModel, schemes: dict[str, Scheme], windows: np.ndarray, peaks: dict[str, float]
 ) -> Callable[[str], QuantizedArray]:
     """A function that gives each weight, in the layers' order. It adds their inputs to `peaks`."""
-    config, ready = model.config, dict[str, Any]()
+    config, ready = model.config, dict[str, QuantizedArray]()
     calibrate = Calibrator(
         lambda w, x: llama.layer(config, w, x)[0], shares=True, chains=True, caps=True
     )

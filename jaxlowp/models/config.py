@@ -3,17 +3,17 @@
 import dataclasses
 import re
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from jaxlowp._checks import whole_number
+from jaxlowp._types import Json, Settings
 from jaxlowp.checkpoint.documents import expect, setting
 
 FAMILIES = "llama", "mistral", "qwen2", "qwen3"
 ELSEWHERE = "For other models, call jaxlowp.quantize_calibrated with your own forward pass."
 # Options that must have one of these values. The first is the default.
-_FIXED: dict[str, list[Any]] = {
+_FIXED: dict[str, list[Json]] = {
     "hidden_act": ["silu", "swish"],
     "partial_rotary_factor": [1, None],
     "rope_interleaved": [False],
@@ -59,7 +59,7 @@ class Config:
         return 2 * len(self.rates)
 
 
-def read_config(settings: Mapping[str, Any]) -> Config:
+def read_config(settings: Mapping[str, Json]) -> Config:
     """Of a `config.json`, with transformers' defaults."""
     try:
         return _read(dict(settings))
@@ -67,7 +67,7 @@ def read_config(settings: Mapping[str, Any]) -> Config:
         raise ValueError(f"{error} {ELSEWHERE}") from error
 
 
-def _read(settings: dict[str, Any]) -> Config:
+def _read(settings: Settings) -> Config:
     family = setting({"model_type": None} | settings, "model_type", FAMILIES)
     for name in settings.keys() - _READ - _FIXED.keys():
         if not _WITHOUT_EFFECT.fullmatch(name):
@@ -107,11 +107,11 @@ def _read(settings: dict[str, Any]) -> Config:
     )
 
 
-def _number(settings: dict[str, Any], name: str, default: float | None = None) -> float:
+def _number(settings: Settings, name: str, default: float | None = None) -> float:
     return float(expect(settings.get(name, default), int | float, name))
 
 
-def _rates(settings: dict[str, Any], head_width: int) -> tuple[float, ...]:
+def _rates(settings: Settings, head_width: int) -> tuple[float, ...]:
     given = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
     rope = {"rope_theta": settings.get("rope_theta", 1e4)} | expect(given, dict, "rope_scaling")
     rope.setdefault("rope_type", rope.get("type", "default"))
@@ -120,7 +120,7 @@ def _rates(settings: dict[str, Any], head_width: int) -> tuple[float, ...]:
     rates = _number(rope, "rope_theta") ** -(np.arange(0, head_width, 2) / head_width)
     if kind == "default":
         return tuple(rates.tolist())
-    kept: Any = 0
+    kept = np.zeros_like(rates)
     if kind == "llama3":  # fast rotations stay, slow ones are stretched, and the rest blend
         turns = rates * _number(rope, "original_max_position_embeddings") / (2 * np.pi)
         kept = np.interp(

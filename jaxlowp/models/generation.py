@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlowp._types import Key
 from jaxlowp.models import loading
 from jaxlowp.models.loading import LanguageModel
 
@@ -34,7 +35,7 @@ def continuation(
 
 
 @functools.partial(jax.jit, static_argnames="temperature")
-def _draw(logits: jax.Array, key: jax.Array, step: int, temperature: float) -> tuple:
+def _draw(logits: jax.Array, key: Key, step: int, temperature: float) -> tuple:
     finite = jnp.isfinite(logits).all()
     if not temperature:
         return logits.argmax(-1).astype(jnp.int32), finite

@@ -5,15 +5,15 @@ Weights have Hugging Face's names and shapes. Activations are `(batch, length, w
 
 import functools
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jaxlowp._types import Array, DTypeLike, Index, Leaf
 from jaxlowp.models.config import Config
 
-Weights = Mapping[str, Any]
-Cache = tuple[jax.Array, jax.Array]  # keys and values, each (batch, groups, length, head width)
+Weights = Mapping[str, Leaf]
+Cache = tuple[jax.Array, ...]  # keys and values, each (batch, groups, length, head width)
 EMBEDDING, NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
 
 
@@ -67,7 +67,9 @@ def _linear(w: Weights, name: str, x: jax.Array) -> jax.Array:
     return y + w[f"{name}.bias"].astype(x.dtype)[None, None] if f"{name}.bias" in w else y
 
 
-def _attention(config: Config, w: Weights, x: jax.Array, cache: Any, start: Any) -> tuple:
+def _attention(
+    config: Config, w: Weights, x: jax.Array, cache: Cache | None, start: Index
+) -> tuple:
     batch, length, _ = x.shape
     places = start + jnp.arange(length)
     angles = jnp.outer(places.astype(jnp.float32), jnp.array(config.rates, jnp.float32))[None, None]
@@ -99,7 +101,9 @@ def _attention(config: Config, w: Weights, x: jax.Array, cache: Any, start: Any)
 
 
 @functools.partial(jax.jit, static_argnames="config")
-def layer(config: Config, w: Weights, x: jax.Array, cache: Any = None, start: Any = 0) -> tuple:
+def layer(
+    config: Config, w: Weights, x: jax.Array, cache: Cache | None = None, start: Index = 0
+) -> tuple:
     """The new activations, and the `Cache` with their positions, from `start`, written to it."""
     y, cache = _attention(config, w, _norm(config, x, w["input_layernorm.weight"]), cache, start)
     x += y
@@ -108,7 +112,7 @@ def layer(config: Config, w: Weights, x: jax.Array, cache: Any = None, start: An
     return x + _linear(w, "mlp.down_proj", y), cache
 
 
-def embed(weights: Weights, ids: Any, dtype: Any = jnp.float32) -> jax.Array:
+def embed(weights: Weights, ids: Array, dtype: DTypeLike = jnp.float32) -> jax.Array:
     return jnp.asarray(weights[EMBEDDING])[ids].astype(dtype)
 
 
@@ -117,7 +121,7 @@ def head(config: Config, weights: Weights, x: jax.Array) -> jax.Array:
     return _times(_norm(config, x, weights[NORM]), table)
 
 
-def logits(config: Config, weights: Weights, ids: Any) -> jax.Array:
+def logits(config: Config, weights: Weights, ids: Array) -> jax.Array:
     """For tokens of shape `(batch, length)`, in float32."""
     x = embed(weights, ids)
     for i in range(config.layers):

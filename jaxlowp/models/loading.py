@@ -5,12 +5,12 @@ import functools
 import pathlib
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxlowp._checks import blame
+from jaxlowp._types import Leaf, Settings
 from jaxlowp.checkpoint.pretrained import Model
 from jaxlowp.checkpoint.reading import Stored
 from jaxlowp.models import llama
@@ -48,7 +48,7 @@ class LanguageModel:
         return [{name: _for_many_uses(w) for name, w in layer.items()} for layer in layers]
 
 
-def _for_many_uses(w: Any) -> Any:
+def _for_many_uses(w: Leaf) -> Leaf:
     """A CPU would widen 16-bit weights anew for each product."""
     widens = jax.default_backend() == "cpu" and not is_quantized(w)
     return jnp.asarray(w, jnp.float32) if widens else jax.device_put(w)
@@ -77,7 +77,7 @@ def language_model(model: Model, resident: bool = False) -> LanguageModel:
     return LanguageModel(model.path, config, stored, resident)
 
 
-def _declares_activations(settings: dict[str, Any]) -> bool:
+def _declares_activations(settings: Settings) -> bool:
     groups = (settings.get("config_groups") or {}).values()
     return "activation_scheme" in settings or any(g.get("input_activations") for g in groups)
 

@@ -4,11 +4,11 @@ import contextlib
 import json
 import pathlib
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 
 from jaxlowp._checks import blame, extra
+from jaxlowp._types import Json
 from jaxlowp.checkpoint.documents import read_json
 from jaxlowp.checkpoint.folder import folder_of
 from jaxlowp.models.loading import LanguageModel
@@ -50,7 +50,7 @@ class Tokenizer:
 
     def stops(self) -> set[int]:
         """The tokens that end a text."""
-        found: list[Any] = []
+        found: list[Json] = []
         for name in ("config.json", "generation_config.json"):
             with contextlib.suppress(FileNotFoundError):
                 ids = read_json(folder_of(self.model.path) / name).get("eos_token_id")

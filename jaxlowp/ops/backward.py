@@ -11,9 +11,11 @@ import numpy as np
 from jax import lax
 
 from jaxlowp._compat import manual_axes, vary
+from jaxlowp._types import ArrayType, Key, Precision
 from jaxlowp.codec.packing import split_axis
 from jaxlowp.ops.layers import Layer, dot, mixed, rounded
 from jaxlowp.ops.meshes import in_auto_axes, on_auto_axes, result_type
+from jaxlowp.quant.array import AnyArray, QuantizedArray
 from jaxlowp.quant.contraction import Contraction, inverse
 from jaxlowp.quant.recipe import Operand, is_random
 
@@ -21,7 +23,12 @@ _SIGNS = np.array([1, -1, -1, 1, 1, 1, -1, 1, -1, -1, -1, 1, -1, 1, 1, 1])  # dr
 
 
 def with_quantized_backward(
-    forward: Callable, x: jax.Array, w: jax.Array, packed: Any, key: Any, layer: Layer
+    forward: Callable,
+    x: jax.Array,
+    w: jax.Array,
+    packed: QuantizedArray | None,
+    key: Key | None,
+    layer: Layer,
 ) -> jax.Array:
     """`forward(x, w, packed, key, layer)`, with the recipe's two backward products."""
     varying = manual_axes(x) | manual_axes(w)
@@ -29,7 +36,9 @@ def with_quantized_backward(
     return _jitted(forward, layer, (jax.typeof(x), jax.typeof(w)), x, w, packed, key)
 
 
-def matrix_product(x: jax.Array, w: jax.Array, _: Any, key: Any, layer: Layer) -> jax.Array:
+def matrix_product(
+    x: jax.Array, w: jax.Array, _: QuantizedArray | None, key: Key | None, layer: Layer
+) -> jax.Array:
     """A forward product that quantizes the weight itself."""
     a = _matrices(x, layer.recipe.activations, layer.axes, 0, key)
     b = _matrices(w, layer.recipe.weights, layer.axes, 1, key)
@@ -45,12 +54,17 @@ def _groups(axes: Contraction, side: int) -> tuple[list[tuple[int, ...]], int]:
 
 
 def _matrices(
-    x: jax.Array, how: Operand | None, axes: Contraction, side: int, key: Any, spread: bool = False
-) -> Any:
+    x: jax.Array,
+    how: Operand | None,
+    axes: Contraction,
+    side: int,
+    key: Key | None,
+    spread: bool = False,
+) -> AnyArray:
     """An operand as a stack of matrices, quantized along the sum."""
     groups, axis = _groups(axes, side)
 
-    def arrange(x: jax.Array, key: Any) -> Any:
+    def arrange(x: jax.Array, key: Key | None) -> AnyArray:
         shape = [math.prod(x.shape[a] for a in group) for group in groups]
         x = x.transpose([a for group in groups for a in group]).reshape(shape)
         x = _hadamard(x, axis) if spread else x
@@ -72,11 +86,14 @@ def _hadamard(x: jax.Array, axis: int) -> jax.Array:
     return lax.collapse(jnp.moveaxis(total, -1, axis + 1), axis, axis + 2).astype(x.dtype)
 
 
-def _multiply(a: Any, b: Any, axes: Contraction, precision: Any, like: Any) -> jax.Array:
+def _multiply(
+    a: AnyArray, b: AnyArray, axes: Contraction, precision: Precision, like: ArrayType
+) -> jax.Array:
     batch = tuple(range(a.ndim - 2))
-    numbers = tuple((a.ndim + _groups(axes, side)[1],) for side in (0, 1)), (batch, batch)
+    left, right = ((a.ndim + _groups(axes, side)[1],) for side in (0, 1))
+    numbers = (left, right), (batch, batch)
 
-    def multiply(a: Any, b: Any) -> jax.Array:
+    def multiply(a: AnyArray, b: AnyArray) -> jax.Array:
         return dot(a, b, numbers, precision, like.dtype).reshape(like.shape)
 
     return on_auto_axes(multiply, like)(a, b)
@@ -88,7 +105,13 @@ def _product(forward: Callable, layer: Layer, types: tuple, *operands: Any) -> j
 
 
 def _save(
-    forward: Callable, layer: Layer, _: tuple, x: jax.Array, w: jax.Array, packed: Any, key: Any
+    forward: Callable,
+    layer: Layer,
+    _: tuple,
+    x: jax.Array,
+    w: jax.Array,
+    packed: QuantizedArray | None,
+    key: Key | None,
 ) -> tuple:
     """Saves the operands as the backward products read them, so no float copy is kept."""
     recipe, axes, y = layer.recipe, layer.axes, forward(x, w, packed, key, layer)

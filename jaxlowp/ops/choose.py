@@ -3,8 +3,7 @@
 import functools
 import os
 import re
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
 
 import jax
 from jax import lax
@@ -12,6 +11,7 @@ from jax.interpreters import mlir
 
 from jaxlowp._checks import choose
 from jaxlowp._compat import GPU_KERNELS
+from jaxlowp._types import Mesh, Tree
 from jaxlowp.backends import cpu, gpu, tpu
 from jaxlowp.backends.xla import Xla
 from jaxlowp.codec.scaling import divide_magnitudes
@@ -34,7 +34,7 @@ def backend_for(platform: str, whole: bool, exported: bool = False) -> Xla:
     return Xla()
 
 
-def _devices() -> Sequence[Any]:
+def _devices() -> Sequence[jax.Device | jax.sharding.AbstractDevice]:
     """The device that the program says it is for, or else those that it could run on."""
     described = jax.sharding.get_abstract_mesh().abstract_device
     return [described] if described else jax.local_devices()
@@ -52,7 +52,7 @@ def likely_backend(leaves: Sequence[jax.Array]) -> Xla:
     return backend_for(platform, all(_is_whole(mesh, mesh.manual_axes) for mesh in meshes))
 
 
-def _is_whole(mesh: Any, manual_axes: Any) -> bool:
+def _is_whole(mesh: Mesh, manual_axes: Collection[str]) -> bool:
     return set(manual_axes) == set(mesh.axis_names) or (mesh.size == 1 and not manual_axes)
 
 
@@ -63,7 +63,7 @@ def divider(top: jax.Array, bottom: jax.Array) -> jax.Array:
     return lax.platform_dependent(top, bottom, cpu=cpu.divide, **portable)
 
 
-def lowering_backends(ctx: Any) -> dict[str, Xla]:
+def lowering_backends(ctx: mlir.LoweringRuleContext) -> dict[str, Xla]:
     """The backend for each platform that a program is being lowered for."""
     module = ctx.module_context
     if isinstance(axes := module.axis_context, mlir.SPMDAxisContext):
@@ -74,7 +74,7 @@ def lowering_backends(ctx: Any) -> dict[str, Xla]:
     return {name: backend_for(name, whole, exported) for name in ctx.platforms or module.platforms}
 
 
-def on_each(backends: dict[str, Xla], form: Callable[..., Any], *leaves: jax.Array) -> Any:
+def on_each(backends: dict[str, Xla], form: Callable[..., Tree], *leaves: jax.Array) -> Tree:
     """`form(backend, *leaves)`, with the backend of the platform that the program runs on."""
     forms = {platform: functools.partial(form, b) for platform, b in backends.items()}
     if len(forms) > 1:

@@ -1,31 +1,32 @@
 """The public conversions that round, and may first divide by a scale."""
 
 import functools
-from typing import Any
+from typing import TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlowp._types import Array, ArrayLike, Key
 from jaxlowp.codec.codes import as_native
 from jaxlowp.codec.convert import accept_scale, decode_input, encode_input
 from jaxlowp.codec.dtypes import can_compute_in, is_float
 from jaxlowp.codec.inputs import Input, accept, read
-from jaxlowp.codec.rounding import to_float32
+from jaxlowp.codec.rounding import Mode, to_float32
 from jaxlowp.codec.stochastic import check_mode
 from jaxlowp.formats import FORMATS, FloatFormat, Format, FormatLike, get_format, holds
 from jaxlowp.ops.choose import divider
 
 
 def encode(
-    x: Any,
+    x: ArrayLike,
     fmt: FormatLike,
     *,
-    rounding: str = "nearest_even",
+    rounding: Mode = "nearest_even",
     saturate: bool = False,
-    scale: Any = None,
-    key: jax.Array | None = None,
-    random_bits: Any = None,
+    scale: ArrayLike | None = None,
+    key: Key | None = None,
+    random_bits: Array | None = None,
 ) -> jax.Array:
     """Rounds `x` once to a format, and returns the codes as uint8, or uint16 above 8 bits.
 
@@ -48,20 +49,18 @@ def encode(
         Array([ 56, 194, 126], dtype=uint8)
     """
     mode = check_mode(rounding, key, random_bits)
-    x = accept(x)
-    scale = accept_scale(scale, x.shape)
-    return _encode(x, scale, key, random_bits, get_format(fmt), mode, bool(saturate))
+    return _encode(*_operands(x, scale), key, random_bits, get_format(fmt), mode, bool(saturate))
 
 
 def round_to(
-    x: Any,
+    x: ArrayLike,
     fmt: FormatLike,
     *,
-    rounding: str = "nearest_even",
+    rounding: Mode = "nearest_even",
     saturate: bool = False,
-    scale: Any = None,
-    key: jax.Array | None = None,
-    random_bits: Any = None,
+    scale: ArrayLike | None = None,
+    key: Key | None = None,
+    random_bits: Array | None = None,
 ) -> jax.Array:
     """Rounds `x` to the values of a format: `encode`, then `decode`, with the same `scale`.
 
@@ -74,20 +73,18 @@ def round_to(
         [0.0, 1.0, 2.0, 4.0, -6.0]
     """
     mode = check_mode(rounding, key, random_bits)
-    x = accept(x)
-    scale = accept_scale(scale, x.shape)
-    return _round_to(x, scale, key, random_bits, get_format(fmt), mode, bool(saturate))
+    return _round_to(*_operands(x, scale), key, random_bits, get_format(fmt), mode, bool(saturate))
 
 
 def cast(
-    x: Any,
+    x: ArrayLike,
     fmt: FormatLike,
     *,
-    rounding: str = "nearest_even",
+    rounding: Mode = "nearest_even",
     saturate: bool = False,
-    scale: Any = None,
-    key: jax.Array | None = None,
-    random_bits: Any = None,
+    scale: ArrayLike | None = None,
+    key: Key | None = None,
+    random_bits: Array | None = None,
 ) -> jax.Array:
     """`astype` with a rounding mode: the codes of `encode`, as an array of the native dtype.
 
@@ -100,9 +97,14 @@ def cast(
     """
     fmt = get_format(fmt)
     mode = check_mode(rounding, key, random_bits)
-    x = accept(x)
-    scale = accept_scale(scale, x.shape)
-    return _cast(x, scale, key, random_bits, fmt, mode, bool(saturate), native_dtype(fmt))
+    return _cast(
+        *_operands(x, scale), key, random_bits, fmt, mode, bool(saturate), native_dtype(fmt)
+    )
+
+
+def _operands(x: ArrayLike, scale: ArrayLike | None) -> tuple[Input, Input | None]:
+    numbers = accept(x)
+    return numbers, accept_scale(scale, numbers.shape)
 
 
 def native_dtype(fmt: Format) -> np.dtype:
@@ -130,19 +132,31 @@ def _straight_through_jvp(primals: tuple, tangents: tuple) -> tuple:
     return straight_through(x, value), tangent
 
 
-def _differentiable(x: Input | None) -> bool:
+def _differentiable(x: Input | None) -> TypeGuard[jax.Array]:
     return isinstance(x, jax.Array) and is_float(x.dtype)
 
 
 def _encode(
-    x: Input, scale: Input | None, key: Any, bits: Any, fmt: Format, mode: str, saturate: bool
+    x: Input,
+    scale: Input | None,
+    key: Key | None,
+    bits: Array | None,
+    fmt: Format,
+    mode: Mode,
+    saturate: bool,
 ) -> jax.Array:
     return encode_input(x, fmt, mode, saturate, scale, key, bits, divider)
 
 
 @functools.partial(jax.jit, static_argnames=("fmt", "mode", "saturate"))
 def _round_to(
-    x: Any, scale: Input | None, key: Any, bits: Any, fmt: Format, mode: str, saturate: bool
+    x: Input,
+    scale: Input | None,
+    key: Key | None,
+    bits: Array | None,
+    fmt: Format,
+    mode: Mode,
+    saturate: bool,
 ) -> jax.Array:
     own = FORMATS.get(x.dtype.name)
     keep = x.dtype == np.float64 or (isinstance(own, FloatFormat) and holds(own, fmt))
@@ -153,7 +167,14 @@ def _round_to(
 
 @functools.partial(jax.jit, static_argnames=("fmt", "mode", "saturate", "dtype"))
 def _cast(
-    x: Any, scale: Any, key: Any, bits: Any, fmt: Format, mode: str, saturate: bool, dtype: np.dtype
+    x: Input,
+    scale: Input | None,
+    key: Key | None,
+    bits: Array | None,
+    fmt: Format,
+    mode: Mode,
+    saturate: bool,
+    dtype: np.dtype,
 ) -> jax.Array:
     value = as_native(_encode(x, scale, key, bits, fmt, mode, saturate), dtype)
     if not is_float(dtype):

@@ -1,20 +1,20 @@
 """Arrays to and from the host, also those that span processes."""
 
-from typing import Any
-
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from jaxlowp._types import Array
 
-def gathered(x: Any) -> np.ndarray:
+
+def gathered(x: Array) -> np.ndarray:
     """The whole array on this host. If it spans processes, all of them must call this."""
     if isinstance(x, jax.Array) and not x.is_fully_addressable:
         x = multihost_utils.process_allgather(x, tiled=True)
     return np.asarray(x)
 
 
-def spread(x: Any, sharding: Any) -> jax.Array:
+def spread(x: Array, sharding: jax.sharding.Sharding) -> jax.Array:
     """Places an array that each process holds whole."""
     if sharding.is_fully_addressable:
         return jax.device_put(x, sharding)

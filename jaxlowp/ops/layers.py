@@ -10,12 +10,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
+from jaxlowp._types import ArrayType, DimensionNumbers, DTypeLike, Key, Precision
 from jaxlowp.codec.number import as_uint, bits_of
 from jaxlowp.ops.meshes import on_auto_axes
 from jaxlowp.ops.products import dot_general
 from jaxlowp.ops.quantize import dequantize, quantize
 from jaxlowp.quant import views
-from jaxlowp.quant.array import QuantizedArray, is_quantized
+from jaxlowp.quant.array import AnyArray, QuantizedArray, is_quantized
 from jaxlowp.quant.blocks import spans_matrix
 from jaxlowp.quant.contraction import Contraction
 from jaxlowp.quant.recipe import Operand, Recipe
@@ -26,20 +27,23 @@ class Layer(NamedTuple):
 
     recipe: Recipe
     axes: Contraction
-    precision: Any
-    like: Any
+    precision: Precision
+    like: ArrayType
 
 
-def rounded(x: jax.Array, how: Operand | None, axis: int, key: jax.Array | None) -> Any:
-    """`x` quantized, if `how` says so. Stochastic rounding draws other bits for other values."""
-    if how is None:
-        return x
+def quantized(x: jax.Array, how: Operand, axis: int, key: Key | None) -> QuantizedArray:
+    """Stochastic rounding draws other bits for other values."""
     x = lax.stop_gradient(x)
     key = mixed(key, x) if how.rounding == "stochastic" else None
     return quantize(x, how.scheme, axis=axis, rounding=how.rounding, key=key)
 
 
-def mixed(key: jax.Array | None, *arrays: jax.Array) -> jax.Array:
+def rounded(x: jax.Array, how: Operand | None, axis: int, key: Key | None) -> AnyArray:
+    """`x` quantized, if `how` says so."""
+    return x if how is None else quantized(x, how, axis, key)
+
+
+def mixed(key: Key | None, *arrays: jax.Array) -> jax.Array:
     """A key, by default a fixed one, with a checksum of each array folded in."""
     key = jax.random.key(0) if key is None else key
     for x in arrays:
@@ -47,7 +51,9 @@ def mixed(key: jax.Array | None, *arrays: jax.Array) -> jax.Array:
     return key
 
 
-def dot(a: Any, b: Any, numbers: Any, precision: Any, dtype: Any) -> jax.Array:
+def dot(
+    a: AnyArray, b: AnyArray, numbers: DimensionNumbers, precision: Precision, dtype: DTypeLike
+) -> jax.Array:
     """`dot_general`, also of two plain arrays."""
     multiply: Any = dot_general if is_quantized(a) or is_quantized(b) else lax.dot_general
     return multiply(a, b, numbers, precision, dtype)
@@ -69,11 +75,13 @@ def _straight_product_jvp(multiply: Callable, primals: tuple, tangents: tuple) -
 
 @functools.partial(jax.jit, static_argnames="layer")
 def layer_product(
-    x: jax.Array, w: jax.Array | None, packed: QuantizedArray | None, key: Any, layer: Layer
+    x: jax.Array, w: jax.Array | None, packed: QuantizedArray | None, key: Key | None, layer: Layer
 ) -> jax.Array:
     """`packed` is `w` as it is already quantized. Without `w`, it is frozen."""
 
-    def multiply(x: jax.Array, w: Any, packed: Any, key: Any) -> jax.Array:
+    def multiply(
+        x: jax.Array, w: jax.Array | None, packed: QuantizedArray | None, key: Key | None
+    ) -> jax.Array:
         x, low, numbers = _activations(x, layer, key)
         product = functools.partial(
             dot, numbers=numbers, precision=layer.precision, dtype=layer.like.dtype
@@ -84,7 +92,9 @@ def layer_product(
     return on_auto_axes(multiply, layer.like)(x, w, packed, key)
 
 
-def _activations(x: jax.Array, layer: Layer, key: Any) -> tuple[jax.Array, Any, Any]:
+def _activations(
+    x: jax.Array, layer: Layer, key: Key | None
+) -> tuple[jax.Array, AnyArray, DimensionNumbers]:
     """`x` with its summed axes last, the same quantized along them, and the product's numbers."""
     axes, how = layer.axes, layer.recipe.activations
     if how is None:
@@ -94,8 +104,9 @@ def _activations(x: jax.Array, layer: Layer, key: Any) -> tuple[jax.Array, Any, 
     if how.scheme.tensor_scale or spans_matrix(how.scheme):
         free = [math.prod(free)]  # all rows share those scales
     x = x.transpose(axes.batch[0] + axes.free(0) + left).reshape(*batch, *free, *summed)
-    low = rounded(x.reshape(*batch, *free, math.prod(summed)), how, -1, key)
-    if len(summed) > 1 and (low := views.reshaped(flat := low, x.shape)) is None:
+    flat = quantized(x.reshape(*batch, *free, math.prod(summed)), how, -1, key)
+    low: AnyArray | None = flat if len(summed) <= 1 else views.reshaped(flat, x.shape)
+    if low is None:
         low = dequantize(flat).reshape(x.shape)
     last = tuple(range(x.ndim - len(summed), x.ndim))
     return x, low, ((last, right), (tuple(range(len(batch))), axes.batch[1]))
@@ -109,5 +120,5 @@ def with_rounded_gradient(y: jax.Array, how: Operand, axis: int) -> jax.Array:
 
 with_rounded_gradient.defvjp(
     lambda y, *_: (y, mixed(None, y)),
-    lambda how, axis, key, g: (dequantize(rounded(g, how, axis, key)),),
+    lambda how, axis, key, g: (dequantize(quantized(g, how, axis, key)),),
 )

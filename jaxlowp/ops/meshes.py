@@ -2,33 +2,33 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 
 from jaxlowp._compat import SCAN_MIXES_MESHES
+from jaxlowp._types import ArrayType, AxisNames, Mesh, Tree
 
 
-def is_explicit(*trees: Any) -> bool:
+def is_explicit(*trees: Tree) -> bool:
     return any(jax.typeof(x).sharding.mesh.explicit_axes for x in jax.tree.leaves(trees))
 
 
-def result_type(fn: Callable[..., Any], *args: Any) -> Any:
+def result_type(fn: Callable[..., Tree], *args: Tree) -> Tree:
     """What `jax.typeof` would say of each result, without computing any."""
     program, result = jax.make_jaxpr(fn, return_shape=True)(*args)
     return jax.tree.unflatten(jax.tree.structure(result), program.out_avals)
 
 
-def on_auto_axes(fn: Callable[..., Any], like: Any) -> Callable[..., Any]:
+def on_auto_axes(fn: Callable[..., Tree], like: Tree) -> Callable[..., Tree]:
     """`fn`, with XLA left to shard its steps, and its results sharded as the types in `like`."""
     meshes = [kind.sharding.mesh for kind in jax.tree.leaves(like)]
     if (mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None)) is None:
         return fn
 
-    def sharding(kind: Any) -> jax.NamedSharding:
+    def sharding(kind: ArrayType) -> jax.NamedSharding:
         return jax.NamedSharding(mesh, kind.sharding.spec)
 
-    def untyped(*args: Any) -> Any:
+    def untyped(*args: Tree) -> Tree:
         results = jax.tree.map(sharding, like)
         with jax.sharding.use_abstract_mesh(mesh):
             return jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=results)(*args)
@@ -36,7 +36,7 @@ def on_auto_axes(fn: Callable[..., Any], like: Any) -> Callable[..., Any]:
     return jax.checkpoint(untyped) if SCAN_MIXES_MESHES else untyped
 
 
-def in_auto_axes(fn: Callable[..., Any], sharding: jax.NamedSharding, *args: Any) -> Any:
+def in_auto_axes(fn: Callable[..., Tree], sharding: jax.NamedSharding, *args: Tree) -> Tree:
     """`on_auto_axes` for an array, a quantized one or None, of which only the sharding is known."""
     if not sharding.mesh.explicit_axes:
         return fn(*args)
@@ -56,13 +56,13 @@ def fitted(sharding: jax.NamedSharding, shape: tuple[int, ...]) -> jax.NamedShar
     return sharding.update(spec=jax.P(*spec))
 
 
-def shard_count(mesh: Any, names: Any) -> int:
+def shard_count(mesh: Mesh, names: AxisNames) -> int:
     """Into how many parts one entry of a partition spec divides its axis."""
     listed = names if isinstance(names, tuple) else (names,)
     return math.prod(mesh.shape.get(name, 1) for name in listed)
 
 
-def reordered(sharding: Any, order: Sequence[int]) -> Any:
+def reordered(sharding: jax.NamedSharding | None, order: Sequence[int]) -> jax.NamedSharding | None:
     """The sharding of a transposed array."""
     if sharding is None:
         return None

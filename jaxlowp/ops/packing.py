@@ -1,17 +1,17 @@
 """Codes to and from dense bytes."""
 
 import functools
-from typing import Any
 
 import jax
 
 from jaxlowp._checks import whole_number
+from jaxlowp._types import Array, ArrayLike
 from jaxlowp.codec.inputs import integer_array
 from jaxlowp.codec.packing import packed_size
 from jaxlowp.ops.primitives import scheduled
 
 
-def pack(codes: Any, bits: int) -> jax.Array:
+def pack(codes: ArrayLike, bits: int) -> jax.Array:
     """Packs the low `bits` of each code along the last axis, the first code lowest.
 
     Each row becomes `ceil(size * bits / 8)` bytes, filled up with zero bits. `bits` is 1 to 16.
@@ -23,7 +23,7 @@ def pack(codes: Any, bits: int) -> jax.Array:
     return pack_along(_rows(codes, "codes"), whole_number("bits", bits, 1, 16), -1)
 
 
-def unpack(packed: Any, bits: int, size: int) -> jax.Array:
+def unpack(packed: ArrayLike, bits: int, size: int) -> jax.Array:
     """Undoes `pack`: returns the first `size` codes of each row, as uint8, or uint16 above 8 bits.
 
     Examples:
@@ -42,7 +42,7 @@ def unpack(packed: Any, bits: int, size: int) -> jax.Array:
     return unpack_along(packed, bits, size, -1)
 
 
-def _rows(x: Any, what: str) -> jax.Array:
+def _rows(x: ArrayLike, what: str) -> Array:
     array = integer_array(x, what)
     if array.ndim == 0:
         raise ValueError(f"{what} is a scalar, but needs an axis to pack along.")

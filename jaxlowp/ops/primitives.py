@@ -13,11 +13,12 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxlowp._compat import for_any_libtpu, quiet_triton
+from jaxlowp._types import Tree
 from jaxlowp.backends.xla import Xla
 from jaxlowp.ops.choose import likely_backend, lowering_backends, on_each
 from jaxlowp.ops.meshes import is_explicit, on_auto_axes, result_type
 
-Form = Callable[..., Any]  # of a backend, then pytrees of arrays
+Form = Callable[..., Tree]  # of a backend, then pytrees of arrays
 
 
 def operation(name: str, rewrite: Callable[..., Form] = lambda *_, form, **__: form) -> Primitive:
@@ -27,11 +28,11 @@ def operation(name: str, rewrite: Callable[..., Form] = lambda *_, form, **__: f
     primitive.def_abstract_eval(lambda *_, likely, **__: likely.out_avals)
 
     @primitive.def_impl
-    def run_eagerly(*leaves: jax.Array, **params: Any) -> Any:
+    def run_eagerly(*leaves: jax.Array, **params: Any) -> list[jax.Array]:
         with jax.disable_jit(False):
             return jax.jit(functools.partial(primitive.bind, **params))(*leaves)
 
-    def lower(ctx: Any, *values: Any, **params: Any) -> Any:
+    def lower(ctx: mlir.LoweringRuleContext, *values: Any, **params: Any) -> Any:
         form, backends = rewrite(*values, **params), lowering_backends(ctx)
 
         def run(*leaves: jax.Array) -> list[jax.Array]:
@@ -45,12 +46,12 @@ def operation(name: str, rewrite: Callable[..., Form] = lambda *_, form, **__: f
     return primitive
 
 
-def bind(primitive: Primitive, form: Form, *args: Any, **params: Any) -> Any:
+def bind(primitive: Primitive, form: Form, *args: Tree, **params: Any) -> Tree:
     """Stages `form(backend, *args)`, for the backend that lowering will choose."""
     leaves, structure = jax.tree.flatten(args)
 
     @functools.partial(jax.jit, static_argnames="backend")
-    def flat(backend: Xla, *leaves: jax.Array) -> Any:
+    def flat(backend: Xla, *leaves: jax.Array) -> Tree:
         with jax.numpy_rank_promotion("allow"):  # forms broadcast, whatever the user has set
             return form(backend, *jax.tree.unflatten(structure, leaves))
 
@@ -60,22 +61,24 @@ def bind(primitive: Primitive, form: Form, *args: Any, **params: Any) -> Any:
     return jax.tree.unflatten(jax.tree.structure(result), outputs)
 
 
-def scheduled(form: Form, *args: Any) -> Any:
+def scheduled(form: Form, *args: Tree) -> Tree:
     """`form(backend, *args)`, on whichever backend the program gets. It passes no gradient."""
 
-    def typed(backend: Xla, *args: Any) -> Any:
+    def typed(backend: Xla, *args: Tree) -> Tree:
         like = result_type(functools.partial(form, Xla()), *args) if is_explicit(args) else None
         return on_auto_axes(functools.partial(form, backend), like)(*args)
 
     return bind(_scheduled, typed, *args)
 
 
-def without_gradient(outputs: Sequence[jax.Array]) -> tuple[Any, list[Any]]:
+def without_gradient(outputs: Sequence[jax.Array]) -> tuple[Sequence[jax.Array], list[ad.Zero]]:
     return outputs, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in outputs]
 
 
-def _map(leaves: Sequence[jax.Array], axes: Sequence[Any], *, form: Form, **_: Any) -> Any:
-    def mapped(backend: Xla, *leaves: jax.Array) -> Any:
+def _map(
+    leaves: Sequence[jax.Array], axes: Sequence[int | None], *, form: Form, **_: Any
+) -> tuple[list[jax.Array], list[int]]:
+    def mapped(backend: Xla, *leaves: jax.Array) -> Tree:
         return jax.vmap(functools.partial(form, backend), tuple(axes))(*leaves)
 
     outputs = jax.tree.leaves(bind(_scheduled, mapped, *leaves))

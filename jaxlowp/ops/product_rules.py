@@ -8,15 +8,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import ad, batching
+from jax.tree_util import PyTreeDef
 
+from jaxlowp._types import Leaf
 from jaxlowp.backends.xla import Xla, operand_dtype
 from jaxlowp.ops.meshes import is_explicit, on_auto_axes, reordered, result_type
 from jaxlowp.ops.primitives import Form, bind, operation, without_gradient
-from jaxlowp.quant.array import QuantizedArray, is_quantized
+from jaxlowp.quant.array import AnyArray, QuantizedArray, is_quantized
 from jaxlowp.quant.contraction import Product, inverse
 
 
-def product(x: Any, q: QuantizedArray, how: Product, sharding: Any = None) -> jax.Array:
+def product(
+    x: AnyArray, q: QuantizedArray, how: Product, sharding: jax.NamedSharding | None = None
+) -> jax.Array:
     """`x` times `q`, as the backend does it. `sharding` is the result's, on an Explicit mesh."""
     x = x if is_quantized(x) else x.astype(operand_dtype(x, q))
     form = functools.partial(_multiply, how=how, sharding=sharding)
@@ -24,8 +28,10 @@ def product(x: Any, q: QuantizedArray, how: Product, sharding: Any = None) -> ja
     return bind(PRODUCT, form, x, q, operands=operands, how=how, sharding=sharding)
 
 
-def _multiply(backend: Xla, x: Any, q: QuantizedArray, how: Product, sharding: Any) -> jax.Array:
-    def plain(*operands: Any) -> jax.Array:
+def _multiply(
+    backend: Xla, x: AnyArray, q: QuantizedArray, how: Product, sharding: jax.NamedSharding | None
+) -> jax.Array:
+    def plain(*operands: AnyArray) -> jax.Array:
         a, b = (
             Xla().weights(v, how.dtype) if is_quantized(v) else v.astype(how.dtype)
             for v in operands
@@ -36,7 +42,9 @@ def _multiply(backend: Xla, x: Any, q: QuantizedArray, how: Product, sharding: A
     return on_auto_axes(functools.partial(backend.product, how=how), like)(x, q)
 
 
-def _fold_transpose(*values: Any, form: Form, operands: Any, how: Product, **params: Any) -> Form:
+def _fold_transpose(
+    *values: Any, form: Form, operands: PyTreeDef, how: Product, **params: Any
+) -> Form:
     """Folds a transposed weight into the axes, as XLA does for its own products.
 
     XLA cannot see into a kernel or a loop, so for `x @ q.T` it would move all the weight's bytes.
@@ -62,7 +70,9 @@ def _is_transposed(value: Any) -> bool:
     return [*leading, column, row] == list(range(len(leading) + 2))
 
 
-def _jvp(leaves: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -> Any:
+def _jvp(
+    leaves: Sequence[jax.Array], tangents: Sequence[Any], **params: Any
+) -> tuple[Sequence[jax.Array], list]:
     outputs = PRODUCT.bind(*leaves, **params)
     if is_quantized(params["operands"].unflatten(leaves)[0]) or isinstance(tangents[0], ad.Zero):
         return without_gradient(outputs)
@@ -70,8 +80,8 @@ def _jvp(leaves: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) ->
 
 
 def _transpose(
-    gradients: Sequence[Any], *leaves: Any, operands: Any, how: Product, **_: Any
-) -> Any:
+    gradients: Sequence[Any], *leaves: Leaf, operands: PyTreeDef, how: Product, **_: Any
+) -> list[jax.Array | None]:
     """The gradient is another product with the same weight, so it too sums in float32."""
     (x, q), (axes, order) = operands.unflatten(leaves), how.axes.left_gradient()
     explicit = x.aval.sharding.mesh.explicit_axes
@@ -82,8 +92,13 @@ def _transpose(
 
 
 def _map(
-    leaves: Sequence[Any], axes: Sequence[Any], *, operands: Any, how: Product, **params: Any
-) -> Any:
+    leaves: Sequence[jax.Array],
+    axes: Sequence[int | None],
+    *,
+    operands: PyTreeDef,
+    how: Product,
+    **params: Any,
+) -> tuple[list[jax.Array], list[int]]:
     """A mapped axis is one more axis of the product, so a batch decodes its weight once."""
     sample, axis = next((x, a) for x, a in zip(leaves, axes, strict=True) if a is not None)
     count = operands.children()[0].num_leaves

@@ -10,25 +10,26 @@ from jax import lax
 from jax.export import is_symbolic_dim
 
 from jaxlowp._compat import INLINE, manual_axes, vary
+from jaxlowp._types import ArrayLike, DimensionNumbers, DTypeLike, Precision
 from jaxlowp.backends.xla import operand_dtype
 from jaxlowp.codec.dtypes import float_dtype
 from jaxlowp.codec.inputs import real_array
 from jaxlowp.ops.meshes import reordered
 from jaxlowp.ops.product_rules import product
 from jaxlowp.ops.quantize import dequantize
-from jaxlowp.quant.array import is_quantized, validate
+from jaxlowp.quant.array import AnyArray, QuantizedArray, is_quantized, validate
 from jaxlowp.quant.blocks import spans_matrix
-from jaxlowp.quant.contraction import Contraction, Product, inverse
+from jaxlowp.quant.contraction import Contraction, Product, inverse, swapped_precision
 
 
 def dot_general(
-    lhs: Any,
-    rhs: Any,
-    dimension_numbers: Any,
-    precision: Any = None,
-    preferred_element_type: Any = None,
+    lhs: ArrayLike | QuantizedArray,
+    rhs: ArrayLike | QuantizedArray,
+    dimension_numbers: DimensionNumbers,
+    precision: Precision = None,
+    preferred_element_type: DTypeLike | None = None,
     *,
-    out_sharding: Any = None,
+    out_sharding: jax.NamedSharding | jax.P | None = None,
 ) -> jax.Array:
     """`lax.dot_general`, with either or both operands quantized.
 
@@ -60,7 +61,9 @@ def dot_general(
     return _dot_general(lhs, rhs, axes, precision, dtype, out_sharding)
 
 
-def matmul(x: Any, q: Any, *, precision: Any = None) -> jax.Array:
+def matmul(
+    x: ArrayLike | QuantizedArray, q: ArrayLike | QuantizedArray, *, precision: Precision = None
+) -> jax.Array:
     """`x @ q`, with either or both operands quantized: `dot_general` with `jnp.matmul`'s axes.
 
     NaN, infinity and gradients behave as in `dot_general`.
@@ -78,7 +81,7 @@ def matmul(x: Any, q: Any, *, precision: Any = None) -> jax.Array:
     return _matmul(x, q, tuple(precision) if isinstance(precision, list) else precision)
 
 
-def _operands(name: str, **operands: Any) -> list[Any]:
+def _operands(name: str, **operands: ArrayLike | QuantizedArray) -> list[Any]:
     if not any(map(is_quantized, operands.values())):
         raise TypeError(
             f"{name} needs a QuantizedArray; for two plain arrays use JAX's own {name}."
@@ -88,7 +91,7 @@ def _operands(name: str, **operands: Any) -> list[Any]:
 
 # These are inlined, so that lowering sees a transposition that the caller made.
 @functools.partial(jax.jit, static_argnames="precision", inline=INLINE)
-def _matmul(a: Any, b: Any, precision: Any) -> jax.Array:
+def _matmul(a: AnyArray, b: AnyArray, precision: Precision) -> jax.Array:
     # Axes are named by their place from the end. One that broadcasts is free, and dropped after.
     stacks = [dict(enumerate(v.shape[:-2], -v.ndim)) for v in (a, b)]
     shared = [i for i, size in stacks[0].items() if stacks[1].get(i) == size]
@@ -106,7 +109,12 @@ def _matmul(a: Any, b: Any, precision: Any) -> jax.Array:
     jax.jit, static_argnames=("axes", "precision", "dtype", "sharding"), inline=INLINE
 )
 def _dot_general(
-    a: Any, b: Any, axes: Contraction, precision: Any, dtype: np.dtype | None, sharding: Any
+    a: AnyArray,
+    b: AnyArray,
+    axes: Contraction,
+    precision: Precision,
+    dtype: np.dtype | None,
+    sharding: jax.NamedSharding | None,
 ) -> jax.Array:
     operands = operand_dtype(a, b)
     dtype = operands if dtype is None else dtype
@@ -131,9 +139,10 @@ def _dot_general(
         return product(a, b, Product(axes, precision, dtype), sharding)
     # Backends take the weight on the right.
     swapped, order = axes.swapped()
-    how = Product(swapped, precision[::-1] if isinstance(precision, tuple) else precision, dtype)
+    how = Product(swapped, swapped_precision(precision), dtype)
+    assert is_quantized(a)
     return product(b, a, how, reordered(sharding, inverse(order))).transpose(order)
 
 
-def _is_larger(a: Any, b: Any) -> bool:
+def _is_larger(a: AnyArray, b: AnyArray) -> bool:
     return not any(is_symbolic_dim(v.size) for v in (a, b)) and a.size > b.size

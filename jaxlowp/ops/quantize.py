@@ -2,15 +2,16 @@
 
 import functools
 import numbers
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlowp.codec.dtypes import float_dtype, is_float
-from jaxlowp.codec.inputs import Input, Words, accept
+from jaxlowp._types import Array, ArrayLike, DTypeLike, Key
+from jaxlowp.codec.dtypes import float_dtype
+from jaxlowp.codec.inputs import Input, Words, accept_floats
 from jaxlowp.codec.number import MIN_EXPONENT
+from jaxlowp.codec.rounding import Mode
 from jaxlowp.codec.stochastic import check_mode, noise_for
 from jaxlowp.ops.primitives import scheduled
 from jaxlowp.quant.array import QuantizedArray, as_tensor_scale, validate
@@ -20,14 +21,14 @@ from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme
 
 
 def quantize(
-    x: Any,
+    x: ArrayLike,
     scheme: SchemeLike,
     *,
     axis: int = -1,
-    rounding: str = "nearest_even",
-    key: jax.Array | None = None,
-    random_bits: Any = None,
-    tensor_scale: Any = None,
+    rounding: Mode = "nearest_even",
+    key: Key | None = None,
+    random_bits: Array | None = None,
+    tensor_scale: ArrayLike | None = None,
 ) -> QuantizedArray:
     """Stores a float array as packed codes, with a scale for each block along `axis`.
 
@@ -52,20 +53,24 @@ def quantize(
     scheme, mode = get_scheme(scheme), check_mode(rounding, key, random_bits)
     if isinstance(x, QuantizedArray):
         raise TypeError("x is already quantized; dequantize it first.")
-    x = accept(x)
-    if not is_float(x.dtype):
-        raise TypeError(f"x must hold floats, not {x.dtype}.")
-    axis = check_axis(axis, x.shape, scheme)
+    floats = accept_floats(x)
+    axis = check_axis(axis, floats.shape, scheme)
     if isinstance(tensor_scale, numbers.Real) and not 0 < float(tensor_scale) < np.inf:
         raise ValueError(f"tensor_scale must be positive and finite, not {tensor_scale}.")
     if tensor_scale is not None:
-        tensor_scale = as_tensor_scale(tensor_scale, x.shape, scheme)
-    return _quantize(x, tensor_scale, key, random_bits, scheme, axis, mode)
+        tensor_scale = as_tensor_scale(tensor_scale, floats.shape, scheme)
+    return _quantize(floats, tensor_scale, key, random_bits, scheme, axis, mode)
 
 
 @functools.partial(jax.jit, static_argnames=("scheme", "axis", "mode"))
 def _quantize(
-    x: Input, tensor_scale: Any, key: Any, bits: Any, scheme: Scheme, axis: int, mode: str
+    x: Input,
+    tensor_scale: jax.Array | None,
+    key: Key | None,
+    bits: Array | None,
+    scheme: Scheme,
+    axis: int,
+    mode: Mode,
 ) -> QuantizedArray:
     like = x.high if isinstance(x, Words) else x
     if tensor_scale is not None:
@@ -79,7 +84,7 @@ def quantize_as(x: Input, request: Request, label: str = "") -> QuantizedArray:
     return scheduled(lambda backend, *args: backend.labelled(label).quantize(*args), x, request)
 
 
-def dequantize(q: QuantizedArray, dtype: Any = None) -> jax.Array:
+def dequantize(q: QuantizedArray, dtype: DTypeLike | None = None) -> jax.Array:
     """Decodes a quantized array, by default to the dtype that was quantized.
 
     A block that held NaN or infinity is all NaN, and zeros stay zeros. Nothing saturates, so a

@@ -1,20 +1,20 @@
 """`lax.ragged_dot` on packed experts: each is decoded only for the rows that are routed to it."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxlowp._types import Tree
 from jaxlowp.quant import views
-from jaxlowp.quant.array import QuantizedArray, is_quantized
+from jaxlowp.quant.array import AnyArray, QuantizedArray, is_quantized
 
 _MOST_ROWS = 256  # in a tile
 
 
 def ragged_product(
-    inputs: Any, experts: QuantizedArray, sizes: jax.Array, multiply: Callable[..., jax.Array]
+    inputs: Tree, experts: QuantizedArray, sizes: jax.Array, multiply: Callable[..., jax.Array]
 ) -> jax.Array:
     """`multiply(rows, expert)` for each expert's run of rows. Rows past the last run give zero.
 
@@ -39,7 +39,7 @@ def ragged_product(
     # Padding reads no row, so that no gradient reaches one from another's expert.
     ids = jnp.where(ids < ends[expert][:, None], ids, count)
 
-    def gather(x: Any) -> Any:
+    def gather(x: AnyArray) -> AnyArray | None:
         if is_quantized(x):
             return views.taken(x, ids, None)
         return x.at[ids].get(mode="fill", fill_value=0)

@@ -1,18 +1,18 @@
 """The partition specs of quantized arrays."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxlowp._checks import blame
+from jaxlowp._types import AxisNames, Leaf, Tree
 from jaxlowp.quant.array import QuantizedArray, is_quantized, stored_scaling, with_leaves
 from jaxlowp.quant.blocks import Blocks
 from jaxlowp.quant.paths import named_leaves
 
 
-def partition_specs(tree: Any, specs: Any) -> Any:
+def partition_specs(tree: Tree, specs: Tree) -> Tree:
     """Turns the partition specs of a tree of weights into those of its quantized form.
 
     Args:
@@ -27,7 +27,7 @@ def partition_specs(tree: Any, specs: Any) -> Any:
         (('data', 'model'), ('data', None))
     """
     names, leaves, structure = named_leaves(tree)
-    flat: list[Any] = []
+    flat: list[Leaf] = []
     jax.tree.map(
         lambda spec, part: flat.extend([spec] * len(jax.tree.leaves(part, is_leaf=is_quantized))),
         specs,
@@ -50,7 +50,7 @@ def _leaf_specs(q: QuantizedArray, given: PartitionSpec | NamedSharding) -> Quan
     axes = (*spec, *[None] * (q.ndim - len(spec)))
     per_block = [None if blocks.nominal.get(a, 1) is None else name for a, name in enumerate(axes)]
 
-    def make(names: Sequence[Any]) -> PartitionSpec | NamedSharding:
+    def make(names: Sequence[AxisNames]) -> PartitionSpec | NamedSharding:
         return PartitionSpec(*names) if mesh is None else NamedSharding(mesh, PartitionSpec(*names))
 
     scaling = stored_scaling(q).map_blocks(lambda _: make(per_block))

@@ -9,6 +9,8 @@ import numpy as np
 from jax import lax
 
 from jaxlowp._checks import blame
+from jaxlowp._types import Array, DTypeLike, Key, Leaf, Tree
+from jaxlowp.codec.rounding import Mode
 from jaxlowp.codec.stochastic import check_mode
 from jaxlowp.ops.convert import straight_through
 from jaxlowp.ops.quantize import dequantize, quantize
@@ -22,14 +24,14 @@ _NEGLIGIBLE = 128  # values
 
 
 def quantize_tree(
-    params: Any,
+    params: Tree,
     rules: Rules,
     *,
     axis: int | None = None,
-    rounding: str = "nearest_even",
-    key: jax.Array | None = None,
+    rounding: Mode = "nearest_even",
+    key: Key | None = None,
     share_tensor_scales: bool = False,
-) -> Any:
+) -> Tree:
     """Applies `quantize` to the float leaves of rank 2 or more that the rules select.
 
     Other leaves stay as they are. NaN, infinity and zero behave as in `quantize`.
@@ -67,12 +69,12 @@ def quantize_tree(
 
 def quantize_leaves(
     names: list[str],
-    leaves: list[Any],
+    leaves: list[Leaf],
     choices: list[Choice | None],
-    rounding: str,
-    key: jax.Array | None,
+    rounding: Mode,
+    key: Key | None,
     share_tensor_scales: bool,
-) -> list[Any]:
+) -> list[Leaf]:
     check_mode(rounding, key)
     shared = _shared_scales(names, leaves, choices) if share_tensor_scales else {}
     leaves = list(leaves)
@@ -95,7 +97,9 @@ def _is_wasteful(q: QuantizedArray) -> bool:
     return q.size >= _NEGLIGIBLE and q.bits_per_value > 1.5 * usual
 
 
-def _shared_scales(names: list[str], leaves: list[Any], choices: list[Any]) -> dict[str, jax.Array]:
+def _shared_scales(
+    names: list[str], leaves: list[Leaf], choices: list[Choice | None]
+) -> dict[str, jax.Array]:
     scaled = {
         name: (leaf, choice.scheme, choice.axis_for(name, leaf.shape))
         for name, leaf, choice in zip(names, leaves, choices, strict=True)
@@ -113,12 +117,12 @@ def _shared_scales(names: list[str], leaves: list[Any], choices: list[Any]) -> d
 
 
 @functools.partial(jax.jit, static_argnames=("scheme", "axis"))
-def own_tensor_scale(x: Any, scheme: Scheme, axis: int) -> Any:
+def own_tensor_scale(x: Array, scheme: Scheme, axis: int) -> Any:
     """What `quantize` would choose. XLA drops the rest of its work."""
     return quantize(x, scheme, axis=axis).tensor_scale
 
 
-def dequantize_tree(tree: Any, dtype: Any = None) -> Any:
+def dequantize_tree(tree: Tree, dtype: DTypeLike | None = None) -> Tree:
     """Applies `dequantize` to every quantized array in a pytree, and leaves the rest alone.
 
     Examples:
@@ -130,7 +134,7 @@ def dequantize_tree(tree: Any, dtype: Any = None) -> Any:
     )
 
 
-def fake_quantize(x: Any, scheme: Rules, **options: Any) -> Any:
+def fake_quantize(x: Tree, scheme: Rules, **options: Any) -> Tree:
     """Quantizes and dequantizes, and passes gradients straight through, also where it clips.
 
     For an array, the arguments and the handling of NaN, infinity and zero are `quantize`'s.
@@ -143,10 +147,10 @@ def fake_quantize(x: Any, scheme: Rules, **options: Any) -> Any:
     """
     convert: Any = quantize if isinstance(x, jax.Array | np.ndarray) else quantize_tree
 
-    def frozen(v: Any) -> Any:
+    def frozen(v: Leaf) -> Leaf:
         return lax.stop_gradient(v) if isinstance(v, jax.core.Tracer) else v
 
-    def restore(old: Any, new: Any) -> Any:
+    def restore(old: Leaf, new: Leaf) -> Leaf:
         if is_quantized(old) or not is_quantized(new):
             return old
         return straight_through(old, dequantize(new))

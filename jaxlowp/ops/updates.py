@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlowp._types import ArrayLike, Index
 from jaxlowp.codec.codes import to_dtype
-from jaxlowp.codec.inputs import accept, read
+from jaxlowp.codec.inputs import Input, Words, accept, read
 from jaxlowp.codec.packing import packed_size
 from jaxlowp.ops.quantize import quantize_as
 from jaxlowp.quant.array import QuantizedArray, is_quantized, stored_scaling, validate, with_leaves
@@ -33,23 +34,23 @@ class Place:
     q: QuantizedArray
     index: Any
 
-    def set(self, values: Any) -> QuantizedArray:
+    def set(self, values: ArrayLike) -> QuantizedArray:
         if is_quantized(values):
             raise TypeError("values is already quantized; dequantize it first.")
-        q, values = validate(self.q), accept(values, "values")
+        q, new = validate(self.q), accept(values, "values")
         index, blocks = _for_each_axis(self.index, q.shape), Blocks(q.shape, q.scheme, q.axis)
         # As in NumPy, the last axes of the values meet the last slices.
         sliced = [axis for axis, i in enumerate(index) if isinstance(i, slice)]
-        lengths = dict(zip(sliced[::-1], values.shape[::-1], strict=False))
+        lengths = dict(zip(sliced[::-1], new.shape[::-1], strict=False))
         spans = tuple(_span(i, q.shape[a], lengths.get(a), a) for a, i in enumerate(index))
         for axis, span in enumerate(spans):
             _check_whole_blocks(span, axis, blocks)
         shape = tuple(len(spans[axis]) for axis in sliced)
-        if not _broadcasts(values.shape, shape):
-            raise ValueError(f"values has shape {values.shape}, but the index selects {shape}.")
+        if not _broadcasts(new.shape, shape):
+            raise ValueError(f"values has shape {new.shape}, but the index selects {shape}.")
         fixed = tuple(span if isinstance(span, range) else None for span in spans)
         traced = [span for span in spans if not isinstance(span, range)]
-        return _set(q, values, traced, fixed, shape)
+        return _set(q, new, traced, fixed, shape)
 
 
 def _broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
@@ -66,7 +67,7 @@ def _for_each_axis(index: Any, shape: tuple[int, ...]) -> list[Any]:
     return [*given[: gaps[0]], *[slice(None)] * (len(shape) - len(given)), *given[gaps[0] :]]
 
 
-def _integer(i: Any) -> Any:
+def _integer(i: Any) -> Index:
     """A Python int, or a traced one."""
     kind = getattr(i, "dtype", type(i))
     if kind is not int and not (
@@ -117,13 +118,18 @@ def _check_whole_blocks(span: range | jax.Array, axis: int, blocks: Blocks) -> N
 
 @functools.partial(jax.jit, static_argnames=("fixed", "shape"))
 def _set(
-    q: QuantizedArray, values: Any, traced: list[jax.Array], fixed: tuple, shape: tuple[int, ...]
+    q: QuantizedArray,
+    values: Input,
+    traced: list[jax.Array],
+    fixed: tuple,
+    shape: tuple[int, ...],
 ) -> QuantizedArray:
     rest, blocks = iter(traced), Blocks(q.shape, q.scheme, q.axis)
     spans: list[Any] = [next(rest) if span is None else span for span in fixed]
     if not all(map(len, spans)):
         return q
-    values = values if values.dtype == q.dtype else to_dtype(read(values), q.dtype)
+    if isinstance(values, Words) or values.dtype != q.dtype:
+        values = to_dtype(read(values), q.dtype)
     values = jnp.broadcast_to(values, shape).reshape([len(span) for span in spans])
     tensor_scale: Any = q.tensor_scale
     for axis in range(0 if tensor_scale is None else tensor_scale.ndim):
@@ -144,7 +150,7 @@ def _set(
     return with_leaves(q, _put(q.data, new.data, for_data), scaling)
 
 
-def _put(old: jax.Array, part: jax.Array, spans: list[Any]) -> jax.Array:
+def _put(old: jax.Array, part: jax.Array, spans: list[range | jax.Array]) -> jax.Array:
     """Writes `part`, which has every axis, at all combinations of the spans' places."""
     index: list[Any] = [
         slice(s.start, None if s.stop < 0 else s.stop, s.step) if isinstance(s, range) else s

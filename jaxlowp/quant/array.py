@@ -2,13 +2,16 @@
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Iterator
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxlowp._compat import ARRAY_READS_LEAVES
+from jaxlowp._types import ArrayLike, DTypeLike, Leaf
 from jaxlowp.codec.codes import code_dtype, from_native
 from jaxlowp.codec.dtypes import float_dtype, is_float
 from jaxlowp.codec.inputs import integer_array, real_array
@@ -17,6 +20,9 @@ from jaxlowp.formats import FORMATS, FloatFormat, Format
 from jaxlowp.quant.blocks import Blocks, check_axis
 from jaxlowp.quant.leaves import Scaling, layout
 from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeIs
 
 _ADVICE = "wrap the function in jaxlowp.quantized, or call dequantize"
 
@@ -72,14 +78,14 @@ class QuantizedArray(metaclass=_Advising):
     @classmethod
     def from_codes(
         cls,
-        codes: Any,
-        scales: Any,
+        codes: ArrayLike,
+        scales: ArrayLike,
         scheme: SchemeLike,
         *,
         axis: int = -1,
-        tensor_scale: Any = None,
-        zero_points: Any = None,
-        dtype: Any = jnp.float32,
+        tensor_scale: ArrayLike | None = None,
+        zero_points: ArrayLike | None = None,
+        dtype: DTypeLike = jnp.float32,
     ) -> "QuantizedArray":
         """Wraps existing codes, one for each element, and scales, without changing any value.
 
@@ -171,7 +177,7 @@ class QuantizedArray(metaclass=_Advising):
         """
         return _operators().At(self)
 
-    def astype(self, dtype: Any) -> "QuantizedArray":
+    def astype(self, dtype: DTypeLike) -> "QuantizedArray":
         """The same codes and scales, decoding to another float dtype.
 
         NaN and zero stay as they are. In a narrower dtype, values can overflow to infinity.
@@ -182,19 +188,19 @@ class QuantizedArray(metaclass=_Advising):
         """
         return dataclasses.replace(self, dtype=float_dtype(dtype))
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError("A QuantizedArray cannot be viewed as floats without a copy.")
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(self)):
             raise TypeError(f"A traced QuantizedArray is no plain array: {_ADVICE}.")
         return np.array(_operators().dequantize(self), dtype)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> NoReturn:
         if ARRAY_READS_LEAVES and name == "__cuda_array_interface__":
             raise TypeError(f"A QuantizedArray is no plain array: {_ADVICE}.")
         raise AttributeError(f"A QuantizedArray has no {name!r}: {_ADVICE}.")
 
-    def _refuse(self, *_: Any) -> Any:
+    def _refuse(self, *_: object) -> NoReturn:
         raise TypeError(f"A QuantizedArray has no arithmetic but @: {_ADVICE}.")
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __pow__ = __rpow__ = _refuse
@@ -203,17 +209,17 @@ class QuantizedArray(metaclass=_Advising):
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[jax.Array]:
         return iter(_operators().dequantize(self))
 
     def __getitem__(self, index: Any) -> jax.Array:
         """Decodes `array[index]`. Integers or a slice on the first axis decode only those rows."""
         return _operators().get_item(self, index)
 
-    def __matmul__(self, other: Any) -> jax.Array:
+    def __matmul__(self, other: ArrayLike | Self) -> jax.Array:
         return _operators().matmul(self, other)
 
-    def __rmatmul__(self, other: Any) -> jax.Array:
+    def __rmatmul__(self, other: ArrayLike | Self) -> jax.Array:
         return _operators().matmul(other, self)
 
     def __repr__(self) -> str:
@@ -225,7 +231,10 @@ class QuantizedArray(metaclass=_Advising):
         )
 
 
-def _operators() -> Any:
+AnyArray = jax.Array | QuantizedArray
+
+
+def _operators() -> ModuleType:
     """Imported late, since the operations are built on the class whose operators call them."""
     from jaxlowp.ops import operators
 
@@ -243,16 +252,16 @@ def scaling_of(q: QuantizedArray) -> Scaling:
     return stored_scaling(q)._replace(tensor_scale=jax.tree.map(blocks.per_block, q.tensor_scale))
 
 
-def with_leaves(q: QuantizedArray, data: Any, scaling: Scaling) -> QuantizedArray:
+def with_leaves(q: QuantizedArray, data: Leaf, scaling: Scaling) -> QuantizedArray:
     return dataclasses.replace(q, data=data, **scaling._asdict())
 
 
-def is_quantized(x: Any) -> bool:
+def is_quantized(x: object) -> "TypeIs[QuantizedArray]":
     return isinstance(x, QuantizedArray)
 
 
 def assemble(
-    data: Any, scaling: Scaling, shape: tuple[int, ...], scheme: Scheme, axis: int, dtype: np.dtype
+    data: Leaf, scaling: Scaling, shape: tuple[int, ...], scheme: Scheme, axis: int, dtype: np.dtype
 ) -> QuantizedArray:
     """Wraps leaves as an array of `shape`."""
     bits = scheme.element.bits
@@ -281,7 +290,7 @@ def validate(q: QuantizedArray) -> QuantizedArray:
     return q
 
 
-def as_tensor_scale(value: Any, shape: tuple[int, ...], scheme: Scheme) -> jax.Array:
+def as_tensor_scale(value: ArrayLike, shape: tuple[int, ...], scheme: Scheme) -> jax.Array:
     if not scheme.tensor_scale:
         raise ValueError(f"{scheme.name} takes no tensor_scale.")
     scale = jnp.asarray(real_array(value, "tensor_scale"), jnp.float32)
@@ -292,7 +301,7 @@ def as_tensor_scale(value: Any, shape: tuple[int, ...], scheme: Scheme) -> jax.A
     return jnp.broadcast_to(scale.reshape(()), shape[:-2]) if scale.size == 1 else scale
 
 
-def _as_codes(x: Any, fmt: Format, what: str) -> jax.Array:
+def _as_codes(x: ArrayLike, fmt: Format, what: str) -> jax.Array:
     x = real_array(x, what)
     x = from_native(x) if FORMATS.get(x.dtype.name) == fmt else integer_array(x, what)
     return jnp.asarray(x).astype(code_dtype(fmt.bits)) & ((1 << fmt.bits) - 1)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxlowp._checks import whole_number
+from jaxlowp._types import Mesh
 from jaxlowp.codec.number import ZERO
 from jaxlowp.codec.packing import group_size, merge_axis, split_axis
 from jaxlowp.quant.scheme import Scheme
@@ -75,7 +76,7 @@ class Blocks:
         packing = group_size(self.bits) if axis == self.axis else 1
         return math.lcm(self.nominal.get(axis) or 1, packing)
 
-    def check_shards(self, spec: Any, mesh: Any = None) -> None:
+    def check_shards(self, spec: jax.P, mesh: Mesh | None = None) -> None:
         """Refuses a partition spec that cuts blocks. Without a mesh, it checks what it can."""
         for axis, names in enumerate(spec):
             names = (names,) if isinstance(names, str) else names or ()

@@ -1,10 +1,11 @@
 """The axes of a product: which are summed, which are shared, and where the rest end up."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from jax import lax
 
-from jaxlowp.quant.schedule import Axes
+from jaxlowp._types import Axes, DimensionNumbers, Precision, Shaped
 
 
 class Contraction(NamedTuple):
@@ -18,7 +19,7 @@ class Contraction(NamedTuple):
     ranks: tuple[int, int]
 
     @classmethod
-    def of(cls, dimension_numbers: Any, left: Any, right: Any) -> "Contraction":
+    def of(cls, dimension_numbers: DimensionNumbers, left: Shaped, right: Shaped) -> "Contraction":
         """Checks dimension numbers against two arrays."""
         try:
             (a, b), (c, d) = (
@@ -105,8 +106,20 @@ class Product(NamedTuple):
     """A product's axes, its `lax.dot_general` precision, and the dtype of its result."""
 
     axes: Contraction
-    precision: Any
+    precision: Precision
     dtype: np.dtype
+
+
+def swapped_precision(precision: Precision) -> Precision:
+    """For a product whose operands are exchanged."""
+    if isinstance(precision, lax.DotAlgorithm):  # which is a tuple too
+        return precision._replace(
+            lhs_precision_type=precision.rhs_precision_type,
+            rhs_precision_type=precision.lhs_precision_type,
+            lhs_component_count=precision.rhs_component_count,
+            rhs_component_count=precision.lhs_component_count,
+        )
+    return precision[::-1] if isinstance(precision, tuple) else precision
 
 
 def inverse(order: Axes) -> Axes:

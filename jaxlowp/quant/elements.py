@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxlowp._types import Axes
 from jaxlowp.codec import floats, integers
 from jaxlowp.codec.arithmetic import divide, ldexp
 from jaxlowp.codec.codes import from_codes, to_codes, to_dtype
@@ -34,7 +35,7 @@ from jaxlowp.codec.number import (
     pick,
     positive,
 )
-from jaxlowp.codec.rounding import TRUNCATE, Rounding, clamp, to_float32
+from jaxlowp.codec.rounding import TRUNCATE, Mode, Rounding, clamp, to_float32
 from jaxlowp.codec.scaling import is_narrow, quotient
 from jaxlowp.formats import (
     BFLOAT16,
@@ -48,7 +49,7 @@ from jaxlowp.formats import (
 )
 from jaxlowp.quant.leaves import Scaling
 from jaxlowp.quant.scales import E8M0_NAN, block_scale, float_scale, inverse_scale, scale_exponent
-from jaxlowp.quant.schedule import PLAIN, Axes, Schedule
+from jaxlowp.quant.schedule import PLAIN, Schedule
 from jaxlowp.quant.scheme import Scheme
 
 _SURELY_NORMAL = 60  # so many binades above the least step, no element is subnormal or overflows
@@ -82,7 +83,7 @@ def encoder(
 
 def _unscaler(
     scaling: Scaling, axes: Axes, scheme: Scheme, schedule: Schedule
-) -> Callable[[Number, jax.Array, str], Number]:
+) -> Callable[[Number, jax.Array, Mode], Number]:
     """Divides a number by the scales, and clamps it to a limit."""
     if scheme.scale_format == E8M0:
         exponent = lax.expand_dims(scale_exponent(scaling.scales, scheme), axes)
@@ -96,7 +97,7 @@ def _unscaler(
     factor = to_float32(inverse_scale(scaling, scheme) if multiplies else scale)
     factor = schedule.spread(factor, axes)
 
-    def unscale(n: Number, limit: jax.Array, mode: str) -> Number:
+    def unscale(n: Number, limit: jax.Array, mode: Mode) -> Number:
         # Float scales are large enough for subnormals to count as zero.
         x = bits_of(to_float32(n)) & ~SIGN if n.normalized else n.magnitude
         if multiplies:
@@ -110,7 +111,7 @@ def _unscaler(
     return unscale
 
 
-def _shift_down(n: Number, exponent: jax.Array, limit: jax.Array, mode: str) -> Number:
+def _shift_down(n: Number, exponent: jax.Array, limit: jax.Array, mode: Mode) -> Number:
     """`clamp(ldexp(n, -exponent), limit)` in fewer steps, as MX spends most of its time here."""
     n, step = normalize(n), binades(exponent)
     limit = jnp.maximum(limit, TINY)
@@ -230,7 +231,10 @@ def _shift_up(n: Number, scales: jax.Array, scheme: Scheme) -> Number:
     # powers of two are exact while they are normal, and a subnormal's bits are that number.
     value, lifted = float_of(n.magnitude), jnp.maximum(exponent, MIN_EXPONENT)
     product = value * float_of(pick(scales == E8M0_NAN, NAN, binades(lifted + BIAS)))
-    is_nan, in_steps = scales == E8M0_NAN, jnp.minimum(exponent + abs(LEAST_EXPONENT), _SURELY_NORMAL)
+    is_nan, in_steps = (
+        scales == E8M0_NAN,
+        jnp.minimum(exponent + abs(LEAST_EXPONENT), _SURELY_NORMAL),
+    )
     steps = value * float_of(pick(is_nan, NAN, binades(in_steps + BIAS)))
     normal = jnp.minimum(bits_of(product) & ~SIGN, NAN)
     normal -= pick(value < np.inf, binades(lifted - exponent), 0)

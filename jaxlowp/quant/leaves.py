@@ -1,11 +1,12 @@
 """The leaves of a quantized array: which there are, and the shape and dtype of each."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from jaxlowp._types import Leaf
 from jaxlowp.codec.codes import code_dtype
 from jaxlowp.codec.packing import packed_size
 from jaxlowp.formats import FloatFormat
@@ -19,11 +20,11 @@ class Scaling(NamedTuple):
     Element code takes the tensor scale shaped to broadcast against the block scales.
     """
 
-    scales: Any
-    tensor_scale: Any = None
-    zero_points: Any = None
+    scales: Leaf
+    tensor_scale: Leaf = None
+    zero_points: Leaf = None
 
-    def map_blocks(self, fn: Callable[..., Any], *others: "Scaling") -> "Scaling":
+    def map_blocks(self, fn: Callable[..., Leaf], *others: "Scaling") -> "Scaling":
         """Applies `fn` to the leaves that have an entry for each block."""
         pairs = [(s.scales, s.zero_points) for s in (self, *others)]
         scales, zero_points = jax.tree.map(fn, *pairs)

@@ -3,19 +3,22 @@
 import collections
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
 
 from jaxlowp._checks import blame, whole_number
+from jaxlowp._types import Leaf, Tree
 from jaxlowp.codec.dtypes import is_float
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.quant.blocks import spans_matrix
 from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme
 
-Rules = SchemeLike | Mapping[Any, SchemeLike | tuple[SchemeLike, int] | None]
+Rule = SchemeLike | tuple[SchemeLike, int] | None
+Rules = SchemeLike | Mapping[str, Rule] | Mapping[re.Pattern, Rule]
 
 
 class Choice(NamedTuple):
@@ -40,7 +43,7 @@ def default_axis(name: str, shape: tuple[int, ...]) -> int:
     return -3 if has_heads else -2
 
 
-def leaves_with_paths(tree: Any) -> tuple[list[tuple[str, ...]], list[Any], Any]:
+def leaves_with_paths(tree: Tree) -> tuple[list[tuple[str, ...]], list[Leaf], PyTreeDef]:
     """Each leaf's path, the leaves and the structure. A quantized array is one leaf."""
     pairs, structure = jax.tree.flatten_with_path(tree, is_leaf=is_quantized)
     siblings = collections.Counter(path[:-1] for path, _ in pairs)
@@ -50,26 +53,26 @@ def leaves_with_paths(tree: Any) -> tuple[list[tuple[str, ...]], list[Any], Any]
     return [tuple(map(key_name, p)) for p in paths], [leaf for _, leaf in pairs], structure
 
 
-def named_leaves(tree: Any) -> tuple[list[str], list[Any], Any]:
+def named_leaves(tree: Tree) -> tuple[list[str], list[Leaf], PyTreeDef]:
     """`leaves_with_paths`, with each path joined by `/`."""
     paths, leaves, structure = leaves_with_paths(tree)
     return ["/".join(path) for path in paths], leaves, structure
 
 
-def key_name(key: Any) -> str:
+def key_name(key: Hashable) -> str:
     return jax.tree_util.keystr((key,), simple=True)
 
 
-def is_box(key: Any) -> bool:
+def is_box(key: Hashable) -> bool:
     return getattr(key, "name", "") in ("value", "raw_value")
 
 
-def is_float_array(leaf: Any) -> bool:
+def is_float_array(leaf: Leaf) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct) and is_float(leaf.dtype)
 
 
 def match(
-    rules: Rules, names: list[str], leaves: list[Any], axis: int | None
+    rules: Rules, names: list[str], leaves: list[Leaf], axis: int | None
 ) -> list[Choice | None]:
     """The first matching rule's choice for each leaf that is a float matrix, and else None."""
     axis = axis if axis is None else whole_number("axis", axis)
@@ -106,7 +109,7 @@ def first_matches(rules: Mapping, names: list[str]) -> list[Any]:
     return [pattern and parsed[pattern] for pattern in winners]
 
 
-def _choice(text: Any, rule: Any, axis: int | None) -> Choice | None:
+def _choice(text: str | re.Pattern, rule: Rule, axis: int | None) -> Choice | None:
     with blame(f"Rule {text!r}"):
         if isinstance(rule, tuple | list) and len(rule) == 2:
             return Choice(get_scheme(rule[0]), whole_number("axis", rule[1]))

@@ -4,16 +4,16 @@ import dataclasses
 from typing import NamedTuple
 
 from jaxlowp._checks import blame, choose
-from jaxlowp.codec.rounding import MODES
+from jaxlowp.codec.rounding import MODES, Mode
 from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme
 
 
 class Operand(NamedTuple):
     scheme: Scheme
-    rounding: str
+    rounding: Mode
 
 
-OperandLike = SchemeLike | tuple[SchemeLike, str] | None
+OperandLike = SchemeLike | tuple[SchemeLike, Mode] | None
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -59,7 +59,9 @@ class Recipe:
 def _operand(spec: OperandLike) -> Operand | None:
     if spec is None:
         return None
-    scheme, rounding = spec if isinstance(spec, tuple) and len(spec) == 2 else (spec, MODES[0])
+    scheme, rounding = (
+        spec if isinstance(spec, tuple) and len(spec) == 2 else (spec, "nearest_even")
+    )
     return Operand(get_scheme(scheme), choose("rounding mode", rounding, MODES))
 
 

@@ -1,19 +1,19 @@
 """What decides how an array is quantized, and the steps that every backend then takes."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlowp.codec.inputs import read
+from jaxlowp._types import Axes
+from jaxlowp.codec.inputs import Input, Words, read
 from jaxlowp.codec.number import as_int
-from jaxlowp.codec.rounding import Rounding
+from jaxlowp.codec.rounding import Mode, Rounding
 from jaxlowp.codec.stochastic import Noise
 from jaxlowp.quant.elements import encoder
 from jaxlowp.quant.leaves import Scaling
-from jaxlowp.quant.schedule import Axes, Schedule
+from jaxlowp.quant.schedule import Schedule
 from jaxlowp.quant.scheme import Scheme
 from jaxlowp.quant.search import choose_scaling
 
@@ -34,14 +34,19 @@ class Request:
 
     scheme: Scheme = dataclasses.field(metadata={"static": True})
     axis: int = dataclasses.field(metadata={"static": True})
-    mode: str = dataclasses.field(metadata={"static": True})
+    mode: Mode = dataclasses.field(metadata={"static": True})
     noise: Noise = None
-    tensor_scale: Any = None
+    tensor_scale: jax.Array | None = None
     keeps_positive: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
 def encode_blocks(
-    x: Any, axes: Axes, random: Any, tensor_scale: Any, request: Request, schedule: Schedule
+    x: Input,
+    axes: Axes,
+    random: jax.Array | None,
+    tensor_scale: jax.Array | None,
+    request: Request,
+    schedule: Schedule,
 ) -> tuple[jax.Array, Scaling]:
     """The int32 codes and the scales of the blocks that run along `axes`.
 
@@ -52,6 +57,7 @@ def encode_blocks(
     scaling = choose_scaling(n, axes, tensor_scale, scheme, dtype, how, schedule)
     codes = encoder(scaling, axes, scheme, dtype, schedule)(n, how)
     if request.keeps_positive:
+        assert not isinstance(x, Words)
         x = x.astype(jnp.float32)
         signed = schedule.spread(schedule.largest(as_int(x < 0), axes, 0), axes)
         codes = jnp.maximum(codes, as_int(x > 0) - signed)  # a float's least positive code is 1

@@ -1,11 +1,12 @@
 """The rules that turn a block's range into its stored scale."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from jaxlowp._types import Axes
 from jaxlowp.codec import integers
 from jaxlowp.codec.arithmetic import add, ldexp, nearest_product, nearest_quotient, to_nearest
 from jaxlowp.codec.codes import from_codes, to_codes
@@ -30,7 +31,7 @@ from jaxlowp.codec.number import (
 from jaxlowp.codec.rounding import NEAREST, Rounding, to_float32
 from jaxlowp.formats import E8M0, FloatFormat, IntFormat, least_positive
 from jaxlowp.quant.leaves import Scaling
-from jaxlowp.quant.schedule import PLAIN, Axes, Schedule
+from jaxlowp.quant.schedule import PLAIN, Schedule
 from jaxlowp.quant.scheme import Scheme, default_rule
 
 E8M0_NAN = E8M0.max_code + 1
@@ -98,13 +99,13 @@ def choose_tensor_scale(top: Number, scheme: Scheme) -> jax.Array:
     return to_float32(positive(magnitude, False))
 
 
-def choose_scales(extent: Extent, tensor_scale: Any, scheme: Scheme) -> jax.Array:
+def choose_scales(extent: Extent, tensor_scale: jax.Array | None, scheme: Scheme) -> jax.Array:
     """The stored scales under the scheme's rule, or under its default rule if that is `mse`."""
     fmt, spoiled = scheme.scale_format, extent.size.magnitude >= INF
     if fmt == E8M0:
         return pick(spoiled, E8M0_NAN, _exponent_code(extent.size, scheme)).astype(jnp.uint8)
     scale = nearest_quotient(extent.size, _number(_reach(scheme)))
-    if scheme.tensor_scale:
+    if tensor_scale is not None:
         undo = nearest_quotient if scheme.tensor_scale == "multiply" else nearest_product
         scale = undo(scale, from_float32(tensor_scale))
     magnitude = jnp.clip(scale.magnitude, constant(least_stored(scheme), True), INF - 1)
@@ -173,7 +174,7 @@ def float_scale(scaling: Scaling, scheme: Scheme, schedule: Schedule = PLAIN) ->
     if scheme.scale_format == "float32":
         return scaling.scales
     if scheme.tensor_scale:
-        stored = schedule.widen(scaling.scales, scheme.scale_format)  # type: ignore[arg-type]
+        stored = schedule.widen(scaling.scales, scheme.scale_format)
         multiplies = scheme.tensor_scale == "multiply"
         return stored * (scaling.tensor_scale if multiplies else 1 / scaling.tensor_scale)
     if scheme.scale_format != E8M0:

@@ -5,14 +5,13 @@ import dataclasses
 import jax
 from jax import lax
 
+from jaxlowp._types import Axes
 from jaxlowp.codec.arithmetic import nearest_product
 from jaxlowp.codec.codes import from_codes
 from jaxlowp.codec.number import Number, from_float32
 from jaxlowp.codec.rounding import to_float32
 from jaxlowp.codec.scaling import divide_finite
 from jaxlowp.formats import Format
-
-Axes = tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,13 +1,18 @@
 """What a quantization scheme is, and the presets."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Literal, get_args
 
 from jaxlowp._checks import choose, whole_number
 from jaxlowp.formats import E8M0, FloatFormat, Format, FormatLike, IntFormat, full_name, get_format
 
-MX_RULES = ("floor", "ceil", "even", "rceil")
-Block = int | tuple[int, int] | str
+MxRule = Literal["floor", "ceil", "even", "rceil"]
+ScaleRule = Literal[MxRule, "absmax", "mse"]
+TensorScale = Literal["multiply", "divide"]
+ScaleFormat = FloatFormat | Literal["float32"]
+WholeBlock = Literal["axis", "tensor"]
+Block = int | tuple[int, int] | WholeBlock
+MX_RULES: tuple[MxRule, ...] = get_args(MxRule)
 
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
@@ -39,9 +44,9 @@ class Scheme:
 
     element: Format
     block: Block
-    scale_format: FloatFormat | str
-    scale_rule: str
-    tensor_scale: str | None
+    scale_format: ScaleFormat
+    scale_rule: ScaleRule
+    tensor_scale: TensorScale | None
     zero_point: bool
 
     def __init__(
@@ -50,16 +55,16 @@ class Scheme:
         block: Block,
         *,
         scale_format: FormatLike = "float32",
-        scale_rule: str | None = None,
-        tensor_scale: str | None = None,
+        scale_rule: ScaleRule | None = None,
+        tensor_scale: TensorScale | None = None,
         zero_point: bool = False,
     ) -> None:
         element, scale = get_format(element), _scale_format(scale_format)
         if scale_rule is None:
             scale_rule = default_rule(element, scale)
-        rule = choose("scale_rule", scale_rule, [*MX_RULES, "absmax", "mse"])
+        rule = choose("scale_rule", scale_rule, get_args(ScaleRule))
         if tensor_scale is not None:
-            tensor_scale = choose("tensor_scale", tensor_scale, ["multiply", "divide"])
+            tensor_scale = choose("tensor_scale", tensor_scale, get_args(TensorScale))
         values = element, _block(block), scale, rule, tensor_scale, bool(zero_point)
         for field, value in zip(dataclasses.fields(self), values, strict=True):
             object.__setattr__(self, field.name, value)
@@ -101,14 +106,14 @@ class Scheme:
 SchemeLike = Scheme | str
 
 
-def default_rule(element: Format, scale_format: FloatFormat | str) -> str:
+def default_rule(element: Format, scale_format: ScaleFormat) -> ScaleRule:
     if scale_format != E8M0:
         return "absmax"
     # With two values a binade, E2M1 loses less by clipping a little than by a doubled scale.
     return "even" if element == get_format("e2m1") else "rceil"
 
 
-def _scale_format(spec: Any) -> FloatFormat | str:
+def _scale_format(spec: FormatLike) -> ScaleFormat:
     if full_name(spec) == "float32":
         return "float32"
     fmt = get_format(spec)
@@ -117,9 +122,9 @@ def _scale_format(spec: Any) -> FloatFormat | str:
     return fmt
 
 
-def _block(block: Any) -> Block:
+def _block(block: object) -> Block:
     if isinstance(block, str):
-        return choose("block", block, ["axis", "tensor"])
+        return choose("block", block, get_args(WholeBlock))
     if not isinstance(block, tuple | list):
         return whole_number("block", block, 1)
     if len(block) != 2:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxlowp._types import Axes
 from jaxlowp.codec.arithmetic import ldexp
 from jaxlowp.codec.inputs import read
 from jaxlowp.codec.number import (
@@ -28,7 +29,7 @@ from jaxlowp.formats import E8M0, FloatFormat
 from jaxlowp.quant.elements import decoder, encoder
 from jaxlowp.quant.leaves import Scaling
 from jaxlowp.quant.scales import Extent, choose_scales, least_stored, measure, with_zero_points
-from jaxlowp.quant.schedule import Axes, Schedule
+from jaxlowp.quant.schedule import Schedule
 from jaxlowp.quant.scheme import Scheme
 
 _SUM_BITS = 29  # of int32's 31: a mantissa and the rounding up can each double a term

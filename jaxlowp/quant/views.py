@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxlowp._types import Array, Axes
 from jaxlowp.codec.codes import to_codes
 from jaxlowp.codec.number import NAN, positive
 from jaxlowp.codec.packing import group_size, packed_size
@@ -16,7 +17,6 @@ from jaxlowp.formats import FloatFormat
 from jaxlowp.quant.array import QuantizedArray, assemble, scaling_of, stored_scaling, with_leaves
 from jaxlowp.quant.blocks import Blocks, spans_matrix
 from jaxlowp.quant.scales import block_scale, float_scale
-from jaxlowp.quant.schedule import Axes
 from jaxlowp.quant.scheme import Scheme
 
 _SHORTEST_BLOCK = 4  # below this, the scales would weigh about as much as the floats
@@ -141,7 +141,7 @@ def layered(q: QuantizedArray) -> QuantizedArray | None:
     return q if q.ndim > 2 else linewise(q)
 
 
-def taken(q: QuantizedArray, ids: jax.Array, valid: jax.Array | None) -> QuantizedArray | None:
+def taken(q: QuantizedArray, ids: Array, valid: jax.Array | None) -> QuantizedArray | None:
     """`q[ids]`, with NaN wherever `valid` is false."""
     if (layers := layered(q)) is None:
         return None

@@ -2,26 +2,28 @@
 
 import dataclasses
 from collections.abc import Callable
+from types import EllipsisType
 from typing import Any
 
 import jax
 from jax import lax
 
+from jaxlowp._types import DimensionNumbers, DTypeLike, Key, Precision
 from jaxlowp.codec.stochastic import check_key
 from jaxlowp.ops.backward import matrix_product, with_quantized_backward
 from jaxlowp.ops.layers import Layer
 from jaxlowp.ops.meshes import result_type
 from jaxlowp.quant.contraction import Contraction
-from jaxlowp.quant.recipe import Recipe, get_recipe, is_random
+from jaxlowp.quant.recipe import OperandLike, Recipe, get_recipe, is_random
 
 
 def quantized_dot_general(
     preset: Recipe | str | None = None,
     *,
-    activations: Any = ...,
-    weights: Any = ...,
-    gradients: Any = ...,
-    key: jax.Array | None = None,
+    activations: OperandLike | EllipsisType = ...,
+    weights: OperandLike | EllipsisType = ...,
+    gradients: OperandLike | EllipsisType = ...,
+    key: Key | None = None,
 ) -> Callable[..., jax.Array]:
     """Makes a `lax.dot_general(activations, weights, ...)` for a Flax layer's `dot_general=`.
 
@@ -47,7 +49,7 @@ def quantized_dot_general(
     given = {"activations": activations, "weights": weights, "gradients": gradients}
     if preset is None and all(spec is ... for spec in given.values()):
         raise ValueError("Give a preset, or a scheme for activations, weights or gradients.")
-    changes = {name: spec for name, spec in given.items() if spec is not ...}
+    changes: dict[str, Any] = {name: spec for name, spec in given.items() if spec is not ...}
     recipe = dataclasses.replace(Recipe() if preset is None else get_recipe(preset), **changes)
     if key is not None:
         check_key(key)
@@ -55,11 +57,11 @@ def quantized_dot_general(
             raise ValueError("key is only used by stochastic rounding, which nothing here has.")
 
     def quantized_dot(
-        lhs: Any,
-        rhs: Any,
-        dimension_numbers: Any,
-        precision: Any = None,
-        preferred_element_type: Any = None,
+        lhs: jax.Array,
+        rhs: jax.Array,
+        dimension_numbers: DimensionNumbers,
+        precision: Precision = None,
+        preferred_element_type: DTypeLike | None = None,
         **options: Any,
     ) -> jax.Array:
         axes = Contraction.of(dimension_numbers, lhs, rhs)

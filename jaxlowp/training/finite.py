@@ -1,11 +1,10 @@
 """Finding NaN and infinity."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlowp._types import Leaf, Tree
 from jaxlowp.codec.number import SIGN, bits_of, float_of
 from jaxlowp.ops.primitives import scheduled
 from jaxlowp.ops.quantize import dequantize
@@ -14,7 +13,7 @@ from jaxlowp.quant.paths import named_leaves
 from jaxlowp.training.leaves import is_inexact
 
 
-def peak(leaf: Any) -> jax.Array:
+def peak(leaf: Leaf) -> jax.Array:
     """The largest magnitude of any real or imaginary part, or NaN if there is one."""
     x = jnp.asarray(leaf)
     if jnp.iscomplexobj(x):
@@ -26,7 +25,7 @@ def peak(leaf: Any) -> jax.Array:
     return float_of(scheduled(lambda backend, bits: backend.largest(bits, axes, 0), magnitude))
 
 
-def nonfinite_leaves(tree: Any) -> list[str]:
+def nonfinite_leaves(tree: Tree) -> list[str]:
     """The paths of the leaves that hold NaN or infinity. It reads values, so call it outside jit.
 
     Examples:
@@ -45,7 +44,7 @@ def nonfinite_leaves(tree: Any) -> list[str]:
     ]
 
 
-def _is_finite(leaf: Any) -> bool:
+def _is_finite(leaf: Leaf) -> bool:
     """On its own devices, as an array may span processes."""
     x = dequantize(leaf) if is_quantized(leaf) else leaf
     return bool(jnp.isfinite(x).all() if isinstance(x, jax.Array) else np.isfinite(x).all())

@@ -1,35 +1,35 @@
 """Leaves that do not train, such as quantized arrays, are hidden from gradients and optimizers."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jaxlowp._types import Leaf, Tree
 from jaxlowp.quant.array import is_quantized
 
 
-def _is_leaf(x: Any) -> bool:
+def _is_leaf(x: Leaf) -> bool:
     return x is None or is_quantized(x)
 
 
-def has_frozen(tree: Any) -> bool:
+def has_frozen(tree: Tree) -> bool:
     return any(map(is_quantized, jax.tree.leaves(tree, is_quantized)))
 
 
-def without_frozen(tree: Any, trains: Callable[[Any], bool] = lambda _: True) -> Any:
+def without_frozen(tree: Tree, trains: Callable[[Leaf], bool] = lambda _: True) -> Tree:
     """With None for each quantized array, and for each other leaf that `trains` refuses."""
     return jax.tree.map(
         lambda x: x if not is_quantized(x) and trains(x) else None, tree, is_leaf=is_quantized
     )
 
 
-def merged(part: Any, whole: Any) -> Any:
+def merged(part: Tree, whole: Tree) -> Tree:
     """`part`, with the leaves of `whole` where it has None."""
     return jax.tree.map(lambda p, w: w if p is None else p, part, whole, is_leaf=_is_leaf)
 
 
-def with_frozen_zeros(part: Any, whole: Any) -> Any:
+def with_frozen_zeros(part: Tree, whole: Tree) -> Tree:
     """`part`, with zeros for the leaves of each quantized array, so that adding changes no bit."""
     if not has_frozen(whole):
         return part
@@ -41,6 +41,6 @@ def with_frozen_zeros(part: Any, whole: Any) -> Any:
     )
 
 
-def _zeros(x: Any) -> Any:
+def _zeros(x: Leaf) -> jax.Array:
     # `jax.grad(..., allow_int=True)` gives codes an empty gradient, which cannot be added.
     return jnp.zeros(x.shape, jnp.uint8) if x.dtype == jax.dtypes.float0 else jnp.zeros_like(x)

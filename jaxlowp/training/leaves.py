@@ -1,19 +1,24 @@
 """What training code needs to know of a tree's leaves: their kind and width."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jaxlowp._types import Leaf, Tree
 
-def is_inexact(leaf: Any) -> bool:
+Optimizer: TypeAlias = optax.GradientTransformation | optax.MultiSteps
+
+
+def is_inexact(leaf: Leaf) -> bool:
     dtype = getattr(leaf, "dtype", float if isinstance(leaf, float) else int)
     return jnp.issubdtype(dtype, jnp.inexact)
 
 
-def dtype_of(leaf: Any) -> np.dtype:
+def dtype_of(leaf: Leaf) -> np.dtype:
     return np.dtype(jax.dtypes.canonicalize_dtype(getattr(leaf, "dtype", type(leaf))))
 
 
@@ -26,10 +31,10 @@ def update_dtype(dtype: np.dtype) -> np.dtype:
     return dtype if dtype == jnp.bfloat16 else at_least_float32(dtype)
 
 
-def retype(tree: Any, rule: Any) -> Any:
+def retype(tree: Tree, rule: Callable[[np.dtype], np.dtype]) -> Tree:
     """Casts each float or complex leaf, abstract ones too, to `rule(dtype)`."""
 
-    def cast(leaf: Any) -> Any:
+    def cast(leaf: Leaf) -> Leaf:
         if not is_inexact(leaf) or (dtype := rule(dtype_of(leaf))) == dtype_of(leaf):
             return leaf
         if isinstance(leaf, jax.ShapeDtypeStruct):
@@ -39,14 +44,14 @@ def retype(tree: Any, rule: Any) -> Any:
     return jax.tree.map(cast, tree)
 
 
-def typed_like(new: Any, old: Any) -> Any:
+def typed_like(new: Tree, old: Tree) -> Tree:
     """Casts a new state to the old one's dtypes, so that it can be carried through a loop."""
     return jax.tree.map(
         lambda n, o: jnp.asarray(n).astype(dtype_of(o)) if is_inexact(o) else n, new, old
     )
 
 
-def as_transformation(inner: Any) -> optax.GradientTransformationExtraArgs:
+def as_transformation(inner: Optimizer) -> optax.GradientTransformationExtraArgs:
     if isinstance(inner, optax.MultiSteps):
         return optax.GradientTransformationExtraArgs(inner.init, inner.update)
     if not (hasattr(inner, "init") and hasattr(inner, "update")):

@@ -1,6 +1,7 @@
 """Dynamic loss scaling as an optax transformation."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,10 +10,12 @@ import numpy as np
 import optax
 from jax import lax
 
+from jaxlowp._types import Array, AxisNames, Leaf, Tree
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.training.finite import peak
 from jaxlowp.training.frozen import with_frozen_zeros, without_frozen
 from jaxlowp.training.leaves import (
+    Optimizer,
     as_transformation,
     at_least_float32,
     dtype_of,
@@ -24,6 +27,7 @@ from jaxlowp.training.leaves import (
 from jaxlowp.training.updates import told_of_params
 
 WINDOW = 100
+Scalar = float | np.number | jax.Array
 
 
 class LossScaleState(NamedTuple):
@@ -35,20 +39,20 @@ class LossScaleState(NamedTuple):
     window_steps: jax.Array
     total_skipped: jax.Array
     consecutive_skipped: jax.Array
-    inner_state: Any
+    inner_state: Tree
 
 
 class _Schedule(NamedTuple):
-    init_scale: Any
-    growth_factor: Any
-    backoff_factor: Any
-    growth_interval: Any
-    min_scale: Any
-    max_scale: Any
+    init_scale: Scalar
+    growth_factor: Scalar
+    backoff_factor: Scalar
+    growth_interval: Scalar
+    min_scale: Scalar
+    max_scale: Scalar
 
 
 def dynamic_loss_scale(
-    inner: Any = None,
+    inner: Optimizer | None = None,
     *,
     init_scale: float = 65536,
     growth_factor: float = 2,
@@ -56,7 +60,7 @@ def dynamic_loss_scale(
     growth_interval: int = 2000,
     min_scale: float = 1,
     max_scale: float = 2**23,
-    axis_name: Any = None,
+    axis_name: AxisNames = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Unscales gradients, skips the steps on which any is NaN or infinite, and adapts the scale.
 
@@ -90,7 +94,7 @@ def dynamic_loss_scale(
     )
     wrapped = None if inner is None else as_transformation(inner)
 
-    def init(params: Any) -> LossScaleState:
+    def init(params: Tree) -> LossScaleState:
         scale = jnp.clip(schedule.init_scale, schedule.min_scale, schedule.max_scale)
         inner_state = (
             None if wrapped is None else wrapped.init(retype(without_frozen(params), update_dtype))
@@ -99,7 +103,9 @@ def dynamic_loss_scale(
         clean, steps, total, run = (jnp.zeros((), jnp.int32) for _ in range(4))
         return LossScaleState(scale, clean, jnp.zeros(WINDOW, bool), steps, total, run, inner_state)
 
-    def update(grads: Any, state: LossScaleState, params: Any = None, **extra: Any) -> Any:
+    def update(
+        grads: Tree, state: LossScaleState, params: Tree = None, **extra: Any
+    ) -> tuple[Tree, LossScaleState]:
         # A state that was saved with entries for quantized arrays goes on with them.
         kept = any(
             is_quantized(x) and x.data is None
@@ -111,13 +117,15 @@ def dynamic_loss_scale(
         updates, state = step(parts[0], state, parts[1], extra, again)
         return with_frozen_zeros(updates, grads), state
 
-    def step(grads: Any, state: LossScaleState, params: Any, extra: dict, again: list[str]) -> Any:
+    def step(
+        grads: Tree, state: LossScaleState, params: Tree, extra: dict, again: list[str]
+    ) -> tuple[Tree, LossScaleState]:
         extra = told_of_params(state.inner_state, params, extra)
         params = retype(params, update_dtype)
         # Lookahead's parameters are two copies, of which the gradients belong to one.
         own = params.fast if isinstance(params, optax.LookaheadParams) else params
 
-        def unscale(tree: Any) -> Any:
+        def unscale(tree: Tree) -> Tree:
             like = retype(grads, update_dtype) if own is None else own
             divide = functools.partial(_unscale, state.scale)
             return jax.tree.map(divide, tree, like, is_leaf=lambda x: x is None)
@@ -128,14 +136,14 @@ def dynamic_loss_scale(
         if axis_name is not None:
             finite = lax.pmin(finite.astype(jnp.int32), axis_name) == 1
 
-        def run() -> Any:
+        def run() -> tuple[Tree, Tree]:
             assert wrapped is not None
             true = unscale(grads)
             given = extra | dict.fromkeys(again, true)
             updates, new = wrapped.update(true, state.inner_state, params, **given)
             return updates, typed_like(new, state.inner_state)
 
-        def skip() -> Any:
+        def skip() -> tuple[Tree, Tree]:
             return jax.tree.map(_zeros, jax.eval_shape(run)[0]), state.inner_state
 
         if wrapped is None:
@@ -154,7 +162,7 @@ def dynamic_loss_scale(
 _peak = jax.jit(peak)
 
 
-def _unscale(scale: jax.Array, grad: Any, param: Any) -> Any:
+def _unscale(scale: jax.Array, grad: Leaf, param: Leaf) -> Leaf:
     if not is_inexact(grad):
         return grad
     wide = at_least_float32(dtype_of(grad))
@@ -163,12 +171,12 @@ def _unscale(scale: jax.Array, grad: Any, param: Any) -> Any:
     return (jnp.asarray(grad).astype(wide) * (1 / scale.astype(wide))).astype(dtype)
 
 
-def _zeros(like: Any) -> Any:
+def _zeros(like: Leaf) -> Array:
     is_float0 = like.dtype == jax.dtypes.float0  # the gradient of an integer
     return np.zeros(like.shape, like.dtype) if is_float0 else jnp.zeros_like(like)
 
 
-def _zero_unless(keep: jax.Array, x: Any) -> Any:
+def _zero_unless(keep: jax.Array, x: Leaf) -> Leaf:
     is_float0 = getattr(x, "dtype", None) == jax.dtypes.float0
     return x if is_float0 else jnp.where(keep, x, jnp.zeros_like(x))
 
@@ -194,12 +202,12 @@ def _checked(schedule: _Schedule) -> _Schedule:
     """Converts the settings. Those that `optax.inject_hyperparams` traces cannot be checked."""
     tiny, huge = 2.0**-126, 2.0**126  # so that the reciprocal is normal too
     scale = "from 2**-126 to 2**126", lambda v: tiny <= v <= huge
-    demands: dict[str, Any] = {
+    demands: dict[str, tuple[str, Callable[[float], bool]]] = {
         "growth_factor": ("finite and at least 1", lambda v: 1 <= v <= huge),
         "backoff_factor": ("above 0 and at most 1", lambda v: 0 < v <= 1),
         "growth_interval": ("a whole number from 1", lambda v: 1 <= v < 2**31 and v % 1 == 0),
     }
-    known, settings = {}, list[Any]()
+    known, settings = {}, list[Scalar]()
     for name, value in schedule._asdict().items():
         dtype = np.int32 if name == "growth_interval" else np.float32
         if isinstance(value, jax.core.Tracer):

@@ -2,13 +2,13 @@
 
 import dataclasses
 import warnings
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxlowp._checks import choose
+from jaxlowp._types import DTypeLike, Leaf, Tree
 from jaxlowp.codec.dtypes import compute_dtype, is_float
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.transform.flax_state import flax_state_in_modules
@@ -31,9 +31,9 @@ class Policy:
         {'ids': Array([0], dtype=int32), 'w': Array([1.], dtype=float16)}
     """
 
-    compute_dtype: Any
-    param_dtype: Any = jnp.float32
-    output_dtype: Any = jnp.float32
+    compute_dtype: DTypeLike
+    param_dtype: DTypeLike = jnp.float32
+    output_dtype: DTypeLike = jnp.float32
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -68,11 +68,11 @@ class Policy:
         compute = given.get("c", params)
         return cls(compute, params, given.get("o", compute))
 
-    def cast_to_param(self, tree: Any) -> Any:
+    def cast_to_param(self, tree: Tree) -> Tree:
         """Casts to `param_dtype`."""
         return _cast(tree, self.param_dtype)
 
-    def cast_to_compute(self, tree: Any) -> Any:
+    def cast_to_compute(self, tree: Tree) -> Tree:
         """Casts to `compute_dtype`. It warns if the copy would lose a Flax NNX layer's updates."""
         if lost := flax_state_in_modules(tree):
             warnings.warn(
@@ -82,13 +82,13 @@ class Policy:
             )
         return _cast(tree, self.compute_dtype)
 
-    def cast_to_output(self, tree: Any) -> Any:
+    def cast_to_output(self, tree: Tree) -> Tree:
         """Casts to `output_dtype`."""
         return _cast(tree, self.output_dtype)
 
 
-def _cast(tree: Any, dtype: np.dtype) -> Any:
-    def cast(x: Any) -> Any:
+def _cast(tree: Tree, dtype: DTypeLike) -> Tree:
+    def cast(x: Leaf) -> Leaf:
         is_array = isinstance(x, jax.Array | np.ndarray | np.generic)
         return x.astype(dtype) if is_array and is_float(x.dtype) else x
 

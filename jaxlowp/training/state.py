@@ -9,13 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.tree_util import PyTreeDef
 
+from jaxlowp._types import Key, Leaf, Tree
 from jaxlowp.codec.stochastic import check_key
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.quant.paths import first_matches, is_float_array, named_leaves
 from jaxlowp.quant.scheme import SchemeLike, default_rule, get_scheme
 from jaxlowp.training import storage
 from jaxlowp.training.leaves import (
+    Optimizer,
     as_transformation,
     at_least_float32,
     dtype_of,
@@ -40,11 +43,11 @@ class QuantizedState(NamedTuple):
     """The state of `quantize_state`: a step count for the random bits, and the inner state."""
 
     steps: jax.Array
-    inner_state: Any
+    inner_state: Tree
 
 
 def quantize_state(
-    inner: Any, scheme: SchemeLike, *, key: jax.Array | None = None, skip: str | Sequence[str] = ()
+    inner: Optimizer, scheme: SchemeLike, *, key: Key | None = None, skip: str | Sequence[str] = ()
 ) -> optax.GradientTransformationExtraArgs:
     """Stores the parameter-shaped state of an optimizer in a block scheme.
 
@@ -76,7 +79,7 @@ def quantize_state(
     if key is not None:
         check_key(key)
 
-    def store(state: Any, layouts: dict[int, tuple], steps: jax.Array) -> Any:
+    def store(state: Tree, layouts: dict[int, tuple], steps: jax.Array) -> Tree:
         step_key = jax.random.fold_in(jax.random.key(0) if key is None else key, steps)
         names, leaves, structure = named_leaves(state)
         for i, layout in layouts.items():
@@ -84,7 +87,7 @@ def quantize_state(
             leaves[i] = storage.store(leaves[i], own, *layout, _kind(names[i]))
         return structure.unflatten(leaves)
 
-    def init(params: Any) -> QuantizedState:
+    def init(params: Tree) -> QuantizedState:
         params = retype(params, at_least_float32)
         state, steps = inner.init(params), jnp.zeros((), jnp.uint32)
         names, leaves, _ = named_leaves(state)
@@ -107,7 +110,9 @@ def quantize_state(
             steps, jax.tree.map(_out_of_variable, stored, is_leaf=is_flax_variable)
         )
 
-    def update(grads: Any, state: QuantizedState, params: Any = None, **extra: Any) -> Any:
+    def update(
+        grads: Tree, state: QuantizedState, params: Tree = None, **extra: Any
+    ) -> tuple[Tree, QuantizedState]:
         names, stored, structure = named_leaves(state.inner_state)
         layouts = {i: (x.scheme, x.axis) for i, x in enumerate(stored) if is_quantized(x)}
         old = structure.unflatten(
@@ -126,7 +131,7 @@ def quantize_state(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _exact(state: Any) -> list[bool]:
+def _exact(state: Tree) -> list[bool]:
     parts = jax.tree.leaves(state, lambda node: isinstance(node, _EXACT))
     found = [isinstance(part, _EXACT) for part in parts for _ in jax.tree.leaves(part)]
     if any(found):
@@ -142,11 +147,11 @@ def _exact(state: Any) -> list[bool]:
 class Slot:
     """Stands in for a Flax NNX variable. `nnx.Optimizer` would decode or break up its content."""
 
-    value: Any
-    variable: Any = dataclasses.field(metadata={"static": True})  # its tree structure
+    value: Leaf
+    variable: PyTreeDef = dataclasses.field(metadata={"static": True})  # its tree structure
 
 
-def _out_of_variable(node: Any) -> Any:
+def _out_of_variable(node: Tree) -> Tree:
     leaves, structure = jax.tree.flatten(node, is_quantized)
     return (
         Slot(leaves[0], structure)
@@ -155,11 +160,11 @@ def _out_of_variable(node: Any) -> Any:
     )
 
 
-def _boxed_like(grads: Any, state: Any) -> Any:
+def _boxed_like(grads: Tree, state: Tree) -> Tree:
     """Puts the variables back, unless `nnx.Optimizer` took those of the gradients away."""
     boxed = any(map(is_flax_variable, jax.tree.leaves(grads, is_flax_variable)))
 
-    def restore(node: Any) -> Any:
+    def restore(node: Tree) -> Tree:
         if not isinstance(node, Slot):
             return node
         return node.variable.unflatten([node.value]) if boxed else node.value
@@ -167,7 +172,7 @@ def _boxed_like(grads: Any, state: Any) -> Any:
     return jax.tree.map(restore, state, is_leaf=lambda node: isinstance(node, Slot))
 
 
-def _narrow(update: Any, grad: Any) -> Any:
+def _narrow(update: Leaf, grad: Leaf) -> Leaf:
     return update.astype(update_dtype(dtype_of(grad))) if is_inexact(grad) else update
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxlowp._types import ArrayLike, Tree
 from jaxlowp.training.frozen import merged, with_frozen_zeros, without_frozen
 from jaxlowp.training.leaves import at_least_float32, dtype_of, is_inexact
 from jaxlowp.training.loss_scale import LossScaleState
@@ -34,16 +35,16 @@ class LossScaleStats(NamedTuple):
     consecutive_skipped: jax.Array
 
 
-def _is_scaler(node: Any) -> bool:
+def _is_scaler(node: Tree) -> bool:
     return isinstance(node, LossScaleState)
 
 
-def scalers(tree: Any) -> list[LossScaleState]:
+def scalers(tree: Tree) -> list[LossScaleState]:
     outer = filter(_is_scaler, jax.tree.leaves(tree, is_leaf=_is_scaler))
     return [found for state in outer for found in (state, *scalers(state.inner_state))]
 
 
-def _scaler(opt_state: Any) -> LossScaleState:
+def _scaler(opt_state: Tree) -> LossScaleState:
     """The one scaler's own arrays, out of any boxes that Flax NNX put them in."""
     found = scalers(opt_state)
     if not found:
@@ -56,7 +57,7 @@ def _scaler(opt_state: Any) -> LossScaleState:
     return LossScaleState._make([*jax.tree.leaves(found[0][:-1]), None])
 
 
-def loss_scale_stats(opt_state: Any) -> LossScaleStats:
+def loss_scale_stats(opt_state: Tree) -> LossScaleStats:
     """Reads the scaler, wherever it is in `opt_state`. It works under jit.
 
     Examples:
@@ -80,7 +81,7 @@ def loss_scale_stats(opt_state: Any) -> LossScaleStats:
     )
 
 
-def scale_loss(loss: Any, opt_state: Any) -> jax.Array:
+def scale_loss(loss: ArrayLike, opt_state: Tree) -> jax.Array:
     """Multiplies a loss by the current scale, in float32 or wider. NaN and infinity pass through.
 
     Examples:
@@ -92,7 +93,7 @@ def scale_loss(loss: Any, opt_state: Any) -> jax.Array:
 
 
 def scaled_value_and_grad(
-    loss_fn: Callable, opt_state: Any, has_aux: bool = False, argnums: int | Sequence[int] = 0
+    loss_fn: Callable, opt_state: Tree, has_aux: bool = False, argnums: int | Sequence[int] = 0
 ) -> Callable:
     """`jax.value_and_grad`, with the loss as it is and the gradients scaled.
 
@@ -110,14 +111,14 @@ def scaled_value_and_grad(
 
     numbers = [argnums] if isinstance(argnums, int) else list(argnums)
 
-    def value_and_grad(*args: Any, **kwargs: Any) -> Any:
+    def value_and_grad(*args: Any, **kwargs: Any) -> tuple[Any, Tree]:
         variables = flax_state.variables((args, kwargs))
         if not all(-len(args) <= n < len(args) for n in numbers):
             raise TypeError(
                 f"argnums is {argnums}, but there are {len(args)} positional arguments."
             )
 
-        def scaled(floats: dict[int, Any]) -> Any:
+        def scaled(floats: dict[int, Tree]) -> Tree:
             copy, options = (
                 jax.tree.map(lambda x: x, (args, kwargs)) if variables else (args, kwargs)
             )
@@ -138,7 +139,7 @@ def scaled_value_and_grad(
     return value_and_grad
 
 
-def share_loss_scale(source: Any, target: Any) -> Any:
+def share_loss_scale(source: Tree, target: Tree) -> Tree:
     """Returns the optimizer state `target`, with the loss scale of `source`.
 
     For optimizers that take turns under one scale, as in a GAN: call it before each one's step.
@@ -152,7 +153,7 @@ def share_loss_scale(source: Any, target: Any) -> Any:
     """
     shared, _ = _scaler(source), _scaler(target)
 
-    def replace(node: Any) -> Any:
+    def replace(node: Tree) -> Tree:
         if not _is_scaler(node):
             return node
         # Copies, since one buffer cannot be donated twice. Any boxes stay.
@@ -167,7 +168,7 @@ def share_loss_scale(source: Any, target: Any) -> Any:
     return jax.tree.map(replace, target, is_leaf=_is_scaler)
 
 
-def unless_skipped(opt_state: Any, new: Any, old: Any) -> Any:
+def unless_skipped(opt_state: Tree, new: Tree, old: Tree) -> Tree:
     """Returns `old` if the step that gave `opt_state` was skipped, and otherwise `new`.
 
     A scaler's own state inside the trees always comes from `new`, so that its scale can fall.
@@ -180,7 +181,7 @@ def unless_skipped(opt_state: Any, new: Any, old: Any) -> Any:
     """
     skipped = loss_scale_stats(opt_state).skipped
 
-    def choose(new: Any, old: Any) -> Any:
+    def choose(new: Tree, old: Tree) -> Tree:
         if _is_scaler(new) or not (hasattr(new, "dtype") or type(new) in (bool, int, float)):
             return new
         if is_inexact(new) and hasattr(new, "dtype") and hasattr(old, "dtype"):

@@ -7,6 +7,7 @@ import math
 import jax
 import jax.numpy as jnp
 
+from jaxlowp._types import Key
 from jaxlowp.codec.stochastic import hash_indices, seed_for
 from jaxlowp.formats import least_positive
 from jaxlowp.ops.meshes import shard_count
@@ -62,7 +63,7 @@ def load(q: QuantizedArray, kind: str) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnames=("scheme", "axis", "kind"))
-def store(x: jax.Array, key: jax.Array, scheme: Scheme, axis: int, kind: str) -> QuantizedArray:
+def store(x: jax.Array, key: Key, scheme: Scheme, axis: int, kind: str) -> QuantizedArray:
     # A second moment of zero under a first that is not would make an enormous step.
     seed = seed_for(x, key)
     if not _takes_roots(scheme):

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxlowp._types import Tree
 from jaxlowp.training.frozen import without_frozen
-from jaxlowp.training.leaves import as_transformation, is_inexact
+from jaxlowp.training.leaves import Optimizer, as_transformation, is_inexact
 from jaxlowp.training.loss_scale import dynamic_loss_scale
 from jaxlowp.training.step import scaled_value_and_grad, scalers, unless_skipped
 from jaxlowp.training.updates import apply_updates
@@ -26,7 +27,7 @@ class ScaledTraining(NamedTuple):
 
 
 def scaled_training(
-    loss_fn: Callable, optimizer: Any, *, has_aux: bool = False, **scaler: Any
+    loss_fn: Callable, optimizer: Optimizer, *, has_aux: bool = False, **scaler: Any
 ) -> ScaledTraining:
     """A pure training step that scales the loss, and wraps the optimizer in the scaler itself.
 
@@ -47,17 +48,17 @@ def scaled_training(
     """
     tx = dynamic_loss_scale(as_transformation(optimizer), **scaler)
 
-    def init(params: Any) -> Any:
+    def init(params: Tree) -> Tree:
         if len(scalers(state := tx.init(_trainable(params)))) > 1:
             raise ValueError("optimizer holds a loss scaler, and scaled_training adds its own.")
         return state
 
-    def step(params: Any, state: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
+    def step(params: Tree, state: Tree, *args: Any, **kwargs: Any) -> tuple[Tree, Tree, Any]:
         new = jax.tree.map(lambda x: x, params)  # the forward pass changes NNX's state in place
         out, grads = scaled_value_and_grad(loss_fn, state, has_aux)(new, *args, **kwargs)
         updates, state = tx.update(_trainable(grads), state, _trainable(params))
 
-        def statistics(changed: Any, old: Any) -> Any:
+        def statistics(changed: Tree, old: Tree) -> Tree:
             is_float = is_flax_state(old) and is_inexact(jax.tree.leaves(old)[0])
             return unless_skipped(state, changed, old) if is_float else changed
 
@@ -67,8 +68,8 @@ def scaled_training(
     return ScaledTraining(init, step)
 
 
-def _trainable(tree: Any) -> Any:
-    def emptied(node: Any) -> Any:
+def _trainable(tree: Tree) -> Tree:
+    def emptied(node: Tree) -> Tree:
         return jax.tree.map(lambda _: None, node) if is_flax_state(node) else node
 
     return without_frozen(jax.tree.map(emptied, tree, is_leaf=is_flax_state), is_inexact)

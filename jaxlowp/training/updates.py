@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxlowp._types import Key, Leaf, Tree
 from jaxlowp.codec.stochastic import check_key
 from jaxlowp.ops.convert import cast
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.training.leaves import at_least_float32, dtype_of, is_inexact
 
 
-def apply_updates(params: Any, updates: Any, *, key: jax.Array | None = None) -> Any:
+def apply_updates(params: Tree, updates: Tree, *, key: Key | None = None) -> Tree:
     """Adds updates to parameters, in float32 or wider, and keeps each parameter's dtype.
 
     With a key, which must be new on each step, sums round stochastically into bfloat16 and
@@ -31,7 +32,7 @@ def apply_updates(params: Any, updates: Any, *, key: jax.Array | None = None) ->
         check_key(key)
     count = itertools.count()
 
-    def apply(update: Any, param: Any) -> Any:
+    def apply(update: Leaf, param: Leaf) -> Leaf:
         if (
             update is None
             or param is None
@@ -58,19 +59,19 @@ class StochasticUpdatesState(NamedTuple):
 _STORED = "jaxlowp_stored_params"
 
 
-def told_of_params(state: Any, params: Any, extra: dict[str, Any]) -> dict[str, Any]:
+def told_of_params(state: Tree, params: Tree, extra: dict[str, Any]) -> dict[str, Any]:
     """Extra arguments that show any `stochastic_updates` in `state` the unwidened parameters."""
     return {_STORED: params} | extra if rounds_stochastically(state) else extra
 
 
-def rounds_stochastically(state: Any) -> bool:
-    def is_ours(node: Any) -> bool:
+def rounds_stochastically(state: Tree) -> bool:
+    def is_ours(node: Tree) -> bool:
         return isinstance(node, StochasticUpdatesState)
 
     return any(map(is_ours, jax.tree.leaves(state, is_ours)))
 
 
-def stochastic_updates(key: jax.Array) -> optax.GradientTransformationExtraArgs:
+def stochastic_updates(key: Key) -> optax.GradientTransformationExtraArgs:
     """Last in a chain, it makes `optax.apply_updates` round 16-bit parameters stochastically.
 
     It replaces each update by the float32 step to the rounded sum. Updates of other parameters
@@ -86,15 +87,15 @@ def stochastic_updates(key: jax.Array) -> optax.GradientTransformationExtraArgs:
     """
     check_key(key)
 
-    def difference(update: Any, new: Any, old: Any) -> Any:
+    def difference(update: Leaf, new: Tree, old: Tree) -> Leaf:
         if update is None or is_quantized(old) or not is_inexact(old) or dtype_of(old).itemsize > 2:
             return update
         new, old = (jnp.asarray(x).astype(jnp.float32) for x in (new, old))
         return jnp.where(new == old, 0, new - old)
 
     def update(
-        updates: Any, state: StochasticUpdatesState, params: Any = None, **extra: Any
-    ) -> Any:
+        updates: Tree, state: StochasticUpdatesState, params: Tree = None, **extra: Any
+    ) -> tuple[Tree, StochasticUpdatesState]:
         stored = extra.get(_STORED)
         # Under `optax.partition`, some of them belong to other chains.
         if stored is not None:

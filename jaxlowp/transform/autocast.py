@@ -12,17 +12,19 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jaxlowp._types import Array, ArrayType, DTypeLike
 from jaxlowp.codec.dtypes import compute_dtype, is_float
 from jaxlowp.ops.product_rules import PRODUCT, product
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.transform.interpreter import Interpreter
-from jaxlowp.transform.jaxprs import PRODUCTS, bind, contains, result_types
+from jaxlowp.transform.jaxprs import PRODUCTS, bind, contains, operand_types, result_types
 from jaxlowp.transform.tracing import wraps
+from jaxlowp.transform.weights import Value
 
 _LEAVE_ALONE = "jaxlowp_full_precision"
 
 
-def autocast(fn: Callable, dtype: Any) -> Callable:
+def autocast(fn: Callable, dtype: DTypeLike) -> Callable:
     """Makes the products and convolutions in `fn` read `dtype`, in the backward pass too.
 
     They accumulate in float32, and all else keeps the dtype that the program gave it. So
@@ -62,16 +64,16 @@ def full_precision(fn: Callable) -> Callable:
 class Autocast(Interpreter):
     dtype: np.dtype
 
-    def concerns(self, eqn: JaxprEqn, inputs: list[Any]) -> bool:
+    def concerns(self, eqn: JaxprEqn, inputs: list[Value]) -> bool:
         return _LEAVE_ALONE not in str(eqn.source_info.name_stack) and contains(eqn, _is_product)
 
-    def apply(self, eqn: JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
+    def apply(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
         if not _is_product(eqn):
             return bind(eqn, *inputs)  # a kernel or a solver, with products of its own
         return [NARROWED.bind(*inputs, eqn=eqn, dtype=self.dtype)]
 
     def policy(self, policy: Callable | None) -> Callable | None:
-        def saves(primitive: Primitive, *types: Any, **params: Any) -> Any:
+        def saves(primitive: Primitive, *types: ArrayType, **params: Any) -> Any:
             assert policy is not None
             if primitive is NARROWED:
                 primitive, params = params["eqn"].primitive, params["eqn"].params
@@ -83,26 +85,26 @@ class Autocast(Interpreter):
 def _is_product(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name not in PRODUCTS:
         return eqn.primitive is PRODUCT
-    dtypes = [var.aval.dtype for var in eqn.invars[:2]]  # type: ignore[attr-defined]
+    dtypes = [kind.dtype for kind in operand_types(eqn)[:2]]
     return all(is_float(dtype) and dtype.itemsize >= 2 for dtype in dtypes)
 
 
-def _compute(*inputs: Any, eqn: JaxprEqn, dtype: np.dtype) -> jax.Array:
+def _compute(*inputs: jax.Array, eqn: JaxprEqn, dtype: np.dtype) -> jax.Array:
     params, result = eqn.params, result_types(eqn)[0].dtype
     if eqn.primitive is PRODUCT:
         x, q = params["operands"].unflatten(inputs)
         return product(x.astype(dtype), q.astype(dtype), params["how"], params["sharding"])
     a, b = (lax.convert_element_type(x, dtype) for x in inputs[:2])
     # An algorithm would round the operands to a dtype of its own.
-    precision = params["precision"] if isinstance(params["precision"], tuple) else None
+    precision = params["precision"] if type(params["precision"]) is tuple else None
     wide = np.dtype(np.float64 if dtype == np.float64 else np.float32)
     (total,) = bind(eqn, a, b, *inputs[2:], precision=precision, preferred_element_type=wide)
     return total.astype(result)
 
 
-def _as_written(eqn: JaxprEqn, *inputs: Any) -> jax.Array:
-    pairs = zip(inputs, eqn.invars, strict=True)
-    return bind(eqn, *(jnp.asarray(x, var.aval.dtype) for x, var in pairs))[0]  # type: ignore[attr-defined]
+def _as_written(eqn: JaxprEqn, *inputs: Array) -> jax.Array:
+    pairs = zip(inputs, operand_types(eqn), strict=True)
+    return bind(eqn, *(jnp.asarray(x, kind.dtype) for x, kind in pairs))[0]
 
 
 def _floats(eqn: JaxprEqn) -> list[int]:
@@ -112,7 +114,9 @@ def _floats(eqn: JaxprEqn) -> list[int]:
     return [] if is_quantized(eqn.params["operands"].unflatten(eqn.invars)[0]) else [0]
 
 
-def _jvp(inputs: Sequence[Any], tangents: Sequence[Any], *, eqn: JaxprEqn, dtype: Any) -> tuple:
+def _jvp(
+    inputs: Sequence[Value], tangents: Sequence[Any], *, eqn: JaxprEqn, dtype: np.dtype
+) -> tuple:
     # The backward pass then saves the narrow operands.
     floats = _floats(eqn)
     inputs = [jnp.asarray(x, dtype) if i in floats else x for i, x in enumerate(inputs)]
@@ -126,7 +130,9 @@ def _jvp(inputs: Sequence[Any], tangents: Sequence[Any], *, eqn: JaxprEqn, dtype
     return multiply(*inputs), functools.reduce(lax.add, terms) if terms else zero
 
 
-def _transpose(gradient: Any, *inputs: Any, eqn: JaxprEqn, dtype: np.dtype) -> list[Any]:
+def _transpose(
+    gradient: Any, *inputs: Value, eqn: JaxprEqn, dtype: np.dtype
+) -> list[jax.Array | None]:
     (place,) = (i for i, x in enumerate(inputs) if ad.is_undefined_primal(x))
     like = inputs[place].aval
 
@@ -139,7 +145,9 @@ def _transpose(gradient: Any, *inputs: Any, eqn: JaxprEqn, dtype: np.dtype) -> l
     return [result if i == place else None for i in range(len(inputs))]
 
 
-def _map(inputs: Sequence[Any], axes: Sequence[Any], *, eqn: JaxprEqn, dtype: np.dtype) -> tuple:
+def _map(
+    inputs: Sequence[jax.Array], axes: Sequence[int | None], *, eqn: JaxprEqn, dtype: np.dtype
+) -> tuple:
     mapped = jax.vmap(functools.partial(_as_written, eqn), tuple(axes))
     return Autocast(dtype).call(mapped, *inputs), 0
 

@@ -1,16 +1,16 @@
 """Which results of a function depend on the values of its argument."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn
 
+from jaxlowp._types import Tree
 from jaxlowp.transform.jaxprs import CALLS, body, walk
 from jaxlowp.transform.tracing import trace
 
 
-def depends(fn: Callable, tree: Any) -> list[bool]:
+def depends(fn: Callable, tree: Tree) -> list[bool]:
     """For each leaf of `fn(tree)`. Reading only a shape, as `zeros_like` does, is no dependence."""
 
     def step(eqn: JaxprEqn, inputs: list[bool]) -> list[bool]:

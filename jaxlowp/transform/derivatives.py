@@ -10,27 +10,28 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn
 
+from jaxlowp._types import Leaf
 from jaxlowp.transform.jaxprs import bind, body
-from jaxlowp.transform.weights import decode, is_weight
+from jaxlowp.transform.weights import Value, decode, is_weight
 
 
 def call(
-    eqn: JaxprEqn, inputs: list[Any], run: Callable, forward: Callable, linear: Callable
-) -> list[Any]:
+    eqn: JaxprEqn, inputs: list[Value], run: Callable, forward: Callable, linear: Callable
+) -> list[Value]:
     """`run` interprets a jaxpr. `forward` and `linear` interpret a function, the latter a rule."""
     leaves, structure = jax.tree.flatten(inputs)
     places = _differentiable(inputs, eqn.params["num_consts"])
 
-    def floats(values: list[Any]) -> list[Any]:
+    def floats(values: list[Value]) -> list[Value]:
         return [decode(x, eqn) for x in values]
 
-    def primal(*leaves: Any) -> list[Any]:
+    def primal(*leaves: Leaf) -> list[Value]:
         return floats(run(body(eqn), jax.tree.unflatten(structure, leaves)))
 
-    def original(inputs: list[Any], varied: dict[int, Any]) -> list[Any]:
+    def original(inputs: list[Value], varied: dict[int, Value]) -> list[Value]:
         return bind(eqn, *(varied.get(i, x) for i, x in enumerate(inputs)))
 
-    def push(inputs: list[Any], tangents: dict[int, Any]) -> Any:
+    def push(inputs: list[Value], tangents: dict[int, Any]) -> Value:
         varied = {i: inputs[i] for i in tangents}
         return jax.jvp(functools.partial(original, inputs), [varied], [tangents])[1]
 
@@ -41,7 +42,7 @@ def call(
     def fwd(*primals: Any) -> tuple:
         live = [i for n, i in places.items() if primals[n].perturbed]
 
-        def pull(inputs: list[Any]) -> tuple:
+        def pull(inputs: list[Value]) -> tuple:
             return jax.vjp(functools.partial(original, inputs), {i: inputs[i] for i in live})
 
         outputs, pullback = forward(pull, jax.tree.unflatten(structure, [p.value for p in primals]))
@@ -61,7 +62,7 @@ def call(
     return rebuilt(*leaves)
 
 
-def _differentiable(inputs: list[Any], constants: int) -> dict[int, int]:
+def _differentiable(inputs: list[Value], constants: int) -> dict[int, int]:
     """From the place of each leaf that can have a gradient to that of its input."""
     places, start = {}, 0
     for i, x in enumerate(inputs):
@@ -73,7 +74,7 @@ def _differentiable(inputs: list[Any], constants: int) -> dict[int, int]:
     return places
 
 
-def _instantiate(gradient: Any) -> Any:
+def _instantiate(gradient: Any) -> Value:
     if type(gradient) is not SymbolicZero:
         return gradient
     if gradient.dtype == jax.dtypes.float0:

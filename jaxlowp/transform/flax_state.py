@@ -1,24 +1,27 @@
 """The state that Flax NNX layers change as they run. Transformations run on a copy of it."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
+from jaxlowp._types import Tree
 from jaxlowp.quant.array import is_quantized
 
+Variable: TypeAlias = Any  # of Flax NNX, which we never import
 
-def variables(tree: Any) -> list[Any]:
+
+def variables(tree: Tree) -> list[Variable]:
     """The boxes of Dropout's counts, BatchNorm's statistics and the like."""
     return list(filter(is_flax_state, jax.tree.leaves(tree, is_flax_state)))
 
 
 def run_on_copy(
-    fn: Callable, real: list[Any], args: tuple, kwargs: dict
-) -> tuple[Any, dict[int, Any]]:
+    fn: Callable, real: list[Variable], args: tuple, kwargs: dict
+) -> tuple[Tree, dict[int, jax.Array]]:
     """`fn`'s result, and the new value of each of the `real` variables whose copy it changed."""
-    originals, first = iter(real), dict[int, Any]()
+    originals, first = iter(real), dict[int, Variable]()
     args, kwargs = jax.tree.map(  # state that layers share stays shared
         lambda x: first.setdefault(id(next(originals)), x) if is_flax_state(x) else x,
         (args, kwargs),
@@ -30,20 +33,20 @@ def run_on_copy(
     return result, {i: new for i, (old, new) in pairs if new is not old}
 
 
-def write_back(real: list[Any], changes: dict[int, Any]) -> None:
+def write_back(real: list[Variable], changes: dict[int, jax.Array]) -> None:
     for i, value in changes.items():
         real[i][...] = value
 
 
-def _flax_classes(node: Any) -> set[str]:
+def _flax_classes(node: Tree) -> set[str]:
     return {c.__name__ for c in type(node).__mro__ if c.__module__.startswith("flax.nnx")}
 
 
-def is_flax_variable(node: Any) -> bool:
+def is_flax_variable(node: Tree) -> bool:
     return "Variable" in _flax_classes(node)
 
 
-def is_flax_state(node: Any) -> bool:
+def is_flax_state(node: Tree) -> bool:
     """Whether it is an array that a Flax NNX layer changes as it runs, such as a statistic."""
     if not is_flax_variable(node) or "Param" in _flax_classes(node):
         return False
@@ -51,7 +54,7 @@ def is_flax_state(node: Any) -> bool:
     return len(inside) == 1 and isinstance(inside[0], jax.Array | np.ndarray | jax.ShapeDtypeStruct)
 
 
-def flax_state_in_modules(tree: Any) -> list[str]:
+def flax_state_in_modules(tree: Tree) -> list[str]:
     """The kinds of such state in the tree's NNX modules."""
     nodes = jax.tree.leaves(tree, lambda node: "Module" in _flax_classes(node))
     modules = [node for node in nodes if _flax_classes(node)]

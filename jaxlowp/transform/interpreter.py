@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +11,14 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jaxlowp._compat import mapped_axes
+from jaxlowp._types import Mesh, Tree
 from jaxlowp.ops.meshes import shard_count
 from jaxlowp.ops.specs import partition_specs
 from jaxlowp.quant import views
 from jaxlowp.transform import derivatives, jaxprs
 from jaxlowp.transform.jaxprs import bind, body, walk
 from jaxlowp.transform.tracing import trace
-from jaxlowp.transform.weights import Weight, decode, is_weight
+from jaxlowp.transform.weights import Value, Weight, decode, is_weight
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,11 +33,11 @@ class Interpreter:
     looping: bool = False
     linear: bool = False
 
-    def concerns(self, eqn: JaxprEqn, inputs: list[Any]) -> bool:
+    def concerns(self, eqn: JaxprEqn, inputs: list[Value]) -> bool:
         """Whether it may change an equation, or one inside it."""
         raise NotImplementedError
 
-    def apply(self, eqn: JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
+    def apply(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
         """Computes an equation that concerns it, and that is no call or control flow."""
         raise NotImplementedError
 
@@ -44,15 +45,15 @@ class Interpreter:
         """What a remat policy must be to save the same products as before."""
         return policy
 
-    def call(self, fn: Callable, *args: Any) -> Any:
+    def call(self, fn: Callable, *args: Tree) -> Tree:
         """`fn(*args)` under the rules. Weights may be among the arguments and the results."""
         traced = trace(fn, args, {}, is_weight)
         return traced.results(self.run(traced.program, traced.inputs))
 
-    def run(self, program: jaxprs.Program, inputs: Sequence[Any]) -> list[Any]:
+    def run(self, program: jaxprs.Program, inputs: Sequence[Value]) -> list[Value]:
         return walk(program, inputs, self.equation)
 
-    def equation(self, eqn: JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
+    def equation(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
         with eqn.ctx.manager:
             if not self.concerns(eqn, inputs):
                 return bind(eqn, *inputs)
@@ -77,10 +78,10 @@ class Interpreter:
     def _in_loop(self) -> Self:
         return dataclasses.replace(self, looping=True)
 
-    def _floats(self, eqn: JaxprEqn, program: jaxprs.Program, *inputs: Any) -> list[Any]:
+    def _floats(self, eqn: JaxprEqn, program: jaxprs.Program, *inputs: Value) -> list[Value]:
         return [decode(x, eqn) for x in self.run(program, inputs)]
 
-    def _call(self, eqn: JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
+    def _call(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
         ins, outs = (
             [s if isinstance(s, jax.sharding.Sharding) else None for s in eqn.params.get(name, ())]
             for name in ("in_shardings", "out_shardings")
@@ -91,7 +92,7 @@ class Interpreter:
         call = functools.partial(self._floats, eqn, body(eqn))
         return jax.jit(call, in_shardings=tuple(ins), out_shardings=outs)(*inputs)
 
-    def _remat(self, eqn: JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
+    def _remat(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
         prevent_cse = eqn.params["prevent_cse"]  # for all operands, or for each
         again = jax.checkpoint(
             lambda: self.run(body(eqn), inputs),
@@ -100,19 +101,19 @@ class Interpreter:
         )
         return _keeping(eqn, "differentiated", again)
 
-    def _cond(self, eqn: JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
+    def _cond(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
         index, *operands = inputs
         branches = [
             functools.partial(self._floats, eqn, b, *operands) for b in eqn.params["branches"]
         ]
         return _keeping(eqn, "branches_platforms", lambda: lax.switch(index, branches))
 
-    def _scan(self, eqn: JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
+    def _scan(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
         shared, carry, stacked = jaxprs.scan_inputs(eqn, inputs)
         stacked = [x.repacked(views.layered, eqn) if is_weight(x) else x for x in stacked]
         carry = _carried(eqn, body(eqn), len(shared), carry)
 
-        def step(carry: list[Any], layer: list[Any]) -> tuple[list[Any], list[Any]]:
+        def step(carry: list[Value], layer: list[Value]) -> tuple[list[Value], list[Value]]:
             outputs = self.run(body(eqn), shared + carry + layer)
             rest = outputs[len(carry) :]
             return _next(eqn, carry, outputs), [_stackable(x, eqn) for x in rest]
@@ -121,15 +122,15 @@ class Interpreter:
         carry, results = lax.scan(step, carry, stacked, **settings)
         return carry + results
 
-    def _while(self, eqn: JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
+    def _while(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
         test, program = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
         first = eqn.params["cond_nconsts"]
         last = first + eqn.params["body_nconsts"]
 
-        def going(carry: list[Any]) -> jax.Array:
+        def going(carry: list[Value]) -> jax.Array:
             return jnp.asarray(self.run(test, inputs[:first] + carry)[0])
 
-        def step(carry: list[Any]) -> list[Any]:
+        def step(carry: list[Value]) -> list[Value]:
             new = _next(eqn, carry, self.run(program, inputs[first:last] + carry))
             if not test.out_avals[0].ndim:
                 return new
@@ -145,7 +146,7 @@ class Interpreter:
         carry = _carried(eqn, program, last - first, inputs[last:])
         return lax.while_loop(lambda carry: going(carry).any(), step, carry)
 
-    def _shard_map(self, eqn: JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
+    def _shard_map(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
         mesh, specs = eqn.params["mesh"], list(eqn.params["in_specs"])
         for i, x in enumerate(inputs):
             if is_weight(x):
@@ -160,12 +161,12 @@ class Interpreter:
         )(*inputs)
 
 
-def _keeping(eqn: JaxprEqn, param: str, rebuilt: Callable[[], Any]) -> Any:
+def _keeping(eqn: JaxprEqn, param: str, rebuilt: Callable[[], Tree]) -> Tree:
     """Calls `rebuilt`, with a parameter of `eqn` that no public function takes put back."""
     if not eqn.params.get(param):
         return rebuilt()
 
-    def step(new: JaxprEqn, inputs: list[Any]) -> list[Any]:
+    def step(new: JaxprEqn, inputs: list[Value]) -> list[Value]:
         changes = {param: eqn.params[param]} if new.primitive is eqn.primitive else {}
         return bind(new, *inputs, **changes)
 
@@ -173,22 +174,22 @@ def _keeping(eqn: JaxprEqn, param: str, rebuilt: Callable[[], Any]) -> Any:
     return traced.results(walk(traced.program, [], step))
 
 
-def _carried(eqn: JaxprEqn, step: jaxprs.Program, shared: int, carry: list[Any]) -> list[Any]:
+def _carried(eqn: JaxprEqn, step: jaxprs.Program, shared: int, carry: list[Value]) -> list[Value]:
     """A weight stays one in a loop's carry if each step hands it on as it is."""
     kept = jaxprs.forwarded(step)
     return [x if kept[i] == shared + i else decode(x, eqn) for i, x in enumerate(carry)]
 
 
-def _next(eqn: JaxprEqn, carry: list[Any], outputs: list[Any]) -> list[Any]:
+def _next(eqn: JaxprEqn, carry: list[Value], outputs: list[Value]) -> list[Value]:
     return [a if is_weight(a) else decode(b, eqn) for a, b in zip(carry, outputs, strict=False)]
 
 
-def _stackable(x: Any, eqn: JaxprEqn) -> Any:
+def _stackable(x: Value, eqn: JaxprEqn) -> Value:
     """Stacked vectors would look like one matrix to a tensor scale or a tile."""
     return x.repacked(views.linewise, eqn) if is_weight(x) and x.type.ndim < 2 else x
 
 
-def _in_shards(weight: Weight, spec: jax.P, mesh: Any, eqn: JaxprEqn) -> tuple[Weight, Weight]:
+def _in_shards(weight: Weight, spec: jax.P, mesh: Mesh, eqn: JaxprEqn) -> tuple[Weight, Weight]:
     """A weight whose shards hold whole blocks, and the specs of its leaves."""
     for axis, (names, size) in enumerate(zip(spec, weight.type.shape, strict=False)):
         if names:

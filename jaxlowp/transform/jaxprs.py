@@ -1,12 +1,14 @@
 """Reading a jaxpr: the one loop over its equations, and how to run one as it stands."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
-Value = TypeVar("Value")
+from jaxlowp._types import ArrayType
+
+T = TypeVar("T")
 Program = Jaxpr | ClosedJaxpr
 
 CALLS = {"jit", "pjit", "closed_call", "core_call"}
@@ -21,10 +23,10 @@ def opened(program: Program) -> Jaxpr:
 
 def walk(
     program: Program,
-    inputs: Sequence[Value],
-    step: Callable[[JaxprEqn, list[Value]], Sequence[Value]],
-    constant: Callable[[Any, Any], Value] = lambda value, _: value,
-) -> list[Value]:
+    inputs: Sequence[T],
+    step: Callable[[JaxprEqn, list[T]], Sequence[T]],
+    constant: Callable[[Any, Any], T] = lambda value, _: value,
+) -> list[T]:
     """Gives each equation to `step`. `constant(value, type)` makes a value of a constant."""
     jaxpr = opened(program)
     values = dict(zip(jaxpr.invars, inputs, strict=True))
@@ -34,7 +36,7 @@ def walk(
     last_use = {v: eqn for eqn in jaxpr.eqns for v in eqn.invars if not isinstance(v, Literal)}
     results = {v for v in jaxpr.outvars if not isinstance(v, Literal)}
 
-    def read(var: Any) -> Value:
+    def read(var: Var | Literal) -> T:
         return constant(var.val, var.aval) if isinstance(var, Literal) else values[var]
 
     for eqn in jaxpr.eqns:
@@ -67,7 +69,7 @@ def contains(eqn: JaxprEqn, test: Callable[[JaxprEqn], bool]) -> bool:
     return test(eqn) or any(contains(e, test) for jaxpr in inner for e in jaxpr.eqns)
 
 
-def scan_inputs(eqn: JaxprEqn, inputs: list[Value]) -> tuple[list[Value], ...]:
+def scan_inputs(eqn: JaxprEqn, inputs: list[T]) -> tuple[list[T], ...]:
     """Those that all steps share, those that are carried, and those that are stacked."""
 
     # The parameters that say this differ between JAX versions; the ranks do not.
@@ -79,8 +81,12 @@ def scan_inputs(eqn: JaxprEqn, inputs: list[Value]) -> tuple[list[Value], ...]:
     return inputs[: whole - carried], inputs[whole - carried : whole], inputs[whole:]
 
 
-def result_types(eqn: JaxprEqn) -> list[Any]:
-    return [var.aval for var in eqn.outvars]
+def operand_types(eqn: JaxprEqn) -> list[ArrayType]:
+    return [cast(ArrayType, var.aval) for var in eqn.invars]
+
+
+def result_types(eqn: JaxprEqn) -> list[ArrayType]:
+    return [cast(ArrayType, var.aval) for var in eqn.outvars]
 
 
 def describe(eqn: JaxprEqn) -> str:

@@ -7,7 +7,9 @@ from typing import Any
 import jax
 
 from jaxlowp._checks import blame
-from jaxlowp.ops.layers import rounded
+from jaxlowp._types import Key, Leaf, Tree
+from jaxlowp.codec.rounding import Mode
+from jaxlowp.ops import layers
 from jaxlowp.ops.trees import quantize_leaves
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.quant.paths import Choice, Rules, first_matches, is_float_array, match, named_leaves
@@ -15,21 +17,21 @@ from jaxlowp.quant.recipe import OperandLike, Recipe, get_recipe
 from jaxlowp.transform.packed import Packed
 from jaxlowp.transform.survey import as_weight, choose_axis, survey
 from jaxlowp.transform.tracing import Traced, trace, wraps
-from jaxlowp.transform.weights import Source, Weight, decode, is_weight
+from jaxlowp.transform.weights import Source, Value, Weight, decode, is_weight
 
 _WEIGHT_LIKE = 512  # both last axes this long make a matrix, not a stack of biases
 
 
 def quantize_model(
-    fn: Callable[[Any, Any], Any],
-    params: Any,
-    batch: Any,
+    fn: Callable[[Tree, Tree], Tree],
+    params: Tree,
+    batch: Tree,
     rules: Rules,
     *,
-    rounding: str = "nearest_even",
-    key: jax.Array | None = None,
+    rounding: Mode = "nearest_even",
+    key: Key | None = None,
     share_tensor_scales: bool = False,
-) -> Any:
+) -> Tree:
     """`quantize_tree`, with each leaf's axis taken from how `fn(params, batch)` uses it.
 
     Blocks run along what the leaf's first product contracts, the last such axis if there are
@@ -66,7 +68,7 @@ def quantize_model(
     return structure.unflatten(new)
 
 
-def _warn_of_unused(names: list[str], leaves: list[Any], sources: dict[int, Source]) -> None:
+def _warn_of_unused(names: list[str], leaves: list[Leaf], sources: dict[int, Source]) -> None:
     unused = [
         names[i]
         for i, source in sources.items()
@@ -114,7 +116,7 @@ def quantized(fn: Callable, *, activations: OperandLike = None) -> Callable:
 
 
 def quantization_aware(
-    fn: Callable, rules: Recipe | str | Mapping[Any, Recipe | str | None]
+    fn: Callable, rules: Recipe | str | Mapping[str, Recipe | str | None]
 ) -> Callable:
     """Makes `fn(params, ...)` compute with quantized products, while `params` stay float.
 
@@ -140,7 +142,7 @@ def quantization_aware(
             recipes[text] = None if rule is None else get_recipe(rule)
 
     @wraps(fn)
-    def run(params: Any, *args: Any, **kwargs: Any) -> Any:
+    def run(params: Tree, *args: Any, **kwargs: Any) -> Any:
         names, leaves, _ = named_leaves(params)
         chosen = {
             i: recipe
@@ -165,14 +167,14 @@ def _trained(leaf: jax.Array, surveyed: Source, recipe: Recipe) -> dict[int, Wei
     if recipe.weights:
         if (axis := choose_axis(surveyed, leaf, recipe.weights.scheme)) is None:
             return {}
-        packed = rounded(leaf, recipe.weights, axis, None)
+        packed = layers.quantized(leaf, recipe.weights, axis, None)
     return {surveyed.index: Weight.of(Source(surveyed.index, recipe), leaf, packed)}
 
 
-def _run(traced: Traced, weights: dict[int, Weight]) -> Any:
+def _run(traced: Traced, weights: dict[int, Weight]) -> Tree:
     given = dict(zip(traced.places, traced.inputs, strict=True))
 
-    def result(x: Any) -> Any:
+    def result(x: Value) -> Leaf:
         leaf = given[x.source.index] if is_weight(x) and x.whole else None
         return leaf if leaf is not None and leaf.shape == x.type.shape else decode(x, None)
 

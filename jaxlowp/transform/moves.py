@@ -9,8 +9,9 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from jaxlowp._types import Array, Axes, Index
 from jaxlowp.quant.contraction import inverse
-from jaxlowp.quant.schedule import Axes
+from jaxlowp.transform.jaxprs import operand_types
 
 _IDENTITIES = {
     "copy",
@@ -48,7 +49,7 @@ class Slice(NamedTuple):
 class Take(NamedTuple):
     """Indexes the first axis with ids that are in range. Where `valid` is false, they were not."""
 
-    ids: Any
+    ids: Array
     valid: jax.Array | None = None
 
 
@@ -57,7 +58,7 @@ Move = Transpose | Reshape | Broadcast | Slice | Take
 
 def as_moves(eqn: JaxprEqn, indices: Sequence[Any]) -> list[list[Move]] | None:
     """For each result, the moves that make it of the first operand. `indices` are the others."""
-    source: Any = eqn.invars[0].aval
+    source = operand_types(eqn)[0]
     params, shapes = eqn.params, [getattr(v.aval, "shape", ()) for v in eqn.outvars]
     match eqn.primitive.name:
         case name if name in _IDENTITIES and not indices:
@@ -91,7 +92,7 @@ def as_moves(eqn: JaxprEqn, indices: Sequence[Any]) -> list[list[Move]] | None:
 
 
 def _slices(
-    shape: Sequence[int], starts: Sequence[Any], sizes: Sequence[int], strides: Sequence[int]
+    shape: Sequence[int], starts: Sequence[Index], sizes: Sequence[int], strides: Sequence[int]
 ) -> list[Move]:
     moves: list[Move] = []
     for axis, (start, size, stride) in enumerate(zip(starts, sizes, strides, strict=True)):

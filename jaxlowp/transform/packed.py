@@ -13,6 +13,7 @@ from jax.export import is_symbolic_dim
 from jax.extend.core import JaxprEqn
 
 from jaxlowp._compat import vary, varying_axes
+from jaxlowp._types import Precision
 from jaxlowp.codec.dtypes import is_float
 from jaxlowp.ops import layers
 from jaxlowp.ops.backward import with_quantized_backward
@@ -23,13 +24,13 @@ from jaxlowp.ops.quantize import dequantize
 from jaxlowp.ops.ragged import ragged_product
 from jaxlowp.quant import views
 from jaxlowp.quant.array import QuantizedArray, is_quantized
-from jaxlowp.quant.contraction import Contraction, inverse
+from jaxlowp.quant.contraction import Contraction, inverse, swapped_precision
 from jaxlowp.quant.recipe import Recipe
 from jaxlowp.transform.autocast import NARROWED, Autocast
 from jaxlowp.transform.interpreter import Interpreter
-from jaxlowp.transform.jaxprs import bind, result_types
+from jaxlowp.transform.jaxprs import bind, operand_types, result_types
 from jaxlowp.transform.moves import Move, Slice, Take, Transpose, as_moves, move_array
-from jaxlowp.transform.weights import Weight, decode, is_weight, move_origins, move_packed
+from jaxlowp.transform.weights import Value, Weight, decode, is_weight, move_origins, move_packed
 
 _SHARDINGS = {"sharding_constraint": "sharding"} | dict.fromkeys(
     ["reshard", "mesh_cast"], "dst_sharding"
@@ -41,11 +42,11 @@ _MOST_LAYERS = 128  # in a loop, one row of a longer array is a lookup, not a la
 class Packed(Interpreter):
     """Each weight brings its recipe. A rule that returns None has its weights decoded."""
 
-    def concerns(self, eqn: JaxprEqn, inputs: list[Any]) -> bool:
+    def concerns(self, eqn: JaxprEqn, inputs: list[Value]) -> bool:
         return any(map(is_weight, inputs))
 
-    def apply(self, eqn: JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
-        outputs: Any
+    def apply(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
+        outputs: Sequence[Value] | None
         match eqn.primitive.name:
             case NARROWED.name:
                 outputs = self._narrowed(eqn.params["eqn"], eqn.params["dtype"], inputs)
@@ -67,14 +68,14 @@ class Packed(Interpreter):
     def _recipe(self, weight: Weight) -> Recipe:
         return Recipe() if self.linear else weight.source.recipe
 
-    def _narrowed(self, eqn: JaxprEqn, dtype: np.dtype, inputs: list[Any]) -> Sequence[Any]:
+    def _narrowed(self, eqn: JaxprEqn, dtype: np.dtype, inputs: list[Value]) -> Sequence[Value]:
         leaves, structure = jax.tree.flatten(inputs)
         return Autocast(dtype).call(
             lambda *x: self.apply(eqn, jax.tree.unflatten(structure, x)), *leaves
         )
 
-    def _product(self, eqn: JaxprEqn, a: Any, b: Any) -> list[jax.Array] | None:
-        types, like = [var.aval for var in eqn.invars], result_types(eqn)[0]
+    def _product(self, eqn: JaxprEqn, a: Value, b: Value) -> list[jax.Array] | None:
+        types, like = operand_types(eqn), result_types(eqn)[0]
         axes = Contraction.of(eqn.params["dimension_numbers"], *types)
         summed = {
             side: x.origins_of(axes.summed[side]) for side, x in enumerate((a, b)) if is_weight(x)
@@ -93,7 +94,7 @@ class Packed(Interpreter):
         order = tuple(range(like.ndim))
         if is_weight(a):
             (axes, order), a, b = axes.swapped(), b, a
-            precision = precision[::-1] if isinstance(precision, tuple) else precision
+            precision = swapped_precision(precision)
         if _is_turned(b):  # XLA cancels the two transpositions, and cannot fold one into a kernel
             axes, back = axes.transposed()
             floats, packed = (None if v is None else v.mT for v in (b.floats, b.packed))
@@ -106,11 +107,11 @@ class Packed(Interpreter):
         return [product(jnp.asarray(a), b.floats, b.packed, None, layer).transpose(order)]
 
     def _ragged(
-        self, eqn: JaxprEqn, x: Any, w: Any, sizes: Any, *rest: Any
+        self, eqn: JaxprEqn, x: Value, w: Value, sizes: Value, *rest: Value
     ) -> list[jax.Array] | None:
         numbers, like = eqn.params["ragged_dot_dimension_numbers"], result_types(eqn)[0]
         (left, right), (batch, _) = numbers.dot_dimension_numbers
-        ranks = [var.aval.ndim for var in eqn.invars]  # type: ignore[attr-defined]
+        ranks = [kind.ndim for kind in operand_types(eqn)]
         axes = [
             tuple(a) for a in (left, numbers.lhs_ragged_dimensions, numbers.rhs_group_dimensions)
         ]
@@ -151,7 +152,7 @@ class Packed(Interpreter):
         y = on_auto_axes(product, like)(jnp.asarray(decode(x, eqn)), w, jnp.asarray(sizes))
         return [_rounding_gradient(y, recipe, -1)]
 
-    def _convolution(self, eqn: JaxprEqn, x: Any, w: Any) -> list[jax.Array] | None:
+    def _convolution(self, eqn: JaxprEqn, x: Value, w: Value) -> list[jax.Array] | None:
         if not (is_weight(w) and _are_floats(eqn)):
             return None
         numbers, recipe, x = (
@@ -162,7 +163,7 @@ class Packed(Interpreter):
         _, features, *window = numbers.rhs_spec
         w.note("convolution", w.origins_of([features]) + w.origins_of(window))
         if recipe.activations:
-            low = layers.rounded(x, recipe.activations, numbers.lhs_spec[1], None)
+            low = layers.quantized(x, recipe.activations, numbers.lhs_spec[1], None)
             x = straight_through(x, dequantize(low))
         if w.packed is None or self.linear:
             kernel = w.values()
@@ -170,7 +171,7 @@ class Packed(Interpreter):
             kernel = w.values(_decoded_after(w.packed, x))
         return [_rounding_gradient(bind(eqn, x, kernel)[0], recipe, numbers.out_spec[1])]
 
-    def _moved(self, eqn: JaxprEqn, w: Any, *indices: Any) -> list[Any] | None:
+    def _moved(self, eqn: JaxprEqn, w: Value, *indices: Value) -> list[Value] | None:
         if not is_weight(w) or any(map(is_weight, indices)) or not _keeps_values(eqn):
             return None
         if (plans := as_moves(eqn, indices)) is None:
@@ -196,7 +197,7 @@ class Packed(Interpreter):
             outputs.append(Weight(moved, packed, w.source, like.dtype, origins, False))
         return outputs
 
-    def _as_lookup(self, eqn: JaxprEqn, w: Weight, moves: list[Move]) -> list[Any] | None:
+    def _as_lookup(self, eqn: JaxprEqn, w: Weight, moves: list[Move]) -> list[Value] | None:
         """The moves as a `Transpose`, a `Take` and others, if they look up entries of a table."""
         if eqn.primitive.name == "gather":
             return moves
@@ -221,17 +222,19 @@ def _is_turned(w: Weight) -> bool:
     return w.packed is not None and w.own_origins()[-2:] == ((-1,), (-2,))
 
 
-def _operand(w: Weight) -> Any:
+def _operand(w: Weight) -> Value:
     return w.floats if w.packed is None else w.packed
 
 
 def _are_floats(eqn: JaxprEqn) -> bool:
-    types: list[Any] = [var.aval for var in (*eqn.invars[:2], *eqn.outvars)]
+    types = operand_types(eqn)[:2] + result_types(eqn)
     return all(is_float(kind.dtype) and kind.dtype.itemsize > 1 for kind in types)
 
 
-def _one_if_same(precision: Any) -> Any:
-    return precision[0] if isinstance(precision, tuple) and len(set(precision)) == 1 else precision
+def _one_if_same(precision: Precision) -> Precision:
+    if not isinstance(precision, tuple) or isinstance(precision, lax.DotAlgorithm):
+        return precision
+    return precision[0] if precision[0] == precision[1] else precision
 
 
 def _rounding_gradient(y: jax.Array, recipe: Recipe, axis: int) -> jax.Array:

@@ -3,15 +3,17 @@
 import collections
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+
+from jaxlowp._types import Array, Tree
 
 
 class Step(NamedTuple):
     """One operation of a flat program, on numbered values."""
 
-    apply: Callable[..., Sequence[Any]]
+    apply: Callable[..., Sequence[Array]]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
 
@@ -36,19 +38,19 @@ class Segment(NamedTuple):
 
 class Plan(NamedTuple):
     segments: list[Segment]
-    constants: dict[int, Any]
+    constants: dict[int, Array]
 
 
 class Run:
     """One execution of a plan, which pauses before each product."""
 
-    def __init__(self, plan: Plan, arguments: Any) -> None:
+    def __init__(self, plan: Plan, arguments: Tree) -> None:
         self._segments = iter(plan.segments)
         self._values = collections.ChainMap(
             dict(enumerate(jax.tree.leaves(arguments))), plan.constants
         )
 
-    def advance(self) -> list[jax.Array]:
+    def advance(self) -> list[Array]:
         """Runs to the next stop, and returns the operands besides the weight, or the results."""
         self._at = at = next(self._segments)
         own = self._values.maps[0]
@@ -88,7 +90,7 @@ def _compile(steps: list[Step], kept: set[int], jit: Callable) -> tuple[Callable
     return jit(code, tuple(local[i] for i in outputs)), inputs, outputs
 
 
-def _execute(code: tuple, outputs: tuple[int, ...], *inputs: Any) -> list[Any]:
+def _execute(code: tuple, outputs: tuple[int, ...], *inputs: Array) -> list[Array]:
     values = list(inputs)
     for apply, operands in code:
         values += apply(*(values[i] for i in operands))

@@ -3,13 +3,15 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import JaxprEqn
 
+from jaxlowp._types import Array, ArrayType, Tree
 from jaxlowp.transform import jaxprs
 from jaxlowp.transform.moves import as_moves, move_array
 from jaxlowp.transform.plan import Plan, Step, Stop, segments
@@ -32,18 +34,18 @@ class Product(NamedTuple):
     side: int
     leaf: int
     coordinates: list[np.ndarray]
-    eqn: Any
+    eqn: JaxprEqn
 
 
 class Program:
     """`fn(weights, rest)` as a flat list of steps, with the calls that weights enter unrolled."""
 
-    def __init__(self, fn: Callable, weights: dict[int, jax.Array], rest: Any) -> None:
+    def __init__(self, fn: Callable, weights: dict[int, jax.Array], rest: Tree) -> None:
         self.steps: list[Step] = []
         self.products: list[Product] = []
         count = len(jax.tree.leaves((weights, rest)))
         self._numbers = itertools.count(count)
-        self._constants: dict[int, Any] = {}
+        self._constants: dict[int, Array] = {}
         self._appliers: dict[int, Callable] = {}
         # For each value that only rearranges a weight: which weight, and its coordinates.
         self._views = {
@@ -51,7 +53,7 @@ class Program:
         }
         self._results = self._inline(jax.make_jaxpr(fn)(weights, rest), range(count))
 
-    def _constant(self, value: Any) -> int:
+    def _constant(self, value: Array) -> int:
         self._constants[number := next(self._numbers)] = value
         return number
 
@@ -60,15 +62,15 @@ class Program:
         self.steps.append(Step(apply, tuple(inputs), outputs))
         return outputs
 
-    def _inline(self, closed: Any, inputs: Sequence[int]) -> list[int]:
-        def constant(value: Any, kind: Any) -> int:
+    def _inline(self, closed: jaxprs.Program, inputs: Sequence[int]) -> list[int]:
+        def constant(value: Array, kind: ArrayType) -> int:
             return self._constant(
                 value if isinstance(value, jax.Array) else np.asarray(value, kind.dtype)
             )
 
         return jaxprs.walk(closed, inputs, self._equation, constant)
 
-    def _equation(self, eqn: Any, inputs: list[int]) -> Sequence[int]:
+    def _equation(self, eqn: JaxprEqn, inputs: list[int]) -> Sequence[int]:
         name, followed = eqn.primitive.name, any(i in self._views for i in inputs)
         if followed and name in _CALLS:
             return self._inline(jaxprs.body(eqn), inputs)
@@ -96,7 +98,7 @@ class Program:
                 self._views[output] = leaf, [move_array(x, moves) for x in coordinates]
         return outputs
 
-    def _unroll(self, eqn: Any, inputs: list[int]) -> list[int]:
+    def _unroll(self, eqn: JaxprEqn, inputs: list[int]) -> list[int]:
         shared, carry, stacked = jaxprs.scan_inputs(eqn, inputs)
         body, carried = jaxprs.body(eqn), len(carry)
         direction, results = -1 if eqn.params["reverse"] else 1, []
@@ -109,7 +111,7 @@ class Program:
     def _layer(self, stacked: int, i: int) -> int:
         if stacked in self._constants:
             return self._constant(self._constants[stacked][i])
-        (layer,) = self._emit(_index, [stacked, self._constant(np.int32(i))])
+        (layer,) = self._emit(_index, [stacked, self._constant(np.array(i, np.int32))])
         if stacked in self._views:
             leaf, coordinates = self._views[stacked]
             self._views[layer] = leaf, [x[i] for x in coordinates]

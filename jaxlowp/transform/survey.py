@@ -1,11 +1,11 @@
 """Finds out, by tracing alone, what a function does with each weight, and chooses its axis."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable
 
 import jax
 
-from jaxlowp.quant.array import abstract, is_quantized
+from jaxlowp._types import Leaf, Shaped
+from jaxlowp.quant.array import AnyArray, abstract, is_quantized
 from jaxlowp.quant.blocks import spans_matrix
 from jaxlowp.quant.recipe import Recipe
 from jaxlowp.quant.scheme import Scheme
@@ -14,11 +14,11 @@ from jaxlowp.transform.tracing import Traced
 from jaxlowp.transform.weights import Source, Weight, decode, is_weight
 
 
-def survey(traced: Traced, places: Mapping[int, Any] | list[int]) -> dict[int, Source]:
+def survey(traced: Traced, places: Iterable[int]) -> dict[int, Source]:
     """The record of the leaves at some places among the arguments."""
     sources = {i: Source(i, Recipe()) for i in places}
 
-    def run(inputs: list[Any]) -> None:
+    def run(inputs: list[Leaf]) -> None:
         weights = [
             as_weight(x, sources.get(i) or Source(i, Recipe()))
             if i in sources or is_quantized(x)
@@ -33,11 +33,11 @@ def survey(traced: Traced, places: Mapping[int, Any] | list[int]) -> dict[int, S
     return sources
 
 
-def as_weight(x: Any, source: Source) -> Weight:
+def as_weight(x: AnyArray, source: Source) -> Weight:
     return Weight.of(source, None, x) if is_quantized(x) else Weight.of(source, x, None)
 
 
-def choose_axis(source: Source, leaf: Any, scheme: Scheme) -> int | None:
+def choose_axis(source: Source, leaf: Shaped, scheme: Scheme) -> int | None:
     """What the first product contracts, or else the row of a table. None leaves the leaf float."""
     uses = sorted((use for use in source.uses if use.axes), key=lambda use: use.kind == "lookup")
     if not uses:

@@ -8,9 +8,10 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
+from jaxlowp._types import ArrayType, Leaf, Tree
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.transform import flax_state
-from jaxlowp.transform.weights import is_weight
+from jaxlowp.transform.weights import Value, is_weight
 
 
 class Traced(NamedTuple):
@@ -24,13 +25,13 @@ class Traced(NamedTuple):
     """
 
     program: ClosedJaxpr
-    inputs: list[Any]
+    inputs: list[Leaf]
     places: list[int]
-    results: Callable[[Sequence[Any]], Any]
+    results: Callable[[Sequence[Value]], Tree]
 
 
 def trace(
-    fn: Callable, args: tuple, kwargs: dict, is_leaf: Callable[[Any], bool] | None = None
+    fn: Callable, args: tuple, kwargs: dict, is_leaf: Callable[[Tree], bool] | None = None
 ) -> Traced:
     """`fn` sees an array for each weight or quantized array that `is_leaf` accepts.
 
@@ -41,14 +42,14 @@ def trace(
     places = [i for i, x in enumerate(leaves) if _is_array(x)]
     variables, seen = flax_state.variables((args, kwargs)), dict[str, Any]()
 
-    def flat(*arrays: jax.Array) -> list[Any]:
+    def flat(*arrays: jax.Array) -> list[Leaf]:
         given = dict(zip(places, arrays, strict=True))
         copy = jax.tree.unflatten(structure, [given.get(i, x) for i, x in enumerate(leaves)])
         outputs, seen["structure"] = jax.tree.flatten(flax_state.run_on_copy(fn, variables, *copy))
         seen["static"] = [None if _is_array(x) else x for x in outputs]
         return list(filter(_is_array, outputs))
 
-    def results(outputs: Sequence[Any]) -> Any:
+    def results(outputs: Sequence[Value]) -> Tree:
         rest = iter(outputs)
         leaves = [next(rest) if x is None else x for x in seen["static"]]
         result, changes = jax.tree.unflatten(seen["structure"], leaves)
@@ -59,14 +60,14 @@ def trace(
     return Traced(jax.make_jaxpr(flat)(*map(_type, inputs)), inputs, places, results)
 
 
-def _is_array(x: Any) -> bool:
+def _is_array(x: Leaf) -> bool:
     arrays = jax.Array | jax.core.Tracer | jax.ShapeDtypeStruct
     if isinstance(x, np.ndarray | np.generic):
         return x.dtype.kind not in "OSU" and x.dtype != jax.dtypes.float0
     return isinstance(x, arrays) or is_weight(x) or is_quantized(x)
 
 
-def _type(x: Any) -> Any:
+def _type(x: Leaf) -> ArrayType:
     if is_quantized(x):
         return jax.typeof(x.data).update(shape=x.shape, dtype=x.dtype)
     return x.type if is_weight(x) else jax.typeof(x)

@@ -4,20 +4,20 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jaxlowp._compat import vary, varying_axes
+from jaxlowp._types import ArrayType, Axes
 from jaxlowp.ops.convert import straight_through
 from jaxlowp.ops.meshes import in_auto_axes
 from jaxlowp.ops.quantize import dequantize
 from jaxlowp.quant import views
 from jaxlowp.quant.array import QuantizedArray
 from jaxlowp.quant.recipe import Recipe
-from jaxlowp.quant.schedule import Axes
 from jaxlowp.transform.jaxprs import describe
 from jaxlowp.transform.moves import Broadcast, Move, Reshape, Slice, Take, Transpose
 
@@ -62,14 +62,16 @@ class Weight:
     whole: bool = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, source: Source, floats: Any, packed: QuantizedArray | None) -> "Weight":
+    def of(
+        cls, source: Source, floats: jax.Array | None, packed: QuantizedArray | None
+    ) -> "Weight":
         like = packed if floats is None else jax.typeof(floats)
         assert like is not None
         origins = tuple((axis,) for axis in range(-like.ndim, 0))
         return cls(floats, packed, source, like.dtype, origins, True)
 
     @property
-    def type(self) -> Any:
+    def type(self) -> ArrayType:
         """What `jax.typeof` says of the array that this stands for."""
         if self.floats is not None or self.packed is None:
             return jax.typeof(self.floats)
@@ -104,11 +106,14 @@ class Weight:
         return dataclasses.replace(self, floats=decode(self, eqn), packed=None)
 
 
-def is_weight(x: Any) -> bool:
+Value: TypeAlias = Any  # in the interpreter: a `Weight`, an array, or a jaxpr's literal
+
+
+def is_weight(x: object) -> TypeGuard[Weight]:
     return isinstance(x, Weight)
 
 
-def decode(x: Any, eqn: JaxprEqn | None) -> Any:
+def decode(x: Value, eqn: JaxprEqn | None) -> Value:
     """A plain array for an equation that cannot take a weight, or for a result. It is noted."""
     if not is_weight(x):
         return x
@@ -147,7 +152,7 @@ def _overlap(a: tuple[int, int], b: tuple[int, int]) -> bool:
     return max(a[0], b[0]) < min(a[1], b[1])
 
 
-def move_packed(q: QuantizedArray, moves: Sequence[Move], like: Any) -> QuantizedArray | None:
+def move_packed(q: QuantizedArray, moves: Sequence[Move], like: ArrayType) -> QuantizedArray | None:
     """`q` after the moves, typed as the array `like`; None if they would cut its blocks."""
 
     def run(q: QuantizedArray | None) -> QuantizedArray | None:

@@ -1,10 +1,10 @@
 """Declares quantized activations in the compressed-tensors layout, as fast kernels need."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
+from jaxlowp._types import Settings
 from jaxlowp.formats import get_format
 from jaxlowp.quant.array import QuantizedArray
 from jaxlowp.quant.scheme import Scheme, get_scheme
@@ -23,10 +23,10 @@ def activation_kind(scheme: Scheme) -> str:
 def with_activations(
     name: str,
     q: QuantizedArray,
-    group: dict[str, Any],
+    group: Settings,
     tensors: dict[str, np.ndarray],
     peaks: Mapping[str, float],
-) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+) -> tuple[Settings, dict[str, np.ndarray]]:
     """A weight's config group and tensors, with its inputs quantized as it is."""
     kind, args = activation_kind(q.scheme), group["weights"]
     if kind == "nvfp4":  # the engine finds each block's scale, under one that is stored

@@ -1,10 +1,9 @@
 """AWQ's GEMM layout: as GPTQ's, but packed along the outputs, and in an order of its own."""
 
-from typing import Any
-
 import numpy as np
 
 from jaxlowp._checks import blame
+from jaxlowp._types import Json, Settings
 from jaxlowp.checkpoint.documents import setting
 from jaxlowp.checkpoint.layouts.common import Tensors, fields, quantized
 from jaxlowp.checkpoint.layouts.gptq import grouped
@@ -13,7 +12,7 @@ from jaxlowp.checkpoint.reading import Stored
 _PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble of a word that holds each of its eight outputs
 
 
-def read(tensors: Tensors, settings: dict[str, Any], dtype: np.dtype) -> dict[str, Stored]:
+def read(tensors: Tensors, settings: Settings, dtype: np.dtype) -> dict[str, Stored]:
     for name in ("version", "format", "checkpoint_format"):
         setting(settings, name, ["gemm", "GEMM", None])
     for name in ("bits", "w_bit"):
@@ -25,7 +24,7 @@ def read(tensors: Tensors, settings: dict[str, Any], dtype: np.dtype) -> dict[st
     return weights
 
 
-def _weight(tensors: Tensors, module: str, size: Any) -> Stored:
+def _weight(tensors: Tensors, module: str, size: Json) -> Stored:
     width, count = tensors.matrix(f"{module}.qweight", "I32")
     spec, scales = grouped(tensors, module, (8 * count, width), 4, size)
     words = tensors.take(f"{module}.qweight", (width, count), "I32")

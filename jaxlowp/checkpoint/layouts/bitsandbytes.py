@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from jaxlowp._checks import blame, whole_number
+from jaxlowp._types import Settings
 from jaxlowp.checkpoint.documents import expect, parse_json, setting
 from jaxlowp.checkpoint.layouts.common import FLOAT_SCALES, Tensors, fields, quantized
 from jaxlowp.checkpoint.reading import DTYPES, Stored
@@ -18,7 +18,7 @@ _STATE = ".quant_state.bitsandbytes__nf4"
 _FLOATS = {DTYPES[code].name: DTYPES[code] for code in FLOAT_SCALES}
 
 
-def read(tensors: Tensors, settings: dict[str, Any], dtype: np.dtype) -> dict[str, Stored]:
+def read(tensors: Tensors, settings: Settings, dtype: np.dtype) -> dict[str, Stored]:
     setting(settings, "load_in_8bit", [False, None])
     setting(settings, "bnb_4bit_quant_type", ["nf4"])
     weights = {}
@@ -55,7 +55,7 @@ def _weight(tensors: Tensors, name: str) -> Stored:
     )
 
 
-def _scales(tensors: Tensors, name: str, count: int, state: dict[str, Any]) -> Callable:
+def _scales(tensors: Tensors, name: str, count: int, state: Settings) -> Callable:
     if "nested_blocksize" not in state:
         return tensors.take(f"{name}.absmax", (count,), "F32")
     block = whole_number("nested_blocksize", state["nested_blocksize"], 1)

@@ -3,8 +3,8 @@
 import dataclasses
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
 
+import jax
 import numpy as np
 
 from jaxlowp.checkpoint.reading import DTYPES, Stored
@@ -23,7 +23,7 @@ class Tensors(dict[str, Stored]):
     def stems(self, suffix: str) -> list[str]:
         return [name.removesuffix(suffix) for name in self if name.endswith(suffix)]
 
-    def peek(self, name: str, *dtypes: str) -> Any:
+    def peek(self, name: str, *dtypes: str) -> jax.ShapeDtypeStruct:
         """A tensor's shape and dtype, given that it exists and has one of the dtypes."""
         if name not in self:
             raise ValueError(f"The tensor {name} is missing.")

@@ -1,18 +1,19 @@
 """The compressed-tensors layout, which transformers and vLLM read."""
 
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
 from jaxlowp._checks import blame, whole_number
+from jaxlowp._types import Array, Settings
 from jaxlowp.checkpoint.documents import expect, setting
 from jaxlowp.checkpoint.layouts.common import FLOAT_SCALES, Tensors, quantized
 from jaxlowp.checkpoint.layouts.groups import Groups
 from jaxlowp.checkpoint.reading import Stored
 from jaxlowp.codec.packing import packed_size
 from jaxlowp.ops.packing import pack_along, unpack_along
-from jaxlowp.quant.array import abstract
-from jaxlowp.quant.scheme import Scheme, get_scheme
+from jaxlowp.quant.array import QuantizedArray, abstract
+from jaxlowp.quant.scheme import Block, Scheme, get_scheme
 
 MICROSCALED = {
     "nvfp4-pack-quantized": get_scheme("nvfp4", tensor_scale="divide"),
@@ -22,7 +23,7 @@ MICROSCALED = {
 _FORMATS = ["pack-quantized", "naive-quantized", "float-quantized", "int-quantized", *MICROSCALED]
 
 
-def read(tensors: Tensors, settings: dict[str, Any], dtype: np.dtype) -> dict[str, Stored]:
+def read(tensors: Tensors, settings: Settings, dtype: np.dtype) -> dict[str, Stored]:
     setting(settings, "quantization_status", ["compressed", "frozen"])
     setting(settings, "transform_config", [None, {}])
     for name in ("sparsity_config", "moe_sparsity_config"):
@@ -42,7 +43,7 @@ def read(tensors: Tensors, settings: dict[str, Any], dtype: np.dtype) -> dict[st
     return weights
 
 
-def _block(args: dict[str, Any]) -> Any:
+def _block(args: Settings) -> Block:
     size = args.get("group_size", 0)
     implied = "tensor" if size == 0 else "channel" if size == -1 else "group"
     strategies = ["tensor", "channel", "group", "tensor_group", "block"]
@@ -56,7 +57,7 @@ def _block(args: dict[str, Any]) -> Any:
     return whole_number("group_size", size, 1)
 
 
-def _weight(tensors: Tensors, module: str, group: dict[str, Any], dtype: np.dtype) -> Stored:
+def _weight(tensors: Tensors, module: str, group: Settings, dtype: np.dtype) -> Stored:
     name, layout = f"{module}.weight", group["format"]
     args = {k: v for k, v in expect(group["weights"], dict, "weights").items() if v is not None}
     setting(args, "dynamic", [False])
@@ -107,19 +108,23 @@ def _flip_signs(data: np.ndarray, bits: int) -> np.ndarray:
     return data ^ np.uint8(sum(1 << position for position in range(bits - 1, 8, bits)))
 
 
-def to_words(codes: Any, bits: int) -> np.ndarray:
+def to_words(codes: Array, bits: int) -> np.ndarray:
     """Rows of codes as the library's int32 bit stream."""
     offset = np.asarray(codes) ^ np.uint8(1 << (bits - 1))
     padded = np.pad(offset, [(0, 0), (0, -offset.shape[1] % (32 // bits))])
     return np.asarray(pack_along(padded, bits, -1), order="C").view(np.int32)
 
 
-def _take_words(tensors: Tensors, name: str, shape: tuple[int, ...], bits: int) -> Any:
+def _take_words(
+    tensors: Tensors, name: str, shape: tuple[int, ...], bits: int
+) -> Callable[[], np.ndarray]:
     words = tensors.take(name, (shape[0], -(-shape[1] * bits // 32)), "I32")
     return lambda: _flip_signs(words().view(np.uint8), bits)[:, : packed_size(shape[1], bits)]
 
 
-def _take_zero_points(tensors: Tensors, name: str, spec: Any, packed: bool) -> Any:
+def _take_zero_points(
+    tensors: Tensors, name: str, spec: QuantizedArray, packed: bool
+) -> Callable[[], np.ndarray]:
     (rows, columns), bits = spec.scales.shape, spec.scheme.element.bits
     if not packed:
         points = tensors.take(name, (rows, columns), "I8")

@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Collection
-from typing import Any
 
 import numpy as np
 
+from jaxlowp._types import Settings
 from jaxlowp.checkpoint.layouts.common import FLOAT_SCALES
 from jaxlowp.checkpoint.layouts.compressed_tensors import MICROSCALED, packs_zero_points, to_words
 from jaxlowp.checkpoint.reading import DTYPES
 from jaxlowp.formats import IntFormat, get_format
 from jaxlowp.quant.array import QuantizedArray, stored_scaling
-from jaxlowp.quant.scheme import Scheme
+from jaxlowp.quant.scheme import Block, Scheme
 
 _LEAST_GROUP = 16
 _SCALE_DTYPES = {DTYPES[code].name: DTYPES[code] for code in FLOAT_SCALES}
@@ -34,11 +34,11 @@ def layout_of(scheme: Scheme) -> str:
     )
 
 
-def _scale_dtype(scheme: Scheme) -> Any:
+def _scale_dtype(scheme: Scheme) -> np.dtype | None:
     return _SCALE_DTYPES.get(getattr(scheme.scale_format, "name", "float32"))
 
 
-def usable_block(scheme: Scheme, width: int, widths: Collection[int] = ()) -> Any:
+def usable_block(scheme: Scheme, width: int, widths: Collection[int] = ()) -> Block | None:
     """The layout's groups divide a row. Gives the nearest block that does, or None.
 
     It prefers one that divides all `widths`, as transformers decodes a whole model with one.
@@ -55,7 +55,7 @@ def usable_block(scheme: Scheme, width: int, widths: Collection[int] = ()) -> An
 
 def encode_weight(
     name: str, q: QuantizedArray, widths: Collection[int]
-) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+) -> tuple[Settings, dict[str, np.ndarray]]:
     """The weight's config group, without targets, and its tensors."""
     scheme, bits, layout = q.scheme, q.scheme.element.bits, layout_of(q.scheme)
     if not name.endswith(".weight") or q.ndim != 2 or q.axis != -1:
@@ -102,7 +102,7 @@ def encode_weight(
     return {"format": layout, "weights": args}, {name + end: x for end, x in tensors.items()}
 
 
-def _integer_tensors(q: QuantizedArray, zero_points: Any) -> dict[str, np.ndarray]:
+def _integer_tensors(q: QuantizedArray, zero_points: np.ndarray | None) -> dict[str, np.ndarray]:
     bits = q.scheme.element.bits
     # Unsigned codes and their zero points both move down by half the range.
     flip = np.uint8(0 if q.scheme.element.min < 0 else 1 << (bits - 1))

@@ -1,11 +1,12 @@
 """Chooses a checkpoint's layout, and accounts for every tensor: no codes pass for weights."""
 
 import re
-from typing import Any
+from types import ModuleType
 
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlowp._types import Settings, Shaped
 from jaxlowp.checkpoint.documents import expect, setting
 from jaxlowp.checkpoint.layouts import (
     awq,
@@ -19,7 +20,7 @@ from jaxlowp.checkpoint.layouts import (
 from jaxlowp.checkpoint.layouts.common import FLOAT_SCALES, Tensors
 from jaxlowp.checkpoint.reading import DTYPES, Stored
 
-_LAYOUTS: dict[str, Any] = {
+_LAYOUTS: dict[str, ModuleType] = {
     "compressed-tensors": compressed_tensors,
     "modelopt": modelopt,
     "mxfp4": gpt_oss,
@@ -37,7 +38,7 @@ _QUANTIZED_PART = re.compile(
 _SCALE = re.compile(r"(?<!logit_)(?<!layer_)scale|absmax|quant_state|^SCB$")
 
 
-def read_layout(tensors: dict[str, Stored], files: dict[str, dict[str, Any]]) -> dict[str, Stored]:
+def read_layout(tensors: dict[str, Stored], files: dict[str, Settings]) -> dict[str, Stored]:
     """The weights under the unquantized model's names, given the folder's JSON files."""
     rest, weights = Tensors(tensors), {}
     try:
@@ -66,17 +67,17 @@ def _split(name: str) -> tuple[str, str]:
     return name[: len(parent)], last
 
 
-def _is_narrow(spec: Any) -> bool:
+def _is_narrow(spec: Shaped) -> bool:
     """Whether it could hold codes, one to a byte or packed in words."""
     words = jnp.issubdtype(spec.dtype, jnp.integer) and spec.dtype.itemsize <= 4 and spec.ndim > 1
     return words or (spec.dtype.itemsize == 1 and spec.dtype != bool and spec.ndim > 0)
 
 
-def _is_weight(name: str, spec: Any) -> bool:
+def _is_weight(name: str, spec: Shaped) -> bool:
     return name.endswith((".weight", "_proj")) or jnp.issubdtype(spec.dtype, jnp.floating)
 
 
-def _settings(files: dict[str, dict[str, Any]]) -> dict[str, Any] | None:
+def _settings(files: dict[str, Settings]) -> Settings | None:
     config, mistral = files.get("config.json", {}), files.get("params.json", {})
     text = expect(config.get("text_config") or {}, dict, "text_config")
     found = [config.get("quantization_config"), text.get("quantization_config")]
@@ -96,6 +97,6 @@ def _settings(files: dict[str, dict[str, Any]]) -> dict[str, Any] | None:
     return settings
 
 
-def _model_dtype(config: dict[str, Any] | None) -> np.dtype:
+def _model_dtype(config: Settings | None) -> np.dtype:
     name = config and (config.get("dtype") or config.get("torch_dtype"))
     return next((DTYPES[c] for c in FLOAT_SCALES if DTYPES[c].name == name), DTYPES["F32"])

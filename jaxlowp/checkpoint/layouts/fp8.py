@@ -1,21 +1,20 @@
 """FP8 with a scale for each matrix, row or tile: DeepSeek's, Mistral's and their relatives."""
 
-from typing import Any
-
 import numpy as np
 
 from jaxlowp._checks import blame
+from jaxlowp._types import Json, Settings
 from jaxlowp.checkpoint.documents import expect, setting
 from jaxlowp.checkpoint.layouts.common import FLOAT_SCALES, Tensors, quantized
 from jaxlowp.checkpoint.reading import DTYPES, Stored
 from jaxlowp.quant.array import abstract
-from jaxlowp.quant.scheme import Scheme
+from jaxlowp.quant.scheme import Block, Scheme
 
 _CODES = {DTYPES[code]: code for code in ("F8_E4M3", "F8_E5M2")}
 _FORMATS = ["e4m3", "e4m3fn", "fp8_e4m3", "float8_e4m3fn", "e5m2", "float8_e5m2", None]
 
 
-def read(tensors: Tensors, settings: dict[str, Any], dtype: np.dtype) -> dict[str, Stored]:
+def read(tensors: Tensors, settings: Settings, dtype: np.dtype) -> dict[str, Stored]:
     setting(settings, "fmt", _FORMATS)
     powers = setting(settings, "scale_fmt", [None, "float", "ue8m0"]) == "ue8m0"
     tile = settings.get("weight_block_size")
@@ -37,7 +36,9 @@ def scale_of(tensors: Tensors, name: str) -> str:
     return found[0]
 
 
-def weight(tensors: Tensors, name: str, tile: Any, dtype: np.dtype, powers: bool = False) -> Stored:
+def weight(
+    tensors: Tensors, name: str, tile: Json, dtype: np.dtype, powers: bool = False
+) -> Stored:
     """A matrix or a stack of them. With `powers`, scales may be the bytes of E8M0."""
     codes, scale = tensors[name].spec, scale_of(tensors, name)
     if codes.ndim < 2:
@@ -57,7 +58,9 @@ def weight(tensors: Tensors, name: str, tile: Any, dtype: np.dtype, powers: bool
     )
 
 
-def _blocks(shape: tuple[int, ...], scales: tuple[int, ...], tile: Any) -> tuple[Any, int, Any]:
+def _blocks(
+    shape: tuple[int, ...], scales: tuple[int, ...], tile: Json
+) -> tuple[Block, int, tuple[int, ...] | None]:
     """The block, its axis, and the shape of the stored scales if that differs from ours."""
     *stack, rows, columns = shape
     if tile is not None and len(scales) >= len(shape):

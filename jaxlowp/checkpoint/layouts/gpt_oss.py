@@ -1,16 +1,15 @@
 """The MXFP4 experts of gpt-oss, under transformers' names."""
 
-from typing import Any
-
 import numpy as np
 
+from jaxlowp._types import Settings
 from jaxlowp.checkpoint.layouts.common import Tensors, quantized
 from jaxlowp.checkpoint.reading import Stored
 from jaxlowp.quant.array import abstract
 from jaxlowp.quant.scheme import get_scheme
 
 
-def read(tensors: Tensors, settings: dict[str, Any], dtype: np.dtype) -> dict[str, Stored]:
+def read(tensors: Tensors, settings: Settings, dtype: np.dtype) -> dict[str, Stored]:
     return {name: _experts(tensors, name, dtype) for name in tensors.stems("_blocks")}
 
 

@@ -1,20 +1,21 @@
 """GPTQ's own layout: integers with zero points, stored as (in, out) in 32-bit words."""
 
 import warnings
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import numpy as np
 
 from jaxlowp._checks import blame, whole_number
+from jaxlowp._types import Json, Settings
 from jaxlowp.checkpoint.documents import expect, setting
 from jaxlowp.checkpoint.layouts.common import FLOAT_SCALES, Tensors, fields, quantized
 from jaxlowp.checkpoint.reading import Stored
 from jaxlowp.quant.array import QuantizedArray, abstract
-from jaxlowp.quant.scheme import Scheme
+from jaxlowp.quant.scheme import Block, Scheme
 
 
-def read(tensors: Tensors, settings: dict[str, Any], dtype: np.dtype) -> dict[str, Stored]:
+def read(tensors: Tensors, settings: Settings, dtype: np.dtype) -> dict[str, Stored]:
     named = {"checkpoint_format": settings.get("format", "gptq")} | settings
     offset = setting(named, "checkpoint_format", ["gptq", "gptq_v2"]) == "gptq"
     for name in ("is_marlin_format", "rotation", "adapter"):
@@ -36,24 +37,26 @@ def read(tensors: Tensors, settings: dict[str, Any], dtype: np.dtype) -> dict[st
     return weights
 
 
-def grouped(tensors: Tensors, module: str, shape: tuple[int, int], bits: int, size: Any) -> Any:
+def grouped(
+    tensors: Tensors, module: str, shape: tuple[int, int], bits: int, size: Json
+) -> tuple[QuantizedArray, Callable[[], np.ndarray]]:
     """What the weight will be, as (out, in), and the reader of its scales."""
     dtype = tensors.peek(f"{module}.scales", *FLOAT_SCALES).dtype  # the libraries compute in it
-    block = "axis" if size == -1 else whole_number("group_size", size, 1)
+    block: Block = "axis" if size == -1 else whole_number("group_size", size, 1)
     scheme = Scheme(f"uint{bits}", block, scale_format=dtype, zero_point=True)
     spec = abstract(shape, scheme, -1, dtype)
     scales = tensors.take(f"{module}.scales", spec.scales.shape[::-1], *FLOAT_SCALES)
     return spec, lambda: scales().T
 
 
-def _own_settings(tensors: Tensors, module: str) -> dict[str, Any]:
+def _own_settings(tensors: Tensors, module: str) -> Settings:
     places = tensors.peek(f"{module}.g_idx", "I32", "I64").size
     words, _ = tensors.matrix(f"{module}.qweight", "I32")
     groups, _ = tensors.matrix(f"{module}.scales", *FLOAT_SCALES)
     return {"bits": 32 * words // max(places, 1), "group_size": -(-places // max(groups, 1))}
 
 
-def _weight(tensors: Tensors, module: str, settings: dict[str, Any], offset: bool) -> Stored:
+def _weight(tensors: Tensors, module: str, settings: Settings, offset: bool) -> Stored:
     bits = setting({"bits": None} | settings, "bits", [4, 8, 2])
     count, rows = tensors.matrix(f"{module}.qweight", "I32")
     width, size = count * 32 // bits, settings.get("group_size", -1)

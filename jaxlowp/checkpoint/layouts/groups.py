@@ -6,6 +6,7 @@ import re
 import time
 from typing import Any
 
+from jaxlowp._types import Settings
 from jaxlowp.checkpoint.documents import expect
 
 _SECONDS, _SECONDS_A_MODULE, _LONGEST_PATTERN = 2.0, 0.002, 1_000_000  # for all regular expressions
@@ -14,7 +15,7 @@ _SECONDS, _SECONDS_A_MODULE, _LONGEST_PATTERN = 2.0, 0.002, 1_000_000  # for all
 class Groups:
     """Finds each module's group. As in the library, a name beats a pattern, which beats a class."""
 
-    def __init__(self, groups: list[dict[str, Any]]) -> None:
+    def __init__(self, groups: list[Settings]) -> None:
         self.only, self.seconds = groups[0] if len(groups) == 1 else None, _SECONDS
         self.groups = {
             expect(target, str, "A target"): group
@@ -27,7 +28,7 @@ class Groups:
     def patterns(self) -> dict[str, Any]:
         return {t: _compile(t[3:]) for t in sorted(self.groups) if t.startswith("re:")}
 
-    def group(self, module: str) -> dict[str, Any]:
+    def group(self, module: str) -> Settings:
         if found := self.only or self.groups.get(module):
             return found
         patterns, start = self.patterns, time.perf_counter()

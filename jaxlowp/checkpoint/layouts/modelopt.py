@@ -1,10 +1,9 @@
 """NVIDIA ModelOpt's NVFP4 and FP8, and mixtures of them."""
 
-from typing import Any
-
 import numpy as np
 
 from jaxlowp._checks import blame
+from jaxlowp._types import Settings
 from jaxlowp.checkpoint.documents import expect, setting
 from jaxlowp.checkpoint.layouts import fp8
 from jaxlowp.checkpoint.layouts.common import Tensors, quantized
@@ -16,7 +15,7 @@ _NVFP4 = ["NVFP4", "W4A16_NVFP4"]
 _TILES = {"FP8": None, "FP8_PER_CHANNEL_PER_TOKEN": None, "FP8_PB_WO": (128, 128)}
 
 
-def read(tensors: Tensors, settings: dict[str, Any], dtype: np.dtype) -> dict[str, Stored]:
+def read(tensors: Tensors, settings: Settings, dtype: np.dtype) -> dict[str, Stored]:
     algorithms = _algorithms(settings)
     weights = {}
     # A block scale is FP8 too, so the weights that own one go first.
@@ -30,8 +29,8 @@ def read(tensors: Tensors, settings: dict[str, Any], dtype: np.dtype) -> dict[st
     return weights
 
 
-def _algorithms(settings: dict[str, Any]) -> set[str]:
-    def checked(layer: dict[str, Any], *more: Any) -> str:
+def _algorithms(settings: Settings) -> set[str]:
+    def checked(layer: Settings, *more: str) -> str:
         name = setting({"quant_algo": None} | layer, "quant_algo", [*_NVFP4, *_TILES, *more])
         if name in _NVFP4:
             setting(layer, "group_size", [16, None])

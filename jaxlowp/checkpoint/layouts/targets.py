@@ -6,8 +6,8 @@ import math
 import re
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any
 
+from jaxlowp._types import Settings
 from jaxlowp.quant import architectures as known
 
 Numbers = tuple[str, ...]
@@ -18,7 +18,7 @@ _MOST_MATCHING = 5_000_000
 
 def quantization_config(
     groups: dict[str, list[str]], plain: dict[str, int], model: Mapping
-) -> dict[str, Any]:
+) -> Settings:
     """Takes the modules of each group, given as JSON, and the rank of each other one's weight."""
     quantized = [module for modules in groups.values() for module in modules]
     kind, matrices = str(model.get("model_type")), [m for m, rank in plain.items() if rank == 2]
