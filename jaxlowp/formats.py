@@ -284,20 +284,20 @@ def least_positive(fmt: Format) -> float:
     return fmt.smallest_subnormal if isinstance(fmt, FloatFormat) else 1.0
 
 
-def holds(outer: FloatFormat, inner: Format) -> bool:
-    """Whether every value of `inner`, special ones included, is a value of `outer`."""
-    if isinstance(inner, TableFormat) or inner.max > outer.max or inner.min < outer.min:
+def holds(wide: FloatFormat, narrow: Format) -> bool:
+    """Whether every value of `narrow`, special ones included, is a value of `wide`."""
+    if isinstance(narrow, TableFormat) or narrow.max > wide.max or narrow.min < wide.min:
         return False
-    if isinstance(inner, IntFormat):
-        precise = max(inner.max, -inner.min) <= (2 << outer.mantissa_bits)
-        return precise and outer.zero and outer.smallest_subnormal <= 1
+    if isinstance(narrow, IntFormat):
+        precise = max(narrow.max, -narrow.min) <= (2 << wide.mantissa_bits)
+        return precise and wide.zero and wide.smallest_subnormal <= 1
 
     def specials(fmt: FloatFormat) -> tuple[bool, ...]:
         minus_zero = fmt.zero and fmt.signed and fmt.nan != "negative_zero"
         return fmt.infinity, fmt.nan is not None, fmt.zero, minus_zero
 
     return (
-        inner.mantissa_bits <= outer.mantissa_bits
-        and inner.smallest_normal * inner.eps >= outer.smallest_normal * outer.eps
-        and all(a <= b for a, b in zip(specials(inner), specials(outer), strict=True))
+        narrow.mantissa_bits <= wide.mantissa_bits
+        and narrow.smallest_normal * narrow.eps >= wide.smallest_normal * wide.eps
+        and all(a <= b for a, b in zip(specials(narrow), specials(wide), strict=True))
     )

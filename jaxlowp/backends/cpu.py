@@ -121,35 +121,40 @@ class Cpu(Xla):
     def elements(self, q: QuantizedArray) -> jax.Array:
         return self.float_elements(q)  # faster than XLA's own casts
 
-    def multiplies_natively(self, x: QuantizedArray, q: QuantizedArray, how: Product) -> bool:
+    def multiplies_natively(self, x: QuantizedArray, q: QuantizedArray, product: Product) -> bool:
         integers = CPU_MULTIPLIES_INT8 and isinstance(q.scheme.element, IntFormat)
-        return integers and super().multiplies_natively(x, q, how)
+        return integers and super().multiplies_natively(x, q, product)
 
-    def dot(self, x: jax.Array, w: jax.Array, how: Product) -> jax.Array:
+    def dot(self, x: jax.Array, w: jax.Array, product: Product) -> jax.Array:
         """A tile that is summed along its rows goes on the left, or XLA would turn it."""
-        if how.axes.summed[1] != (w.ndim - 1,):
-            return super().dot(x, w, how)
-        batch, (summed,) = how.axes.batch[0], how.axes.summed[0]
-        columns = self.once(x.transpose(*batch, summed, *how.axes.free(0)))
-        numbers = (how.axes.summed[1], (len(batch),)), (how.axes.batch[1], range(len(batch)))
-        precision = swapped_precision(how.precision)
+        if product.axes.summed[1] != (w.ndim - 1,):
+            return super().dot(x, w, product)
+        batch, (summed,) = product.axes.batch[0], product.axes.summed[0]
+        columns = self.once(x.transpose(*batch, summed, *product.axes.free(0)))
+        numbers = (
+            (product.axes.summed[1], (len(batch),)),
+            (product.axes.batch[1], range(len(batch))),
+        )
+        precision = swapped_precision(product.precision)
         total = lax.dot_general(w.astype(x.dtype), columns, numbers, precision, x.dtype)
-        return self.once(total).transpose(how.axes.swapped()[1])
+        return self.once(total).transpose(product.axes.swapped()[1])
 
-    def bare_product(self, x: jax.Array, q: QuantizedArray, how: Product) -> jax.Array:
-        return self._tiled(super().bare_product, x, q, how)
+    def bare_product(self, x: jax.Array, q: QuantizedArray, product: Product) -> jax.Array:
+        return self._tiled(super().bare_product, x, q, product)
 
-    def block_product(self, x: jax.Array, q: QuantizedArray, how: Product) -> jax.Array:
-        return self._tiled(super().block_product, x, q, how)
+    def block_product(self, x: jax.Array, q: QuantizedArray, product: Product) -> jax.Array:
+        return self._tiled(super().block_product, x, q, product)
 
-    def _tiled(self, product: Callable, x: jax.Array, q: QuantizedArray, how: Product) -> jax.Array:
+    def _tiled(
+        self, whole: Callable, x: jax.Array, q: QuantizedArray, product: Product
+    ) -> jax.Array:
         """Decodes a tile at a time."""
-        wide = how._replace(dtype=sum_dtype(x.dtype, how))
-        multiply = functools.partial(product, how=wide)
+        wide = product._replace(dtype=sum_dtype(x.dtype, product))
+        multiply = functools.partial(whole, product=wide)
         x = x.astype(wide.dtype)  # a CPU has no fast 16-bit product
-        if not self.whole or (tiles := _tiles(x, q, how)) is None:
-            return multiply(x, self.after(q, x)).astype(how.dtype)
-        (axis, size), (x_summed, q_summed) = tiles, how.axes.summed
+        if not self.whole or (tiles := _tiles(x, q, product)) is None:
+            return multiply(x, self.after(q, x)).astype(product.dtype)
+        (axis, size), (x_summed, q_summed) = tiles, product.axes.summed
         count, rest = divmod(q.shape[axis], size)
 
         def step(out: jax.Array, start: Index, size: int) -> jax.Array:
@@ -157,25 +162,25 @@ class Cpu(Xla):
             if axis in q_summed:
                 rows = lax.dynamic_slice_in_dim(x, start, size, x_summed[q_summed.index(axis)])
                 return out + multiply(rows, part)
-            place = how.axes.places(1)[how.axes.free(1).index(axis)]
+            place = product.axes.places(1)[product.axes.free(1).index(axis)]
             return lax.dynamic_update_slice_in_dim(out, multiply(x, part), start, place)
 
-        shape = [x.shape[a] for a in how.axes.batch[0] + how.axes.free(0)]
-        out = jnp.zeros(shape + [q.shape[a] for a in how.axes.free(1)], wide.dtype)
+        shape = [x.shape[a] for a in product.axes.batch[0] + product.axes.free(0)]
+        out = jnp.zeros(shape + [q.shape[a] for a in product.axes.free(1)], wide.dtype)
         out = vary(out, frozenset().union(*map(manual_axes, jax.tree.leaves((x, q)))))
         out = lax.fori_loop(0, count, lambda i, out: step(out, i * size, size), out)
-        return (step(out, count * size, rest) if rest else out).astype(how.dtype)
+        return (step(out, count * size, rest) if rest else out).astype(product.dtype)
 
 
-def _tiles(x: jax.Array, q: QuantizedArray, how: Product) -> tuple[int, int] | None:
+def _tiles(x: jax.Array, q: QuantizedArray, product: Product) -> tuple[int, int] | None:
     """The axis of `q` to cut and the length of a tile, if it is worth cutting."""
     if is_symbolic_dim(q.size) or q.size <= _SMALL or 0 in x.shape:
         return None
     # Tiles along the first axes are contiguous. Along a summed axis each adds to the whole
     # result, which only pays while that is small.
-    rows = math.prod(x.shape[a] for a in how.axes.free(0))
+    rows = math.prod(x.shape[a] for a in product.axes.free(0))
     few = not is_symbolic_dim(rows) and rows <= _FEW_ROWS
-    free, summed = how.axes.free(1), how.axes.summed[1]
+    free, summed = product.axes.free(1), product.axes.summed[1]
     blocks, tile = Blocks(q.shape, q.scheme, q.axis), min(_TILE, q.size // 16)
     cuts = []
     for axis in sorted(free + summed) if few else free + summed:

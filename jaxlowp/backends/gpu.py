@@ -87,19 +87,19 @@ class Gpu(Xla):
         """XLA scales the sums inside the product only if that takes a bare multiplication."""
         return lax.optimization_barrier(super().output_scale(q, axes, side))
 
-    def block_product(self, x: jax.Array, q: QuantizedArray, how: Product) -> jax.Array:
-        if self.kernels and (flat := flattened(x, q, how)):
+    def block_product(self, x: jax.Array, q: QuantizedArray, product: Product) -> jax.Array:
+        if self.kernels and (flat := flattened(x, q, product)):
             return self.block_product(*flat[0]).reshape(flat[1])
-        if not (self.kernels and is_matrix_product(x, how)):
-            return super().block_product(x, q, how)
-        summed = how.axes.summed[1][0] - q.ndim
-        strips, (rows, restore) = in_strips(q, summed), as_matrices(x, how.axes)
+        if not (self.kernels and is_matrix_product(x, product)):
+            return super().block_product(x, q, product)
+        summed = product.axes.summed[1][0] - q.ndim
+        strips, (rows, restore) = in_strips(q, summed), as_matrices(x, product.axes)
         if (
             has_plain_blocks(strips.shape, strips.scheme, strips.axis)
             and strips.axis == summed
-            and all(dtype in _FLOATS for dtype in (x.dtype, q.dtype, how.dtype))
+            and all(dtype in _FLOATS for dtype in (x.dtype, q.dtype, product.dtype))
             and rows.shape[1] <= gpu_kernels.MOST_ROWS
             and rows.shape[0] <= _MOST_MATRICES
         ):
-            return restore(gpu_kernels.product(rows, strips, how.dtype, self, self.interpret))
-        return super().block_product(x, q, how)
+            return restore(gpu_kernels.product(rows, strips, product.dtype, self, self.interpret))
+        return super().block_product(x, q, product)

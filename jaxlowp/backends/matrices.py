@@ -37,12 +37,12 @@ def is_one_pass(request: Request) -> bool:
     return request.scheme.scale_rule != "mse" and isinstance(request.noise, Seed | None)
 
 
-def is_matrix_product(x: jax.Array, how: Product) -> bool:
+def is_matrix_product(x: jax.Array, product: Product) -> bool:
     """Whether the weight is a stack of matrices, multiplied at the device's usual precision."""
-    (_, summed), (_, batch), (_, rank) = how.axes
-    usual = how.precision in (None, "default", lax.Precision.DEFAULT)
+    (_, summed), (_, batch), (_, rank) = product.axes
+    usual = product.precision in (None, "default", lax.Precision.DEFAULT)
     # Only an algorithm would change how 16-bit floats are multiplied.
-    same = x.dtype.itemsize == 2 and how.precision in (*lax.Precision, "high", "highest")
+    same = x.dtype.itemsize == 2 and product.precision in (*lax.Precision, "high", "highest")
     matrices = rank >= 2 and len(summed) == 1 and batch == tuple(range(rank - 2))
     return (usual or same) and matrices and _can_index(x.size)
 
@@ -65,10 +65,10 @@ def in_strips(q: QuantizedArray, axis: int) -> QuantizedArray:
     return views.untiled(q, axis) if tiled else q
 
 
-def flattened(x: jax.Array, q: QuantizedArray, how: Product) -> tuple | None:
+def flattened(x: jax.Array, q: QuantizedArray, product: Product) -> tuple | None:
     """A product with a weight of several axes, such as attention's heads, as one of matrices."""
-    (left, right), free = how.axes.summed, how.axes.free(1)
-    if q.ndim < 3 or how.axes.batch[1] or not (free and right) or not _can_index(x.size):
+    (left, right), free = product.axes.summed, product.axes.free(1)
+    if q.ndim < 3 or product.axes.batch[1] or not (free and right) or not _can_index(x.size):
         return None
     right, left = zip(*sorted(zip(right, left, strict=True)), strict=True)
     groups = sorted([right, free])
@@ -77,7 +77,7 @@ def flattened(x: jax.Array, q: QuantizedArray, how: Product) -> tuple | None:
     matrix = views.reshaped(q, tuple(math.prod(q.shape[a] for a in group) for group in groups))
     if matrix is None:
         return None
-    rows = x.transpose(how.axes.free(0) + left).reshape(-1, matrix.shape[groups.index(right)])
+    rows = x.transpose(product.axes.free(0) + left).reshape(-1, matrix.shape[groups.index(right)])
     axes = Contraction(((1,), (groups.index(right),)), ((), ()), (2, 2))
-    shape = (*(x.shape[a] for a in how.axes.free(0)), *(q.shape[a] for a in free))
-    return (rows, matrix, how._replace(axes=axes)), shape
+    shape = (*(x.shape[a] for a in product.axes.free(0)), *(q.shape[a] for a in free))
+    return (rows, matrix, product._replace(axes=axes)), shape

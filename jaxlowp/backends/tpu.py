@@ -96,22 +96,22 @@ class Tpu(Xla):
             return tpu_kernels.dequantize(strips, dtype, **self._launch("dequantize"))
         return super().dequantize(q, dtype)
 
-    def block_product(self, x: jax.Array, q: QuantizedArray, how: Product) -> jax.Array:
-        if self.kernels and (flat := flattened(x, q, how)):
+    def block_product(self, x: jax.Array, q: QuantizedArray, product: Product) -> jax.Array:
+        if self.kernels and (flat := flattened(x, q, product)):
             return self.block_product(*flat[0]).reshape(flat[1])
         w = in_strips(q, -2)
-        fits = self._has_kernel(w.shape, w.scheme, w.axis, x.dtype, w.dtype, how.dtype)
-        if not (fits and is_matrix_product(x, how)):
-            return self._nibble_product(x, q, how)
-        along_blocks = how.axes.summed[1] == (w.ndim + w.axis,)
-        (rows, restore), launch = as_matrices(x, how.axes), self._launch("product")
-        return restore(tpu_kernels.product(rows, w, along_blocks, how.dtype, **launch))
+        fits = self._has_kernel(w.shape, w.scheme, w.axis, x.dtype, w.dtype, product.dtype)
+        if not (fits and is_matrix_product(x, product)):
+            return self._nibble_product(x, q, product)
+        along_blocks = product.axes.summed[1] == (w.ndim + w.axis,)
+        (rows, restore), launch = as_matrices(x, product.axes), self._launch("product")
+        return restore(tpu_kernels.product(rows, w, along_blocks, product.dtype, **launch))
 
-    def _nibble_product(self, x: jax.Array, q: QuantizedArray, how: Product) -> jax.Array:
+    def _nibble_product(self, x: jax.Array, q: QuantizedArray, product: Product) -> jax.Array:
         """Even inputs times the low nibbles, plus odd ones times the high: nothing interleaves."""
-        blocks, (x_summed, q_summed) = Blocks(q.shape, q.scheme, q.axis), how.axes.summed
+        blocks, (x_summed, q_summed) = Blocks(q.shape, q.scheme, q.axis), product.axes.summed
         if blocks.bits != 4 or not _has_strips(blocks) or blocks.axis not in q_summed:
-            return super().block_product(x, q, how)
+            return super().block_product(x, q, product)
         axis = x_summed[q_summed.index(blocks.axis)]
         pairs, data = split_axis(x, axis, 2), _split_bytes(q, blocks).astype(jnp.int32)
         decode = quick_decoder(scaling_of(q), blocks.inner, q.scheme, q.dtype, self, x.dtype)
@@ -119,11 +119,11 @@ class Tpu(Xla):
             self.dot(
                 lax.index_in_dim(pairs, i, axis + 1, False),
                 decode(codes).reshape(q.data.shape),
-                how,
+                product,
             )
             for i, codes in enumerate((data, data >> 4))
         )
-        return (even + odd).astype(how.dtype)
+        return (even + odd).astype(product.dtype)
 
 
 def _held(split: jax.Array) -> jax.Array:

@@ -103,33 +103,35 @@ class Xla(Schedule):
         codes = self.split_codes(q, blocks)
         return blocks.merge(element_values(codes, scaling_of(q), blocks.inner, q.scheme, self))
 
-    def product(self, x: AnyArray, q: QuantizedArray, how: Product) -> jax.Array:
+    def product(self, x: AnyArray, q: QuantizedArray, product: Product) -> jax.Array:
         """`x` is quantized too, or has the dtype in which to multiply."""
         if not is_quantized(x):
-            return self.weight_product(x, q, how)
+            return self.weight_product(x, q, product)
         operands = operand_dtype(x, q)
-        if not scales_the_sums(x, how.axes.summed[0], operands):
-            return self.weight_product(self.weights(x, operands), q, how)
-        scale, wide = self.output_scale(x, how.axes, 0), sum_dtype(operands, how)
-        if not self.multiplies_natively(x, q, how):
+        if not scales_the_sums(x, product.axes.summed[0], operands):
+            return self.weight_product(self.weights(x, operands), q, product)
+        scale, wide = self.output_scale(x, product.axes, 0), sum_dtype(operands, product)
+        if not self.multiplies_natively(x, q, product):
             total = self.weight_product(
-                self.elements(x).astype(operands), q, how._replace(dtype=wide)
+                self.elements(x).astype(operands), q, product._replace(dtype=wide)
             )
-            return (total * scale.astype(wide)).astype(how.dtype)
+            return (total * scale.astype(wide)).astype(product.dtype)
         # At the default precision, a GPU would sum FP8 products in fewer bits than float32's.
         integers = isinstance(q.scheme.element, IntFormat)
         settings: Any = (None, jnp.int32) if integers else ("highest", wide)
-        total = lax.dot_general(as_stored(x), as_stored(q), how.axes.numbers, *settings)
-        return (total.astype(wide) * scale * self.output_scale(q, how.axes, 1)).astype(how.dtype)
+        total = lax.dot_general(as_stored(x), as_stored(q), product.axes.numbers, *settings)
+        return (total.astype(wide) * scale * self.output_scale(q, product.axes, 1)).astype(
+            product.dtype
+        )
 
-    def multiplies_natively(self, x: QuantizedArray, q: QuantizedArray, how: Product) -> bool:
-        pairs = zip((x, q), how.axes.summed, strict=True)
+    def multiplies_natively(self, x: QuantizedArray, q: QuantizedArray, product: Product) -> bool:
+        pairs = zip((x, q), product.axes.summed, strict=True)
         if not all(is_native(v) and scales_factor_out(v, axes) for v, axes in pairs):
             return False
-        if sum_dtype(operand_dtype(x, q), how) != np.float32:
+        if sum_dtype(operand_dtype(x, q), product) != np.float32:
             return False
         kinds = {type(v.scheme.element) for v in (x, q)}
-        length = math.prod(q.shape[a] for a in how.axes.summed[1])
+        length = math.prod(q.shape[a] for a in product.axes.summed[1])
         short = not is_symbolic_dim(length) and length <= _LONGEST_INT8_SUM
         return kinds == {FloatFormat} or (kinds == {IntFormat} and short)
 
@@ -140,25 +142,27 @@ class Xla(Schedule):
         scale = lax.squeeze(scale, range(q.ndim - len(axes.summed[side]), q.ndim))
         return lax.expand_dims(scale, axes.places(1 - side))
 
-    def weight_product(self, x: jax.Array, q: QuantizedArray, how: Product) -> jax.Array:
+    def weight_product(self, x: jax.Array, q: QuantizedArray, product: Product) -> jax.Array:
         """Floats times a quantized array."""
-        if not scales_the_sums(q, how.axes.summed[1], x.dtype):
-            return self.block_product(x, q, how)
-        total = self.bare_product(x, q, how._replace(dtype=sum_dtype(x.dtype, how)))
-        return (total * self.output_scale(q, how.axes, 1).astype(total.dtype)).astype(how.dtype)
+        if not scales_the_sums(q, product.axes.summed[1], x.dtype):
+            return self.block_product(x, q, product)
+        total = self.bare_product(x, q, product._replace(dtype=sum_dtype(x.dtype, product)))
+        return (total * self.output_scale(q, product.axes, 1).astype(total.dtype)).astype(
+            product.dtype
+        )
 
-    def bare_product(self, x: jax.Array, q: QuantizedArray, how: Product) -> jax.Array:
+    def bare_product(self, x: jax.Array, q: QuantizedArray, product: Product) -> jax.Array:
         """The wide sums of `x` times the elements, without their scales."""
-        return self.dot(x, self.elements(q), how)
+        return self.dot(x, self.elements(q), product)
 
-    def dot(self, x: jax.Array, w: jax.Array, how: Product) -> jax.Array:
+    def dot(self, x: jax.Array, w: jax.Array, product: Product) -> jax.Array:
         """Multiplies in the dtype of `x`, and returns the wide sums."""
-        wide = sum_dtype(x.dtype, how)
-        return lax.dot_general(x, w.astype(x.dtype), how.axes.numbers, how.precision, wide)
+        wide = sum_dtype(x.dtype, product)
+        return lax.dot_general(x, w.astype(x.dtype), product.axes.numbers, product.precision, wide)
 
-    def block_product(self, x: jax.Array, q: QuantizedArray, how: Product) -> jax.Array:
+    def block_product(self, x: jax.Array, q: QuantizedArray, product: Product) -> jax.Array:
         """Multiplies each element by its scale before the sum."""
-        return self.dot(x, self.weights(q, x.dtype), how).astype(how.dtype)
+        return self.dot(x, self.weights(q, x.dtype), product).astype(product.dtype)
 
 
 def finite_part(n: Number) -> Number:
@@ -170,8 +174,8 @@ def operand_dtype(a: Shaped, b: Shaped) -> np.dtype:
         return jnp.result_type(a.dtype, b.dtype)
 
 
-def sum_dtype(operands: np.dtype, how: Product) -> np.dtype:
-    return np.dtype(np.float64 if np.float64 in (operands, how.dtype) else np.float32)
+def sum_dtype(operands: np.dtype, product: Product) -> np.dtype:
+    return np.dtype(np.float64 if np.float64 in (operands, product.dtype) else np.float32)
 
 
 def is_native(q: QuantizedArray) -> bool:

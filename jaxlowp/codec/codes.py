@@ -16,13 +16,15 @@ def code_dtype(bits: int) -> np.dtype:
     return np.dtype(np.uint8 if bits <= 8 else np.uint16)
 
 
-def to_codes(n: Number, fmt: Format, how: Rounding = NEAREST, saturate: bool = False) -> jax.Array:
+def to_codes(
+    n: Number, fmt: Format, rounding: Rounding = NEAREST, saturate: bool = False
+) -> jax.Array:
     if isinstance(fmt, FloatFormat):
-        code = floats.encode(n, fmt, how, saturate)
+        code = floats.encode(n, fmt, rounding, saturate)
     elif isinstance(fmt, IntFormat):
-        code = integers.encode(n, fmt, how)
+        code = integers.encode(n, fmt, rounding)
     else:
-        code = tables.encode(n, fmt, how)
+        code = tables.encode(n, fmt, rounding)
     return code.astype(code_dtype(fmt.bits))
 
 

@@ -25,12 +25,12 @@ from jaxlowp.codec.rounding import Mode, Rounding, clamp, outward, round_to_grid
 from jaxlowp.formats import FLOAT16, FloatFormat
 
 
-def encode(n: Number, fmt: FloatFormat, how: Rounding, saturate: bool) -> jax.Array:
+def encode(n: Number, fmt: FloatFormat, rounding: Rounding, saturate: bool) -> jax.Array:
     if fmt.min_exponent < MIN_EXPONENT:
         n = normalize(n)
     if fmt.nan is None:
         n = n._replace(negative=n.negative & ~n.is_nan)  # the clamp then makes NaN +max
-    code = encode_in_range(clamp(n, _limit(n, fmt, how.mode, saturate)), fmt, how)
+    code = encode_in_range(clamp(n, _limit(n, fmt, rounding.mode, saturate)), fmt, rounding)
     invalid = [] if fmt.signed else [n.negative & ~n.is_zero]
     invalid += [] if fmt.zero else [n.is_zero]
     for mask in invalid:
@@ -40,28 +40,30 @@ def encode(n: Number, fmt: FloatFormat, how: Rounding, saturate: bool) -> jax.Ar
     return pick(n.is_nan, _nan_code(n, fmt), code)
 
 
-def encode_in_range(n: Number, fmt: FloatFormat, how: Rounding) -> jax.Array:
+def encode_in_range(n: Number, fmt: FloatFormat, rounding: Rounding) -> jax.Array:
     """Rounds magnitudes that are already clamped to the format, and attaches the sign."""
     if fmt.zero:
-        code = round_to_grid(n, fmt.mantissa_bits, fmt.min_exponent, fmt.bits - fmt.signed, how)
+        code = round_to_grid(
+            n, fmt.mantissa_bits, fmt.min_exponent, fmt.bits - fmt.signed, rounding
+        )
     else:
-        code = _encode_without_zero(n, fmt, how)
+        code = _encode_without_zero(n, fmt, rounding)
     if not fmt.signed:
         return code
     negative = n.negative & (code != 0) if fmt.nan == "negative_zero" else n.negative
     return code | _sign_bit(negative, fmt)
 
 
-def _encode_without_zero(n: Number, fmt: FloatFormat, how: Rounding) -> jax.Array:
-    if how.mode == "nearest_even" and not fmt.mantissa_bits:
-        how = Rounding("nearest_away")  # E8M0's ties go up, as in ml_dtypes
+def _encode_without_zero(n: Number, fmt: FloatFormat, rounding: Rounding) -> jax.Array:
+    if rounding.mode == "nearest_even" and not fmt.mantissa_bits:
+        rounding = Rounding("nearest_away")  # E8M0's ties go up, as in ml_dtypes
     # With the least value moved to zero, the codes count steps as bfloat16's do.
     n = normalize(n)
     offset = n.magnitude - constant(fmt.smallest_normal, True)
     inside = n.magnitude >= constant(fmt.smallest_normal, True)
     tail = None if n.tail is None else jnp.where(inside, n.tail, 0)
     moved = Number(n.negative, pick(inside, offset, 0), tail)
-    return round_to_grid(moved, fmt.mantissa_bits, MIN_EXPONENT, fmt.bits, how)
+    return round_to_grid(moved, fmt.mantissa_bits, MIN_EXPONENT, fmt.bits, rounding)
 
 
 def _limit(n: Number, fmt: FloatFormat, mode: Mode, saturate: bool) -> jax.Array | int:

@@ -9,27 +9,27 @@ from jaxlowp.codec.rounding import Mode, Rounding, clamp, round_to_grid, round_t
 from jaxlowp.formats import IntFormat
 
 
-def round_within(n: Number, low: int, high: int, how: Rounding) -> jax.Array:
+def round_within(n: Number, low: int, high: int, rounding: Rounding) -> jax.Array:
     """Rounds to int32 from `low` to `high`, where `low` is 0, `-high` or `~high`. NaN gives 0."""
     vanishes = n.is_nan if low < 0 else n.is_nan | n.negative
     limit = pick(vanishes, constant(0, n.normalized), constant(max(high, -low), n.normalized))
-    return round_in_range(clamp(n, limit), low, high, how)
+    return round_in_range(clamp(n, limit), low, high, rounding)
 
 
-def round_in_range(n: Number, low: int, high: int, how: Rounding) -> jax.Array:
+def round_in_range(n: Number, low: int, high: int, rounding: Rounding) -> jax.Array:
     """`round_within` for magnitudes that are already clamped."""
     reach = max(high, -low)
     # Integers are the subnormals of a float with enough mantissa bits.
     width = reach.bit_length()
-    steps = round_to_grid(n, width, width, width, how)
+    steps = round_to_grid(n, width, width, width, rounding)
     if low == 0:
         return steps
     value = pick(n.negative, -steps, steps)
     return value if high == reach else jnp.minimum(value, high)
 
 
-def encode(n: Number, fmt: IntFormat, how: Rounding) -> jax.Array:
-    return round_within(n, fmt.min, fmt.max, how) & ((1 << fmt.bits) - 1)
+def encode(n: Number, fmt: IntFormat, rounding: Rounding) -> jax.Array:
+    return round_within(n, fmt.min, fmt.max, rounding) & ((1 << fmt.bits) - 1)
 
 
 def values(code: jax.Array, fmt: IntFormat) -> jax.Array:

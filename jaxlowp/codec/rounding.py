@@ -88,7 +88,7 @@ def _carries(
 
 
 def round_to_grid(
-    n: Number, mantissa_bits: int, min_exponent: int, width: int, how: Rounding
+    n: Number, mantissa_bits: int, min_exponent: int, width: int, rounding: Rounding
 ) -> jax.Array:
     """Counts the steps from zero to the rounded magnitude, along a float format's values.
 
@@ -96,7 +96,7 @@ def round_to_grid(
     is the format's code. The caller clamps `n` to a count of `width` bits, and normalizes it if
     `min_exponent` is below float32's.
     """
-    magnitude = n.magnitude if how.random is not None else n.sticky
+    magnitude = n.magnitude if rounding.random is not None else n.sticky
     floor = min_exponent + BIAS
     value = magnitude
     shift = jnp.int32(MANTISSA_BITS - mantissa_bits)
@@ -106,22 +106,22 @@ def round_to_grid(
         exponent = exponent_field(magnitude)
         exponent = jnp.minimum(exponent, floor) if width > mantissa_bits else exponent
         half_step = floor - mantissa_bits - 1
-        if width <= 8 and how.random is None and (n.normalized or half_step > 0):
+        if width <= 8 and rounding.random is None and (n.normalized or half_step > 0):
             # A byte leaves room to align leftward instead. Rounding at a fixed place is cheaper.
             left = exponent - half_step
-            tiny = as_int(~n.is_zero) if how.mode in ("up", "down", "odd") else 0
+            tiny = as_int(~n.is_zero) if rounding.mode in ("up", "down", "odd") else 0
             reaches = as_uint(left) < 32
             value = magnitude - binades(exponent - 1)
             return round_shift(
-                pick(reaches, value << left, tiny), MANTISSA_BITS + 1, n.negative, how.mode
+                pick(reaches, value << left, tiny), MANTISSA_BITS + 1, n.negative, rounding.mode
             )
         exponent = exponent if n.normalized else jnp.maximum(exponent, 1)
         value = magnitude - binades(exponent - 1)
         value = pick(n.is_zero, 0, value) if n.normalized else value
         shift += floor - exponent
-    steps = round_shift(value, jnp.minimum(shift, 31), n.negative, how.mode)
-    if how.random is not None:
-        steps += as_int(_carries(value, shift, n.tail, how.random))
+    steps = round_shift(value, jnp.minimum(shift, 31), n.negative, rounding.mode)
+    if rounding.random is not None:
+        steps += as_int(_carries(value, shift, n.tail, rounding.random))
     return steps
 
 

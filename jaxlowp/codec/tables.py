@@ -28,7 +28,7 @@ _POINT = 29
 _SPARE = 7  # bits by which a significand can move left in an int32
 
 
-def encode(n: Number, fmt: TableFormat, how: Rounding) -> jax.Array:
+def encode(n: Number, fmt: TableFormat, rounding: Rounding) -> jax.Array:
     small = clamp(n, constant(1.0))
     bits = pick(n.is_zero, 0, significand(small.magnitude) << _SPARE)
     if small.tail is not None:
@@ -39,7 +39,9 @@ def encode(n: Number, fmt: TableFormat, how: Rounding) -> jax.Array:
     size = round_shift(bits, shift, n.negative, "odd")
     value = pick(n.negative & ~n.is_nan, -size, size)
     entries = [int(v * 2**_POINT) for v in fmt.values]
-    thresholds = [_threshold(i, *pair, how) for i, pair in enumerate(itertools.pairwise(entries))]
+    thresholds = [
+        _threshold(i, *pair, rounding) for i, pair in enumerate(itertools.pairwise(entries))
+    ]
     # A binary search, which finds the code's bits from the top.
     found: list[jax.Array] = []
     for bit in reversed(range(fmt.bits)):
@@ -54,11 +56,11 @@ def _look_up(table: list, index_bits: list[jax.Array]) -> jax.Array:
     return table[0]
 
 
-def _threshold(index: int, low: int, high: int, how: Rounding) -> jax.Array | int:
+def _threshold(index: int, low: int, high: int, rounding: Rounding) -> jax.Array | int:
     """The least value that rounds to `high`, the entry after number `index`."""
-    if how.random is not None:
+    if rounding.random is not None:
         # As in the other formats, larger random bits round away from zero.
-        fraction = as_int(how.random >> 8).astype(jnp.float32)
+        fraction = as_int(rounding.random >> 8).astype(jnp.float32)
         head_start = as_int(fraction * np.float32((high - low) / 2**24))
         return high - head_start if low >= 0 else low + 1 + head_start
     middle, positive, from_odd = (low + high) // 2, low >= 0, index % 2 == 1
@@ -69,7 +71,7 @@ def _threshold(index: int, low: int, high: int, how: Rounding) -> jax.Array | in
         "up": low + 1,
         "down": high,
         "odd": high if from_odd else low + 1,
-    }[how.mode]
+    }[rounding.mode]
 
 
 def decode(code: jax.Array, fmt: TableFormat) -> Number:

@@ -55,7 +55,7 @@ def _groups(axes: Contraction, side: int) -> tuple[list[tuple[int, ...]], int]:
 
 def _matrices(
     x: jax.Array,
-    how: Operand | None,
+    operand: Operand | None,
     axes: Contraction,
     side: int,
     key: Key | None,
@@ -68,7 +68,7 @@ def _matrices(
         shape = [math.prod(x.shape[a] for a in group) for group in groups]
         x = x.transpose([a for group in groups for a in group]).reshape(shape)
         x = _hadamard(x, axis) if spread else x
-        return rounded(x, how, axis, jax.random.fold_in(mixed(key), side))
+        return rounded(x, operand, axis, jax.random.fold_in(mixed(key), side))
 
     sharding = jax.typeof(x).sharding
     names = [n if isinstance(n, tuple) else (n,) if n else () for n in sharding.spec]

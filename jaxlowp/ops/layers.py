@@ -31,16 +31,16 @@ class Layer(NamedTuple):
     like: ArrayType
 
 
-def quantized(x: jax.Array, how: Operand, axis: int, key: Key | None) -> QuantizedArray:
+def quantized(x: jax.Array, operand: Operand, axis: int, key: Key | None) -> QuantizedArray:
     """Stochastic rounding draws other bits for other values."""
     x = lax.stop_gradient(x)
-    key = mixed(key, x) if how.rounding == "stochastic" else None
-    return quantize(x, how.scheme, axis=axis, rounding=how.rounding, key=key)
+    key = mixed(key, x) if operand.rounding == "stochastic" else None
+    return quantize(x, operand.scheme, axis=axis, rounding=operand.rounding, key=key)
 
 
-def rounded(x: jax.Array, how: Operand | None, axis: int, key: Key | None) -> AnyArray:
-    """`x` quantized, if `how` says so."""
-    return x if how is None else quantized(x, how, axis, key)
+def rounded(x: jax.Array, operand: Operand | None, axis: int, key: Key | None) -> AnyArray:
+    """`x` quantized, if `operand` says so."""
+    return x if operand is None else quantized(x, operand, axis, key)
 
 
 def mixed(key: Key | None, *arrays: jax.Array) -> jax.Array:
@@ -96,15 +96,15 @@ def _activations(
     x: jax.Array, layer: Layer, key: Key | None
 ) -> tuple[jax.Array, AnyArray, DimensionNumbers]:
     """`x` with its summed axes last, the same quantized along them, and the product's numbers."""
-    axes, how = layer.axes, layer.recipe.activations
-    if how is None:
+    axes, operand = layer.axes, layer.recipe.activations
+    if operand is None:
         return x, x, axes.numbers
     right, left = zip(*sorted(zip(*axes.summed[::-1], strict=True)), strict=True)
     batch, free, summed = ([x.shape[a] for a in g] for g in (axes.batch[0], axes.free(0), left))
-    if how.scheme.tensor_scale or spans_matrix(how.scheme):
+    if operand.scheme.tensor_scale or spans_matrix(operand.scheme):
         free = [math.prod(free)]  # all rows share those scales
     x = x.transpose(axes.batch[0] + axes.free(0) + left).reshape(*batch, *free, *summed)
-    flat = quantized(x.reshape(*batch, *free, math.prod(summed)), how, -1, key)
+    flat = quantized(x.reshape(*batch, *free, math.prod(summed)), operand, -1, key)
     low: AnyArray | None = flat if len(summed) <= 1 else views.reshaped(flat, x.shape)
     if low is None:
         low = dequantize(flat).reshape(x.shape)
@@ -112,13 +112,13 @@ def _activations(
     return x, low, ((last, right), (tuple(range(len(batch))), axes.batch[1]))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnames=("how", "axis"))
-def with_rounded_gradient(y: jax.Array, how: Operand, axis: int) -> jax.Array:
+@functools.partial(jax.custom_vjp, nondiff_argnames=("operand", "axis"))
+def with_rounded_gradient(y: jax.Array, operand: Operand, axis: int) -> jax.Array:
     """`y`, whose gradient is quantized along an axis."""
     return y
 
 
 with_rounded_gradient.defvjp(
     lambda y, *_: (y, mixed(None, y)),
-    lambda how, axis, key, g: (dequantize(quantized(g, how, axis, key)),),
+    lambda operand, axis, key, g: (dequantize(quantized(g, operand, axis, key)),),
 )

@@ -18,32 +18,36 @@ from jaxlowp.quant.array import AnyArray, QuantizedArray, is_quantized
 from jaxlowp.quant.contraction import Product, inverse
 
 
-def product(
-    x: AnyArray, q: QuantizedArray, how: Product, sharding: jax.NamedSharding | None = None
+def bind_product(
+    x: AnyArray, q: QuantizedArray, product: Product, sharding: jax.NamedSharding | None = None
 ) -> jax.Array:
     """`x` times `q`, as the backend does it. `sharding` is the result's, on an Explicit mesh."""
     x = x if is_quantized(x) else x.astype(operand_dtype(x, q))
-    form = functools.partial(_multiply, how=how, sharding=sharding)
+    form = functools.partial(_multiply, product=product, sharding=sharding)
     operands = jax.tree.structure((x, q))
-    return bind(PRODUCT, form, x, q, operands=operands, how=how, sharding=sharding)
+    return bind(PRODUCT, form, x, q, operands=operands, product=product, sharding=sharding)
 
 
 def _multiply(
-    backend: Xla, x: AnyArray, q: QuantizedArray, how: Product, sharding: jax.NamedSharding | None
+    backend: Xla,
+    x: AnyArray,
+    q: QuantizedArray,
+    product: Product,
+    sharding: jax.NamedSharding | None,
 ) -> jax.Array:
     def plain(*operands: AnyArray) -> jax.Array:
         a, b = (
-            Xla().weights(v, how.dtype) if is_quantized(v) else v.astype(how.dtype)
+            Xla().weights(v, product.dtype) if is_quantized(v) else v.astype(product.dtype)
             for v in operands
         )
-        return lax.dot_general(a, b, how.axes.numbers, out_sharding=sharding)
+        return lax.dot_general(a, b, product.axes.numbers, out_sharding=sharding)
 
     like = result_type(plain, x, q) if is_explicit(x, q) else None
-    return on_auto_axes(functools.partial(backend.product, how=how), like)(x, q)
+    return on_auto_axes(functools.partial(backend.product, product=product), like)(x, q)
 
 
 def _fold_transpose(
-    *values: Any, form: Form, operands: PyTreeDef, how: Product, **params: Any
+    *values: Any, form: Form, operands: PyTreeDef, product: Product, **params: Any
 ) -> Form:
     """Folds a transposed weight into the axes, as XLA does for its own products.
 
@@ -54,9 +58,9 @@ def _fold_transpose(
 
     def folded(backend: Xla, *leaves: jax.Array) -> jax.Array:
         x, q = operands.unflatten(leaves)
-        axes, order = how.axes.transposed()
+        axes, order = product.axes.transposed()
         sharding = reordered(params["sharding"], inverse(order))
-        return _multiply(backend, x, q.mT, how._replace(axes=axes), sharding).transpose(order)
+        return _multiply(backend, x, q.mT, product._replace(axes=axes), sharding).transpose(order)
 
     return folded
 
@@ -80,14 +84,14 @@ def _jvp(
 
 
 def _transpose(
-    gradients: Sequence[Any], *leaves: Leaf, operands: PyTreeDef, how: Product, **_: Any
+    gradients: Sequence[Any], *leaves: Leaf, operands: PyTreeDef, product: Product, **_: Any
 ) -> list[jax.Array | None]:
     """The gradient is another product with the same weight, so it too sums in float32."""
-    (x, q), (axes, order) = operands.unflatten(leaves), how.axes.left_gradient()
+    (x, q), (axes, order) = operands.unflatten(leaves), product.axes.left_gradient()
     explicit = x.aval.sharding.mesh.explicit_axes
     sharding = reordered(x.aval.sharding, inverse(order)) if explicit else None
     gradient = ad.instantiate_zeros(gradients[0])
-    back = product(gradient, q, Product(axes, how.precision, x.aval.dtype), sharding)
+    back = bind_product(gradient, q, Product(axes, product.precision, x.aval.dtype), sharding)
     return [back.transpose(order), *[None] * (len(leaves) - 1)]
 
 
@@ -96,7 +100,7 @@ def _map(
     axes: Sequence[int | None],
     *,
     operands: PyTreeDef,
-    how: Product,
+    product: Product,
     **params: Any,
 ) -> tuple[list[jax.Array], list[int]]:
     """A mapped axis is one more axis of the product, so a batch decodes its weight once."""
@@ -111,12 +115,12 @@ def _map(
 
     size, sides = sample.shape[axis], [left] * count + [right] * (len(leaves) - count)
     x, q = operands.unflatten(list(map(to_front, leaves, axes, sides)))
-    wider, place = how.axes.mapped(left, right)
+    wider, place = product.axes.mapped(left, right)
     if (sharding := params["sharding"]) is not None:
         spec = [*sharding.spec, *[None] * (place - len(sharding.spec))]
         spec.insert(place, jax.typeof(sample).sharding.spec[axis])
         sharding = sharding.update(spec=jax.P(*spec))
-    return [product(x, q, how._replace(axes=wider), sharding)], [place]
+    return [bind_product(x, q, product._replace(axes=wider), sharding)], [place]
 
 
 PRODUCT = operation("jaxlowp_product", _fold_transpose)

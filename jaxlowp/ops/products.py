@@ -15,7 +15,7 @@ from jaxlowp.backends.xla import operand_dtype
 from jaxlowp.codec.dtypes import float_dtype
 from jaxlowp.codec.inputs import real_array
 from jaxlowp.ops.meshes import reordered
-from jaxlowp.ops.product_rules import product
+from jaxlowp.ops.product_rules import bind_product
 from jaxlowp.ops.quantize import dequantize
 from jaxlowp.quant.array import AnyArray, QuantizedArray, is_quantized, validate
 from jaxlowp.quant.blocks import spans_matrix
@@ -75,8 +75,8 @@ def matmul(
     """
     x, q = _operands("matmul", x=x, q=q)
     pairs = zip(x.shape[-3::-1], q.shape[-3::-1], strict=False)
-    fit = x.ndim and q.ndim and x.shape[-1] == q.shape[max(q.ndim - 2, 0)]
-    if not fit or any(a != b and 1 not in (a, b) for a, b in pairs):
+    meet = x.ndim and q.ndim and x.shape[-1] == q.shape[max(q.ndim - 2, 0)]
+    if not meet or any(a != b and 1 not in (a, b) for a, b in pairs):
         raise ValueError(f"Cannot multiply shapes {x.shape} and {q.shape}.")
     return _matmul(x, q, tuple(precision) if isinstance(precision, list) else precision)
 
@@ -136,12 +136,12 @@ def _dot_general(
     varying = frozenset().union(*map(manual_axes, jax.tree.leaves((a, b))))
     a, b = (v if is_quantized(v) else vary(v, varying) for v in (a, b))
     if is_quantized(b) and not (is_quantized(a) and _is_larger(a, b)):
-        return product(a, b, Product(axes, precision, dtype), sharding)
+        return bind_product(a, b, Product(axes, precision, dtype), sharding)
     # Backends take the weight on the right.
     swapped, order = axes.swapped()
-    how = Product(swapped, swapped_precision(precision), dtype)
+    product = Product(swapped, swapped_precision(precision), dtype)
     assert is_quantized(a)
-    return product(b, a, how, reordered(sharding, inverse(order))).transpose(order)
+    return bind_product(b, a, product, reordered(sharding, inverse(order))).transpose(order)
 
 
 def _is_larger(a: AnyArray, b: AnyArray) -> bool:

@@ -67,16 +67,16 @@ def encoder(
     if isinstance(fmt, TableFormat):
         lower = schedule.spread(_limit(scaling, scheme, dtype, negative=True), axes)
 
-    def encode(n: Number, how: Rounding) -> jax.Array:
-        n = unscale(n, upper if lower is upper else pick(n.negative, lower, upper), how.mode)
+    def encode(n: Number, rounding: Rounding) -> jax.Array:
+        n = unscale(n, upper if lower is upper else pick(n.negative, lower, upper), rounding.mode)
         if isinstance(fmt, IntFormat) and (scheme.zero_point or fmt.min < 0):
-            value = integers.round_in_range(n, *_steps(fmt, scheme), how)
+            value = integers.round_in_range(n, *_steps(fmt, scheme), rounding)
             if scheme.zero_point:
                 value = jnp.clip(value + _offsets(scaling, axes, fmt), fmt.min, fmt.max)
             return value & ((1 << fmt.bits) - 1)
         if isinstance(fmt, FloatFormat) and fmt.signed:
-            return floats.encode_in_range(n, fmt, how)
-        return as_int(to_codes(n, fmt, how, saturate=True))
+            return floats.encode_in_range(n, fmt, rounding)
+        return as_int(to_codes(n, fmt, rounding, saturate=True))
 
     return encode
 

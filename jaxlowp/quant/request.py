@@ -53,9 +53,9 @@ def encode_blocks(
     `random` is shaped like `x` and `tensor_scale` like the scales, unless they are None.
     """
     dtype = np.dtype(jax.dtypes.canonicalize_dtype(x.dtype))
-    n, how, scheme = read(x), Rounding(request.mode, random), request.scheme
-    scaling = choose_scaling(n, axes, tensor_scale, scheme, dtype, how, schedule)
-    codes = encoder(scaling, axes, scheme, dtype, schedule)(n, how)
+    n, rounding, scheme = read(x), Rounding(request.mode, random), request.scheme
+    scaling = choose_scaling(n, axes, tensor_scale, scheme, dtype, rounding, schedule)
+    codes = encoder(scaling, axes, scheme, dtype, schedule)(n, rounding)
     if request.keeps_positive:
         assert not isinstance(x, Words)
         x = x.astype(jnp.float32)

@@ -42,7 +42,7 @@ def choose_scaling(
     tensor_scale: jax.Array | None,
     scheme: Scheme,
     dtype: np.dtype,
-    how: Rounding,
+    rounding: Rounding,
     schedule: Schedule,
 ) -> Scaling:
     """The scales and zero points of the blocks that run along `axes`."""
@@ -51,7 +51,9 @@ def choose_scaling(
         default = schedule.once(choose_scales(extent, tensor_scale, scheme))
         return with_zero_points(Scaling(default, tensor_scale), extent, scheme)
 
-    how = how if how.random is None else NEAREST  # choosing by the draw would bias it
+    rounding = (
+        rounding if rounding.random is None else NEAREST
+    )  # choosing by the draw would bias it
     # Errors are measured relative to the block, so that their squares stay in range.
     exponent = jnp.clip(BIAS - exponent_field(extent.size.magnitude), -BIAS - 1, 1 - LEAST_EXPONENT)
     exponent = lax.expand_dims(exponent, axes)
@@ -59,7 +61,7 @@ def choose_scaling(
 
     # A candidate's upper bound must beat the default's lower bound, so no block gets worse.
     def error(scaling: Scaling, is_default: bool) -> jax.Array:
-        codes = encoder(scaling, axes, scheme, dtype, schedule)(n, how)
+        codes = encoder(scaling, axes, scheme, dtype, schedule)(n, rounding)
         values = decoder(scaling, axes, scheme, dtype, schedule)(codes)
         decoded = to_float32(ldexp(read(values), exponent))
         return _bound_sum(jnp.square(decoded - target), axes, upper=not is_default)

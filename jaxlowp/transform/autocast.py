@@ -14,7 +14,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxlowp._types import Array, ArrayType, DTypeLike
 from jaxlowp.codec.dtypes import compute_dtype, is_float
-from jaxlowp.ops.product_rules import PRODUCT, product
+from jaxlowp.ops.product_rules import PRODUCT, bind_product
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.transform.interpreter import Interpreter
 from jaxlowp.transform.jaxprs import PRODUCTS, bind, contains, operand_types, result_types
@@ -93,7 +93,7 @@ def _compute(*inputs: jax.Array, eqn: JaxprEqn, dtype: np.dtype) -> jax.Array:
     params, result = eqn.params, result_types(eqn)[0].dtype
     if eqn.primitive is PRODUCT:
         x, q = params["operands"].unflatten(inputs)
-        return product(x.astype(dtype), q.astype(dtype), params["how"], params["sharding"])
+        return bind_product(x.astype(dtype), q.astype(dtype), params["product"], params["sharding"])
     a, b = (lax.convert_element_type(x, dtype) for x in inputs[:2])
     # An algorithm would round the operands to a dtype of its own.
     precision = params["precision"] if type(params["precision"]) is tuple else None
