@@ -188,10 +188,10 @@ def test_bad_arguments(call, message):
 @pytest.mark.parametrize("wrap", [False, True])
 def test_an_algorithm_follows_its_operands(wrap):
     """A CPU takes no such algorithm, so this reads the program for a GPU."""
-    algorithm = jax.lax.DotAlgorithm(jnp.bfloat16, np.float32, np.float32)
+    algorithm = jax.lax.DotAlgorithm(jnp.float8_e4m3fn, jnp.float8_e5m2, np.float32)
     fn = functools.partial(jnp.matmul if wrap else lp.matmul, precision=algorithm)
     export = jax.export.export(jax.jit(lp.quantized(fn) if wrap else fn), platforms=["cuda"])
     x, q = normal(64, 64), lp.quantize(normal(64, 64), "mxfp4")
     # The weight always ends up on the right.
-    assert "lhs_precision_type = bf16, rhs_precision_type = f32" in export(x, q).mlir_module()
-    assert "lhs_precision_type = f32, rhs_precision_type = bf16" in export(q, x).mlir_module()
+    assert "lhs_precision_type = f8E4M3FN" in export(x, q).mlir_module()
+    assert "lhs_precision_type = f8E5M2" in export(q, x).mlir_module()
