@@ -129,3 +129,11 @@ def test_bit_operators_never_rely_on_precedence():
                     line = lines[part.lineno - 1]
                     round_it = line[part.col_offset - 1], *line[part.end_col_offset :][:1]
                     assert bytes(round_it) == b"()", f"{module}, line {part.lineno}"
+
+
+def test_the_reference_of_verify_uses_nothing_that_a_format_works_out():
+    derived = {n for n in vars(lp.FloatFormat) if n[0] != "_"}
+    assert {"magnitude", "max_code", "max"} <= derived
+    for node in ast.walk(ast.parse(SOURCES["jaxlowp.analysis.reference"])):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value).endswith(("fmt", "format")):
+            assert node.attr not in derived, f"line {node.lineno}"

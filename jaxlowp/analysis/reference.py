@@ -1,11 +1,18 @@
-"""Slow references for `verify`: ml_dtypes, and NumPy on tables of values. No JAX, no bit tricks."""
+"""Slow references for `verify`: ml_dtypes, and NumPy on tables of values. No JAX, no bit tricks.
+
+They read only the fields that define a format. Its limits, on which the codec relies, are worked
+out anew from its table.
+"""
+
+import math
+import re
 
 import ml_dtypes
 import numpy as np
 
-from jaxlowp.codec.rounding import Mode
+from jaxlowp.codec.rounding import DeterministicMode
 from jaxlowp.formats import E8M0, FloatFormat, Format, IntFormat, TableFormat
-from jaxlowp.quant.scheme import Scheme
+from jaxlowp.quant.scheme import ScaleRule, Scheme
 
 
 def host_dtype(fmt: Format) -> np.dtype | None:
@@ -16,27 +23,54 @@ def host_dtype(fmt: Format) -> np.dtype | None:
 
 def values(fmt: Format) -> np.ndarray:
     """The float64 value of each code."""
-    codes = np.arange(1 << fmt.bits)
     if isinstance(fmt, TableFormat):
         return np.array(fmt.values)
     if isinstance(fmt, IntFormat):
-        return np.where(codes > fmt.max, codes - len(codes), codes).astype(np.float64)
+        count = 2 ** int(re.sub(r"\D", "", fmt.name))
+        whole = np.arange(count, dtype=np.float64)
+        return whole if fmt.name[0] == "u" else np.where(whole < count / 2, whole, whole - count)
     if dtype := host_dtype(fmt):
-        return codes.astype(f"u{dtype.itemsize}").view(dtype).astype(np.float64)
-    if fmt.signed or fmt.infinity:
-        raise ValueError(f"{fmt.name} is not a format that verify has a reference for.")
-    return np.array([fmt.magnitude(c) if c <= fmt.max_code else np.nan for c in codes.tolist()])
+        codes = np.arange(2 ** ml_dtypes.finfo(dtype).bits, dtype=f"u{dtype.itemsize}")
+        with np.errstate(invalid="ignore"):
+            return codes.view(dtype).astype(np.float64)
+    return _by_definition(fmt)
 
 
-def rounded(x: np.ndarray, fmt: Format, mode: Mode, saturate: bool) -> np.ndarray:
+def _by_definition(fmt: FloatFormat) -> np.ndarray:
+    fractions = np.linspace(0, 1, 2**fmt.mantissa_bits, endpoint=False)
+    binades = [(1 + fractions) * 2.0 ** (e - fmt.bias) for e in range(2**fmt.exponent_bits)]
+    if fmt.zero:
+        binades[0] = fractions * 2.0 ** (1 - fmt.bias)
+    nans = {"ieee": len(fractions[1:]), "all_ones": 1, "negative_zero": 0, None: 0}[fmt.nan]
+    specials, table = [np.inf] * fmt.infinity + [np.nan] * nans, np.concatenate(binades)
+    table[len(table) - len(specials) :] = specials
+    negative = np.r_[np.nan, -table[1:]] if fmt.nan == "negative_zero" else -table
+    return np.r_[table, negative] if fmt.signed else table
+
+
+def limits(fmt: Format) -> tuple[float, float]:
+    """The lowest and the highest finite value."""
+    table = values(fmt)
+    low, high = table[np.isfinite(table)].min(), table[np.isfinite(table)].max()
+    return float(-high if fmt.name.endswith("_sym") else low), float(high)
+
+
+def _beyond(fmt: FloatFormat) -> float:
+    """The value that would come after the highest, if there were more codes."""
+    high = limits(fmt)[1]
+    exponent = max(math.floor(math.log2(high)), 1 - fmt.bias if fmt.zero else -fmt.bias)
+    return high + 2.0 ** (exponent - fmt.mantissa_bits)
+
+
+def rounded(x: np.ndarray, fmt: Format, mode: DeterministicMode, saturate: bool) -> np.ndarray:
     """The value that `x` rounds to, from its two neighbours among all values."""
-    table, x = values(fmt), x.astype(np.float64)
-    usable = np.isfinite(table) & (table >= fmt.min)
+    table, x, (lowest, highest) = values(fmt), x.astype(np.float64), limits(fmt)
+    usable = np.isfinite(table) & (table >= lowest)
     grid, first = np.unique(table[usable], return_index=True)
     odd = np.flatnonzero(usable)[first] % 2 == 1
     if isinstance(fmt, FloatFormat):
         # Overflow is rounding to the value that would come next.
-        beyond, parity = fmt.magnitude(fmt.max_code + 1), not odd[-1]
+        beyond, parity = _beyond(fmt), not odd[-1]
         grid, odd = np.r_[-beyond, grid, beyond], np.r_[parity, odd, parity]
     inside = np.clip(np.nan_to_num(x), grid[0], grid[-1])
     below, above = np.searchsorted(grid, inside, "right") - 1, np.searchsorted(grid, inside)
@@ -53,45 +87,47 @@ def rounded(x: np.ndarray, fmt: Format, mode: Mode, saturate: bool) -> np.ndarra
     }[mode]
     y = np.where(goes_up, high, low)
     if not isinstance(fmt, FloatFormat):
-        return np.where(np.isnan(x), 0 if isinstance(fmt, IntFormat) else fmt.max, y)
+        return np.where(np.isnan(x), 0 if isinstance(fmt, IntFormat) else highest, y)
     return _with_specials(x, y, fmt, mode, saturate or not (fmt.infinity or fmt.nan))
 
 
 def _with_specials(
-    x: np.ndarray, y: np.ndarray, fmt: FloatFormat, mode: Mode, saturate: bool
+    x: np.ndarray, y: np.ndarray, fmt: FloatFormat, mode: DeterministicMode, saturate: bool
 ) -> np.ndarray:
+    highest = limits(fmt)[1]
     inward = {"toward_zero": True, "odd": True, "up": x < 0, "down": x > 0}.get(mode, False)
     overflow = np.where(
-        saturate | (inward & np.isfinite(x)), fmt.max, np.inf if fmt.infinity else np.nan
+        saturate | (inward & np.isfinite(x)), highest, np.inf if fmt.infinity else np.nan
     )
-    y = np.copysign(np.where(np.abs(y) > fmt.max, overflow, y), x)
-    if not fmt.signed:
-        y = np.where(x < fmt.min, fmt.min, np.abs(y))
-        y = np.where((x < 0) | ((x == 0) & (not fmt.zero)), fmt.min if saturate else np.nan, y)
-    elif fmt.nan == "negative_zero":
+    y = np.copysign(np.where(np.abs(y) > highest, overflow, y), x)
+    first = values(fmt)[0]  # zero, or else the least magnitude
+    y = np.where(np.abs(x) < first, np.copysign(first, x), y)
+    unheld = ((x < 0) & (not fmt.signed)) | ((x == 0) & (not fmt.zero))
+    y = np.where(unheld, first if saturate or not fmt.nan else np.nan, y)
+    if not fmt.signed or fmt.nan == "negative_zero":
         y = y + 0.0
-    return np.where(np.isnan(x), np.nan if fmt.nan else fmt.max, y)
+    return np.where(np.isnan(x), np.nan if fmt.nan else highest, y)
 
 
 def nearest(x: np.ndarray, fmt: Format) -> np.ndarray:
     """The default rounding of float32, by ml_dtypes or NumPy wherever they define it."""
     if isinstance(fmt, IntFormat):
-        return np.where(np.isnan(x), 0, np.clip(np.rint(x), fmt.min, fmt.max)) + np.float32(0)
+        return np.where(np.isnan(x), 0, np.clip(np.rint(x), *limits(fmt))) + np.float32(0)
     if (dtype := host_dtype(fmt)) is None:
         return rounded(x, fmt, "nearest_even", False)
     assert isinstance(fmt, FloatFormat)
     y = x.astype(dtype).astype(np.float32)
     if fmt.nan is None:
-        y[np.isnan(x)] = fmt.max
+        y[np.isnan(x)] = limits(fmt)[1]
     if not fmt.zero and ml_dtypes.__version__.startswith("0.6."):
         y[(x > 0) & (x < 1.5 * 2.0**-127)] = 2.0**-127  # 0.6 rounds some of these up
     return y
 
 
-def mx_round_trip(x: np.ndarray, fmt: Format, rule: str) -> np.ndarray:
+def mx_round_trip(x: np.ndarray, fmt: Format, rule: ScaleRule) -> np.ndarray:
     """Quantizes and decodes rows of 32 values."""
     point = 6 if isinstance(fmt, IntFormat) else 0
-    top, precision = fmt.max / 2**point, getattr(fmt, "mantissa_bits", point)
+    top, precision = limits(fmt)[1] / 2**point, getattr(fmt, "mantissa_bits", point)
     x = x.astype(np.float64)
     fraction, exponent = np.frexp(np.abs(x).max(-1, keepdims=True))
     top_fraction, top_exponent = np.frexp(top)
@@ -115,12 +151,13 @@ def round_trip(x: np.ndarray, scheme: Scheme) -> np.ndarray:
     rows, columns = block if isinstance(block, tuple) else (1, block)
     tiles = x.reshape(-1, min(rows, len(x)), x.shape[1] // columns, columns)
     top = np.abs(tiles).max((1, 3), keepdims=True)
-    scale = np.maximum(top / f32((fmt.max - fmt.min) / 2), f32(2.0**-100))
+    lowest, highest = limits(fmt)
+    scale = np.maximum(top / f32((highest - lowest) / 2), f32(2.0**-100))
     ratio = tiles / scale
     if isinstance(scheme.scale_format, FloatFormat):
-        outer = np.abs(x[np.isfinite(x)]).max() / f32(fmt.max * scheme.scale_format.max)
-        inner = np.maximum(scale / outer, scheme.scale_format.smallest_subnormal)
-        inner = rounded(inner, scheme.scale_format, "nearest_even", True).astype(f32)
-        scale, ratio = outer * inner, tiles * (f32(1) / outer / inner)
+        whole = np.abs(x[np.isfinite(x)]).max() / f32(highest * limits(scheme.scale_format)[1])
+        own = np.maximum(scale / whole, f32(values(scheme.scale_format)[1]))
+        own = rounded(own, scheme.scale_format, "nearest_even", True).astype(f32)
+        scale, ratio = whole * own, tiles * (f32(1) / whole / own)
     y = rounded(ratio, fmt, "nearest_even", True).astype(f32) * scale
     return np.where(np.isfinite(top), y, np.nan).reshape(x.shape)

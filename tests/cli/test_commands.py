@@ -9,6 +9,7 @@ import pytest
 import jaxlowp as lp
 from jaxlowp.analysis import cases
 from jaxlowp.cli import main
+from jaxlowp.formats import FORMATS
 
 
 @pytest.mark.usefixtures("standard_promotion")
@@ -77,3 +78,34 @@ def test_verify_catches_a_product_that_drops_a_term(monkeypatch, capsys):
     monkeypatch.setattr(cases, "dot_general", faulty)
     assert main(["verify", "int4"]) == 1
     assert "product (axis 0) of [0, 0]" in capsys.readouterr().out
+
+
+@pytest.fixture
+def new_format(monkeypatch):
+    def add(*widths, **options):
+        monkeypatch.setitem(FORMATS, "new", lp.FloatFormat(*widths, name="new", **options))
+        return "new"
+
+    return add
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"nan": "negative_zero"},
+        {"nan": None, "signed": False},
+        {"nan": "ieee", "signed": False},
+        {"nan": "all_ones", "infinity": False, "zero": False},
+    ],
+    ids=str,
+)
+def test_verify_takes_up_a_new_format_that_ml_dtypes_lacks(new_format, options):
+    result = lp.verify(new_format(3, 2, bias=5, **options))
+    assert result, result
+
+
+def test_verify_catches_a_wrong_limit(monkeypatch, new_format):
+    right = lp.FloatFormat.max_code.fget
+    monkeypatch.setattr(lp.FloatFormat, "max_code", property(lambda fmt: right(fmt) - 1))
+    # No other test has this bias, so nothing that was compiled for it is used again.
+    assert not lp.verify(new_format(3, 2, bias=41, signed=False, infinity=False, nan="all_ones"))
