@@ -11,13 +11,6 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
-@pytest.fixture(autouse=True)
-def compile_quickly(request):
-    """Only the tests of the bits pay for LLVM's optimizations. XLA's own run in all of them."""
-    of_the_bits = ("test_convert", "test_scaling", "test_quantize", "test_commands")
-    jax.config.update("jax_disable_most_optimizations", request.path.stem not in of_the_bits)
-
-
 @pytest.fixture
 def x64():
     jax.config.update("jax_enable_x64", True)
