@@ -19,6 +19,7 @@ def fn(p, x):
     ("bits", "widths"),
     [(4.25, [4, 4, 4]), (4.9, [6, 4, 4]), (5.3, [8, 4, 4]), (6.25, [8, 4, 6]), (99, [8, 8, 8])],
 )
+@pytest.mark.slow
 def test_bits_go_where_they_matter(bits, widths):
     tree = lp.quantize_tree(PARAMS, lp.choose_schemes(fn, PARAMS, [X], SCHEMES, bits=bits))
     assert [(q.scheme.element.bits, q.axis) for q in tree.values()] == list(
@@ -27,6 +28,7 @@ def test_bits_go_where_they_matter(bits, widths):
     assert 8 * sum(q.nbytes for q in tree.values()) <= bits * 4 * 64 * 64
 
 
+@pytest.mark.slow
 def test_a_scan_and_a_leaf_that_is_already_packed():
     def model(p, x):
         x = jax.lax.scan(lambda x, w: (x + 1e-2 * x @ w, None), x @ p["first"], p["stack"])[0]

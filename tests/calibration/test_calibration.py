@@ -53,6 +53,7 @@ custom_transpose.defjvps(lambda t, *_: t.T)
     ],
     ids=["remat", "custom", "left", "heads out", "heads in", "split", "shared", "scan constant"],
 )
+@pytest.mark.slow
 def test_it_finds_the_gram_matrix_and_the_axis(fn, axis):
     assert_trees_equal(calibrate(lambda p, x: fn(p["w"], x), W), by_gptq(W, X[0], axis))
 
@@ -109,6 +110,7 @@ def test_a_leaf_that_cannot_be_followed_is_rounded_to_nearest(fn, rules):
 
 @pytest.mark.usefixtures("standard_promotion")
 @pytest.mark.parametrize("library", ["nnx", "equinox"])
+@pytest.mark.slow
 def test_stock_models(library):
     if library == "nnx":
         rngs = nnx.Rngs(0)
@@ -140,6 +142,7 @@ def gain(fn, w, x, fresh, scheme="mxfp4", **options):
 
 @pytest.mark.parametrize("rank", [0, 4, 64])
 @pytest.mark.parametrize("rows", [1, 8, 32, 128])
+@pytest.mark.slow
 def test_few_samples_do_no_harm(rows, rank):
     mix = normal(rank, 128, seed=3) / max(rank, 1) ** 0.5
     x, fresh = (normal(n, 128, seed=n) + normal(n, rank, seed=n + 1) @ mix for n in (rows, 999))
@@ -186,6 +189,7 @@ def test_masks_that_do_not_fit():
         (("NWC", "WOI", "NWC"), (3, 8, 16), {"feature_group_count": 2}, -1),
     ],
 )
+@pytest.mark.slow
 def test_convolutions(layout, shape, options, axis):
     def fn(w, x):
         return jax.lax.conv_general_dilated(
@@ -205,6 +209,7 @@ def test_each_routed_expert_learns_from_its_own_rows():
     np.testing.assert_array_equal(lp.dequantize(q), np.stack(want))
 
 
+@pytest.mark.slow
 def test_siblings_can_share_a_tensor_scale():
     def fn(p, x):
         return x @ p["q_proj"], x @ p["k_proj"]

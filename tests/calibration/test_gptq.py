@@ -14,6 +14,7 @@ def errors(x, w, q):
 
 
 @pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4", "int8", "nf4", ASYMMETRIC], ids=str)
+@pytest.mark.slow
 def test_it_beats_rounding_to_nearest_in_the_same_format(scheme):
     q, nearest = lp.gptq(W, X.T @ X, scheme, axis=0), lp.quantize(W, scheme, axis=0)
     assert jax.tree.map(jax.typeof, jax.tree.leaves(q)) == jax.tree.map(
@@ -55,6 +56,7 @@ def test_bad_values():
     assert_same(np.isnan(np.asarray(q)), np.isnan(round_trip(w, "mxfp4", axis=0)))
 
 
+@pytest.mark.slow
 def test_stacked_layers_with_a_gram_matrix_each():
     x, w = np.stack([X, X[:, ::-1]]), np.stack([W.T, 100 * W.T]).astype(jax.numpy.bfloat16)
     q, nearest = lp.gptq(w, x.mT @ x, "nvfp4"), lp.quantize(w, "nvfp4")

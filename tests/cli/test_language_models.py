@@ -42,6 +42,7 @@ def log_probabilities(config, weights, ids):
     return x - np.log(np.exp(x).sum(-1, keepdims=True))
 
 
+@pytest.mark.slow
 def test_evaluate(model, run, tmp_path):
     folder, config, weights = model
     run("quantize", folder, "--scheme", "int4", "-o", tmp_path)

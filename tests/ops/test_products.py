@@ -103,6 +103,7 @@ def test_any_dimension_numbers_and_their_gradients(seed):
         ((8, 515, 64), 1, (((1,), (1,)), ((), ()))),
     ],
 )
+@pytest.mark.slow
 def test_tiles_of_a_weight_with_heads(shape, axis, numbers):
     q = lp.quantize(normal(*shape) * np.exp(normal(shape[0], 1, 1)), "nvfp4", axis=axis)
     for rows in (2, 40):

@@ -204,6 +204,7 @@ def test_float64(x64, name):
 
 
 @pytest.mark.parametrize("name", ["mxfp4", "nvfp4", "int4", "nf4"])
+@pytest.mark.slow
 def test_mse_is_never_worse_in_any_block(name):
     x, block = normal(64, 256) ** 3, lp.get_scheme(name).block
     plain, searched = (

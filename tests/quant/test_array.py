@@ -18,6 +18,7 @@ def test_storage_is_packed(name, bits):
 
 
 @pytest.mark.parametrize("scheme", [*PRESETS[3:], ASYMMETRIC], ids=str)
+@pytest.mark.slow
 def test_stacked_layers_survive_vmap_and_scan(scheme):
     x = normal(3, 37, 8) * np.float32([1, 100, 1e-2])[:, None, None]
     q = lp.quantize(x, scheme, axis=-2)

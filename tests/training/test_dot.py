@@ -47,6 +47,7 @@ def test_stochastic_gradients_get_new_bits_from_new_data():
     assert (dx(g) != dx(other)).mean() > 0.1
 
 
+@pytest.mark.slow
 def test_on_an_explicit_mesh(make_mesh):
     x, w, g, mesh = normal(128, 64), normal(64, 32), normal(128, 32), make_mesh("Explicit")
     dot = lp.quantized_dot_general("mxfp8")

@@ -32,6 +32,7 @@ def assert_skips_leave_no_trace(train):
     assert any((a != b).any() for a, b in moved)
 
 
+@pytest.mark.slow
 def test_nnx_with_dropout_and_batch_norm():
     @nnx.jit
     def step(model, optimizer, x):
@@ -85,6 +86,7 @@ def test_linen_train_state():
     assert_skips_leave_no_trace(lambda batches: linen_train(batches, start).params)
 
 
+@pytest.mark.slow
 def test_resuming_from_orbax_continues_bit_for_bit(tmp_path):
     start = linen_state(scaler(lp.quantize_state(optax.adam(0.01), "mxfp8")))
     with ocp.StandardCheckpointer() as checkpointer:

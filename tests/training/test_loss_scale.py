@@ -198,6 +198,7 @@ def test_vmap_over_models_skips_each_on_its_own():
 @pytest.mark.usefixtures("standard_promotion")
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 @pytest.mark.parametrize("name", ["adamw", "quantized"])
+@pytest.mark.slow
 def test_sharded_and_donated_state_keeps_its_form(make_mesh, kind, name):
     mesh, tx = make_mesh(kind), lp.dynamic_loss_scale(OPTIMIZERS[name]())
     step = jax.jit(make_step(tx), donate_argnums=0)

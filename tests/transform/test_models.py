@@ -103,6 +103,7 @@ def test_gradients_pass_straight_through(side):
 
 
 @pytest.mark.parametrize("preset", ["mxfp8", "nvfp4"])
+@pytest.mark.slow
 def test_a_preset_is_that_of_quantized_dot_general(preset):
     aware, dot = lp.quantization_aware(lambda w, x: x @ w, preset), lp.quantized_dot_general(preset)
     assert_close(gradients(aware), gradients(lambda w, x: dot(x, w, NUMBERS)))

@@ -115,6 +115,7 @@ def test_ids_out_of_range(w, options):
 
 
 @pytest.mark.parametrize("sizes", [[3, 0, 8], [0, 0, 11], [1, 2, 3], [0, 0, 0], [9, 9, 9]], ids=str)
+@pytest.mark.slow
 def test_routed_experts_and_their_gradient(sizes):
     def fn(w, x, sizes):
         y, pull_back = jax.vjp(lambda x: lax.ragged_dot(x, w, sizes), x)
@@ -149,6 +150,7 @@ tripling.defjvp(lambda p, t: (tripling(*p), 3 * t[0] @ p[1] + 5 * p[0] @ t[1]))
 @pytest.mark.parametrize(
     "outer", [lambda f: f, jax.jit, jax.checkpoint], ids=["eager", "jit", "remat"]
 )
+@pytest.mark.slow
 def test_custom_derivatives_keep_their_rules(product, outer):
     def fn(w, x):
         return lax.scan(lambda x, _: (jnp.tanh(product(x, w) / 8), None), x, length=2)[0].sum()
@@ -182,6 +184,7 @@ def test_vmap_over_weights_and_a_symbolic_batch():
 
 @pytest.mark.parametrize("scheme", ["int8", "mxfp8", "nvfp4"])
 @pytest.mark.parametrize("name", ["left", "heads in", "heads out"])
+@pytest.mark.slow
 def test_activations_are_quantized_along_the_contraction(name, scheme):
     fn, q = MATRIX[name], lp.quantize(W, "int8", axis=0)
     # "heads out" reads x in another order than the weight's.
