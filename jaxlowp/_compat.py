@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib.util
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -33,6 +34,22 @@ _TRITON = "jax.experimental.pallas.triton"
 triton: Any = importlib.import_module(_TRITON) if importlib.util.find_spec(_TRITON) else None
 # Our GPU kernels are checked from 0.11 on. On 0.7.2 they cannot be compiled without a card.
 GPU_KERNELS = triton is not None and jax.__version_info__ >= (0, 11, 0)
+
+
+def outermost_jit(fn: Callable, **options: Any) -> Callable:
+    """`jax.jit` for a function that is never traced, and may multiply by one of its arguments.
+
+    Before 0.8.2, a CPU's large products keep a repacked copy of such an argument. They use it
+    again for any later one at the same address, and so give wrong results.
+    """
+
+    @functools.cache
+    def jitted() -> Callable:  # made late, since importing must not start a backend
+        stale = jax.__version_info__ < (0, 8, 2) and jax.default_backend() == "cpu"
+        settings = {"xla_cpu_use_xnnpack": False} if stale else None
+        return jax.jit(fn, compiler_options=settings, **options)
+
+    return lambda *args, **kwargs: jitted()(*args, **kwargs)
 
 
 def manual_axes(x: jax.Array | np.ndarray) -> frozenset[str]:

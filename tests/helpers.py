@@ -107,3 +107,12 @@ def mutations(document, count):
         else:
             del node[last]
         yield changed
+
+
+def at_one_address(*arrays):
+    """Yields each array in turn in the same memory, which a CPU's JAX reads where it lies."""
+    room = np.empty(arrays[0].nbytes + 64, np.uint8)
+    place = room[-room.ctypes.data % 64 :][: arrays[0].nbytes].view(arrays[0].dtype)
+    for x in arrays:
+        place[:] = x.ravel()
+        yield place.reshape(x.shape)

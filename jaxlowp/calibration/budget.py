@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import PyTreeDef
 
+from jaxlowp._compat import outermost_jit
 from jaxlowp._types import Key, Leaf, Tree
 from jaxlowp.ops.quantize import dequantize, quantize
 from jaxlowp.quant.array import abstract, is_quantized
@@ -94,7 +95,7 @@ def _effects(
     weights = {i: arrays.pop(i) for i in places}
     run = quantized(fn) if any(map(is_quantized, leaves)) else fn
 
-    @functools.partial(jax.jit, donate_argnames="sums")
+    @functools.partial(outermost_jit, donate_argnames="sums")
     def add(
         sums: dict[int, jax.Array],
         weights: dict[int, jax.Array],

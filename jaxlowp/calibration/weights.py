@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlowp._compat import outermost_jit
 from jaxlowp._types import Array
 from jaxlowp.calibration import gptq
 from jaxlowp.calibration.columns import Columns, from_columns, to_columns
@@ -52,7 +53,7 @@ class Weight:
         del self.columns
 
 
-@jax.jit
+@outermost_jit
 def _target(w: jax.Array, gram: jax.Array, drift: jax.Array, trust: jax.Array) -> jax.Array:
     """Moves weights toward those that best give the float outputs from the quantized inputs."""
     hessian, mean = damped(gram)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxlowp._checks import blame
+from jaxlowp._compat import outermost_jit
 from jaxlowp._types import Leaf, Settings
 from jaxlowp.checkpoint.pretrained import Model
 from jaxlowp.checkpoint.reading import Stored
@@ -84,5 +85,5 @@ def _declares_activations(settings: Settings) -> bool:
 
 # The three parts of the forward pass, on weights that may be packed.
 embed = jax.jit(quantized(llama.embed))
-head = jax.jit(quantized(llama.head), static_argnames="config")
-layer = jax.jit(quantized(llama.layer), static_argnames="config", donate_argnames="cache")
+head = outermost_jit(quantized(llama.head), static_argnames="config")
+layer = outermost_jit(quantized(llama.layer), static_argnames="config", donate_argnames="cache")

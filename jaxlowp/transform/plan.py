@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import jax
 
+from jaxlowp._compat import outermost_jit
 from jaxlowp._types import Array, Tree
 
 
@@ -66,7 +67,7 @@ class Run:
 
 def segments(steps: list[Step], stops: list[Stop]) -> list[Segment]:
     """Cuts the steps at each stop, and drops those that no later stop needs."""
-    jit = functools.cache(lambda *code: jax.jit(functools.partial(_execute, *code)))
+    jit = functools.cache(lambda *code: outermost_jit(functools.partial(_execute, *code)))
     live, found = set[int](), []
     starts = [0, *(stop.step for stop in stops)]
     for stop, start in reversed(list(zip(stops, starts, strict=False))):

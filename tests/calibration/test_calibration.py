@@ -6,8 +6,10 @@ import pytest
 from flax import nnx
 
 import jaxlowp as lp
+from jaxlowp.calibration import weights
+from jaxlowp.calibration.model import Calibrator, Sample
 
-from helpers import assert_trees_equal, normal, sqnr
+from helpers import assert_trees_equal, at_one_address, normal, sqnr
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 # Whole numbers make every Gram matrix exact, so results can be compared bit for bit.
@@ -218,3 +220,18 @@ def test_siblings_can_share_a_tensor_scale():
     tree = lp.quantize_calibrated(fn, params, [X[0]], "nvfp4", share_tensor_scales=True)
     assert tree["k_proj"].tensor_scale == lp.quantize(W, "nvfp4", axis=0).tensor_scale
     assert sqnr(X[0] @ W / 3, X[0] @ tree["k_proj"]) > 25
+
+
+@pytest.mark.slow
+def test_a_weight_is_not_taken_for_an_earlier_one_at_its_address():
+    """As a CPU's large products do before JAX 0.8.2."""
+    x, drift = normal(512, 512), normal(512, 512, seed=1)
+    for w in at_one_address(normal(512, 512, seed=2), normal(512, 512, seed=3)):
+        moved = weights._target(w, np.eye(512, dtype="f4"), drift, np.float32(1))
+        np.testing.assert_allclose(moved, w + drift @ w / 2.02, atol=1e-3)
+
+    calibrate = Calibrator(lambda p, x: x @ p["a"] @ p["b"], shares=False, chains=True)
+    for w in at_one_address(normal(512, 512, seed=2), normal(512, 512, seed=3)):
+        params = {"a": jax.device_put(w), "b": W.repeat(16, 0)}
+        (out,) = calibrate(params, [Sample(x, x)], {"b": "int8"}).outputs
+        assert sqnr(x @ w @ params["b"], out.exact) > 80

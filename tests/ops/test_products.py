@@ -7,7 +7,7 @@ import pytest
 
 import jaxlowp as lp
 
-from helpers import ASYMMETRIC, normal
+from helpers import ASYMMETRIC, at_one_address, normal
 
 
 def assert_close(got, want):
@@ -196,3 +196,17 @@ def test_an_algorithm_follows_its_operands(wrap):
     # The weight always ends up on the right.
     assert "lhs_precision_type = f8E4M3FN" in export(x, q).mlir_module()
     assert "lhs_precision_type = f8E5M2" in export(q, x).mlir_module()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scheme", ["int8", "mxfp4"])
+@pytest.mark.parametrize("shape", [(256, 512), (1024, 512)], ids=["whole", "in tiles"])
+def test_an_input_is_not_taken_for_an_earlier_one_at_its_address(scheme, shape):
+    """As a CPU's large products do before JAX 0.8.2."""
+    q = lp.quantize(normal(*shape), scheme)
+    for w in (q, q.T):
+        dense, (rows, columns) = np.asarray(w), w.shape
+        for x in at_one_address(normal(512, rows), normal(512, rows, seed=1)):
+            np.testing.assert_allclose(lp.matmul(x, w), x @ dense, atol=1e-3)
+        for x in at_one_address(normal(columns, 512), normal(columns, 512, seed=1)):
+            np.testing.assert_allclose(lp.matmul(w, x), dense @ x, atol=1e-3)
