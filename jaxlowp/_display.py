@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import html
+import importlib.util
 import io
 from collections.abc import Callable, Iterator, Sequence
 
@@ -83,7 +84,9 @@ def progress_bar(title: str, total: float, show: bool = True) -> Iterator[Callab
     import rich.progress
 
     console = rich.console.Console(stderr=True)
-    hidden = not (show and (console.is_terminal or console.is_jupyter))
+    # In a notebook without ipywidgets, rich would warn of that each time it draws.
+    draws = importlib.util.find_spec("ipywidgets") if console.is_jupyter else console.is_terminal
+    hidden = not (show and draws)
     with rich.progress.Progress(console=console, transient=True, disable=hidden) as bar:
         task = bar.add_task(title, total=total)
         yield lambda amount=1: bar.advance(task, amount)
