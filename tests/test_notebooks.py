@@ -1,0 +1,99 @@
+import importlib.metadata
+import json
+import re
+import subprocess
+import types
+
+import pytest
+
+from notebooks import NOTEBOOKS, cells
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_each_explains_first_and_installs_alike(path):
+    notebook = json.loads(path.read_text("utf-8"))
+    assert notebook["metadata"]["accelerator"] == "TPU"
+    assert notebook["cells"][0]["cell_type"] == "markdown"
+    assert "SOURCE" in cells(path, "markdown")[0]
+    assert len({re.sub("NEEDS = .*", "", cells(p)[0]) for p in (path, NOTEBOOKS[0])}) == 1
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Runs the first cell where jaxlowp is missing, and returns what it asks pip for."""
+
+    def run(source="", *uploads, status=0):
+        def pip(command, **_):
+            asked.append(command[-2])
+            return types.SimpleNamespace(returncode=status, stderr="no such branch")
+
+        for name in uploads:
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).touch()
+        asked = []
+        with monkeypatch.context() as patch:
+            patch.setattr(importlib.metadata, "distributions", lambda **_: [])
+            patch.setattr(subprocess, "run", pip)
+            exec(cells(NOTEBOOKS[0])[0].replace('SOURCE = ""', f"SOURCE = {source!r}"), {})
+        return asked[0].removeprefix(f"{tmp_path}/")
+
+    (tmp_path / "content").mkdir()
+    monkeypatch.chdir(tmp_path / "content")
+    return run
+
+
+WHEEL = "content/jaxlowp-0.1.0-py3-none-any.whl"
+FOLDER = "content/jaxlowp/pyproject.toml", "content/jaxlowp/jaxlowp/py.typed"
+
+
+@pytest.mark.parametrize(
+    ("source", "uploads", "want"),
+    [
+        ("", [WHEEL], WHEEL),
+        ("", FOLDER, "content/jaxlowp"),
+        ("jaxlowp", FOLDER, "content/jaxlowp"),
+        ("https://example.org/jaxlowp.git", [], "git+https://example.org/jaxlowp.git"),
+        ("git+ssh://example.org/jaxlowp", [], "git+ssh://example.org/jaxlowp"),
+    ],
+)
+def test_it_installs_from_a_wheel_a_folder_or_git(install, source, uploads, want):
+    assert install(source, *uploads) == want
+
+
+@pytest.mark.parametrize("source", ["", "jaxlowp", "missing.whl"])
+def test_without_a_copy_it_says_what_to_do(install, source):
+    with pytest.raises(FileNotFoundError, match="Upload one, or set SOURCE"):
+        install(source)
+
+
+def test_it_shows_why_pip_failed(install):
+    with pytest.raises(RuntimeError, match="no such branch"):
+        install("", WHEEL, status=1)
+
+
+def figures(text, pattern):
+    return [float(found) for found in re.findall(pattern, text)]
+
+
+@pytest.mark.notebooks
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_it_runs_and_shows_what_it_says(path, tmp_path, monkeypatch):
+    import nbclient
+    import nbformat
+
+    monkeypatch.delenv("XLA_FLAGS")  # as a user runs it, on one device
+    notebook = nbclient.execute(nbformat.read(path, as_version=4), cwd=tmp_path, timeout=900)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert any("image/png" in output.get("data", {}) for output in outputs)
+    text = "".join(o.get("text", "") + o.get("data", {}).get("text/plain", "") for o in outputs)
+    match path.name[0]:
+        case "1":
+            assert re.search(r"verify: all \d+ formats.*8 rows @ nvfp4", text, re.DOTALL)
+        case "2":
+            plain, aware = figures(text, r"MXFP4: ([\d.]+)")
+            assert aware < plain
+        case "3":
+            _, nearest, calibrated = figures(text, r"perplexity: ([\d.]+)")
+            assert calibrated < nearest
+        case "4":
+            assert "E4M3 is 448." in text
