@@ -1,3 +1,4 @@
+import hashlib
 import os
 
 os.environ.setdefault("XLA_FLAGS", "--xla_force_host_platform_device_count=4")
@@ -9,6 +10,23 @@ from jaxlowp.ops import choose
 
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--half", type=int, choices=[1, 2], help="run only this half of the slow cases"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    """The halves go by each case's name, so they are the same in every environment."""
+    if half := config.getoption("--half"):
+        items[:] = [
+            item
+            for item in items
+            if not item.get_closest_marker("slow")
+            or hashlib.sha256(item.nodeid.encode()).digest()[0] % 2 == half - 1
+        ]
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ import pytest
 import jaxlowp as lp
 
 PACKAGE = pathlib.Path(lp.__file__).parent
+ROOT = pathlib.Path(__file__).parents[1]
 LAYERS = [
     {"_checks", "_compat", "_display", "_types"},
     {"formats"},
@@ -137,3 +138,10 @@ def test_the_reference_of_verify_uses_nothing_that_a_format_works_out():
     for node in ast.walk(ast.parse(SOURCES["jaxlowp.analysis.reference"])):
         if isinstance(node, ast.Attribute) and ast.unparse(node.value).endswith(("fmt", "format")):
             assert node.attr not in derived, f"line {node.lineno}"
+
+
+def test_ci_runs_the_readmes_test_command():
+    readme, script = ((ROOT / name).read_text("utf-8") for name in ("README.md", ".ci/run"))
+    (command,) = re.findall(r"^pip install .*pytest.*", readme, re.MULTILINE)
+    assert f"readme_tests() {{\n  {command}\n}}" in script
+    assert "\n  readme_tests\n" in script

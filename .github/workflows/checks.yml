@@ -9,9 +9,9 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { part: checks, python: "3.11" }
           - { part: newest, python: "3.12" }
           - { part: colab, python: "3.13" }
+          - { part: readers, python: "3.11" }
           - { part: tpu_colab, python: "3.13" }
           - { part: tpu, python: "3.12" }
           - { part: cuda, python: "3.12" }
