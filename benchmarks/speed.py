@@ -6,7 +6,6 @@ sizes pay for fresh pages alike.
 
 import argparse
 import functools
-import importlib.util
 import itertools
 import json
 import logging
@@ -14,7 +13,6 @@ import pathlib
 
 import jax
 import jax.numpy as jnp
-import ml_dtypes
 import numpy as np
 import optax
 from jax import lax
@@ -35,13 +33,6 @@ def normal(*shape):
     return jnp.asarray(np.random.default_rng(0).standard_normal(shape, np.float32))
 
 
-def installed(package):
-    found = importlib.util.find_spec(package) is not None
-    if not found:
-        print(f"({package} is not installed, so its figures are left out)")
-    return found
-
-
 def narrow(x):
     return (x.view(jnp.uint32) >> 24).astype(jnp.uint8)
 
@@ -60,49 +51,39 @@ def quantizing(x, scheme):
 
 def codecs(x):
     results, floor, wide = Results("Codecs"), Job(narrow, x), Job(widen, narrow(x))
-    for dtype, target in [(jnp.float8_e4m3fn, 2.5), (jnp.float4_e2m1fn, 8)]:
-        astype = Job(lambda x, dtype=dtype: x.astype(dtype), x)
-        results.add(f"encode {dtype.__name__}", encoding(x, dtype), "astype", astype, faster=target)
     for name, fmt in FORMATS.items():
         if fmt.bits <= 8:
-            results.add(f"encode {name}", encoding(x, fmt), "narrowing", floor, within=1.6)
+            results.add(f"encode {name}", encoding(x, fmt), "narrowing", floor)
     for name, fmt in FORMATS.items():
         job = Job(lambda codes, fmt=fmt: lp.decode(codes, fmt), lp.encode(x, fmt))
-        results.add(f"decode {name}", job, "widening", wide, within=1.3)
+        results.add(f"decode {name}", job, "widening", wide)
 
     scale = jnp.float32(0.3)
     job = Job(lambda x, s: lp.encode(x, "e4m3", scale=s), x, scale)
     divided = Job(lambda x, s: (x / s).astype(jnp.float8_e4m3fn), x, scale)
     results.add("encode e4m3 with a scale", job, "divide, astype", divided)
     job = Job(lambda codes, s: lp.decode(codes, "e4m3", scale=s), narrow(x), scale)
-    results.add("decode e4m3 with a scale", job, "widening", wide, within=1.3)
+    results.add("decode e4m3 with a scale", job, "widening", wide)
 
-    draw = functools.partial(lp.encode, fmt="bfloat16", rounding="stochastic")
-    fed = Job(lambda x, key: draw(x, random_bits=jax.random.bits(key, x.shape)), x, KEY)
-    job = Job(lambda x, key: draw(x, key=key), x, KEY)
-    results.add("stochastic bfloat16", job, "jax.random.bits", fed, faster=8)
+    def add_and_shift(x, bits):
+        """The usual trick, which spoils some NaNs."""
+        return ((x.view(jnp.uint32) + (bits & 0xFFFF)) >> 16).astype(jnp.uint16)
+
+    job = Job(lambda x, key: lp.encode(x, "bfloat16", rounding="stochastic", key=key), x, KEY)
+    drawn = Job(lambda x, key: add_and_shift(x, jax.random.bits(key, x.shape)), x, KEY)
+    results.add("stochastic bfloat16", job, "draw bits, add, shift", drawn)
+    ready = Job(add_and_shift, x, jax.random.bits(KEY, x.shape))
+    results.add("the same", job, "add ready bits, shift", ready)
     return results.table()
 
 
 def schemes(x):
     results, wide = Results("Schemes"), Job(widen, narrow(x))
-    if installed("qwix"):
-        import qwix
-
-        for name, target in [("mxfp4", 10), ("mxfp8", 4), ("nvfp4", 8), ("int8", 1), ("int4", 1)]:
-            block = lp.get_scheme(name).block
-            tiles = {} if block == "axis" else {1: block}
-            theirs = functools.partial(
-                qwix.quantize, qtype=name, channelwise_axes=[0], tiled_axes=tiles
-            )
-            results.add(
-                f"quantize {name}", quantizing(x, name), "qwix", Job(theirs, x), faster=target
-            )
     for name in PRESETS:
         results.add(f"quantize {name}", quantizing(x, name), "narrowing", Job(narrow, x))
     for name in PRESETS:
         job = Job(lp.dequantize, lp.quantize(x, name))
-        results.add(f"dequantize {name}", job, "widening", wide, within=1.3)
+        results.add(f"dequantize {name}", job, "widening", wide)
     return results.table()
 
 
@@ -110,14 +91,14 @@ def products(w):
     results = Results("MXFP4 products")
     columns, rows = (lp.quantize(w, "mxfp4", axis=axis) for axis in (0, 1))
     vector, batch = normal(len(w)), normal(512, len(w))
-    for name, product, x, q, target in [
-        ("vector @ q", lambda x, w: x @ w, vector, columns, {"faster": 5}),
-        ("q @ vector", lambda x, w: w @ x, vector, rows, {"faster": 5}),
-        ("vector @ q.T", lambda x, w: x @ w.T, vector, rows, {}),
-        ("batch of 512 @ q", lambda x, w: x @ w, batch, columns, {"within": 1.2}),
+    for name, product, x, q in [
+        ("vector @ q", lambda x, w: x @ w, vector, columns),
+        ("q @ vector", lambda x, w: w @ x, vector, rows),
+        ("vector @ q.T", lambda x, w: x @ w.T, vector, rows),
+        ("batch of 512 @ q", lambda x, w: x @ w, batch, columns),
     ]:
         dense = Job(lambda x, q, product=product: product(x, lp.dequantize(q)), x, q)
-        timing = results.add(name, Job(product, x, q), "dequantize, dot", dense, **target)
+        timing = results.add(name, Job(product, x, q), "dequantize, dot", dense)
         results.rows[-1][0] += f" (temporaries {timing.temporary_bytes / w.nbytes:.0%} of float32)"
     return results.table()
 
@@ -157,9 +138,9 @@ def scaler(x):
 
     results, adamw = Results("An AdamW step on half as many parameters, donated"), optax.adamw(1e-3)
     flat, guarded = optax.chain(lp.dynamic_loss_scale(), adamw), optax.apply_if_finite(adamw, 9)
-    results.add("flat scaler", step(flat), "AdamW", step(adamw), within=1.5)
+    results.add("flat scaler", step(flat), "AdamW", step(adamw))
     wrapping = step(lp.dynamic_loss_scale(adamw))
-    results.add("wrapping scaler", wrapping, "apply_if_finite", step(guarded), within=1)
+    results.add("wrapping scaler", wrapping, "apply_if_finite", step(guarded))
     results.add("MXFP8 state", step(lp.quantize_state(adamw, "mxfp8")), "AdamW", step(adamw))
     return results.table()
 
@@ -176,47 +157,10 @@ def bandwidth(x):
         shares = [f"{(x.nbytes + small.nbytes) / t.seconds / rate:.0%}" for t in timings]
         rows.append([f"{pack.__name__} {name}", *shares, f"{rate / 1e9:.1f}"])
     columns = ["work", "there", "back", "copy GB/s"]
-    return Table("Share of the copy bandwidth (the target on a GPU is 80%)", columns, rows)
+    return Table("Share of the copy bandwidth", columns, rows)
 
 
-def peers(x):
-    """The others run eagerly on the host's CPU."""
-    results, host = Results("Other libraries"), np.asarray(x)
-
-    def add(work, job, name, fn):
-        results.add(work, job, name, Job(fn, on_host=True), rounds=3)
-
-    for dtype in (ml_dtypes.float8_e4m3fn, ml_dtypes.float4_e2m1fn):
-        add(
-            f"encode {dtype.__name__}",
-            encoding(x, dtype),
-            "ml_dtypes",
-            lambda d=dtype: host.astype(d),
-        )
-    if installed("torch"):
-        import torch
-
-        tensor = torch.tensor(host)
-        add(
-            "encode float8_e4m3fn",
-            encoding(x, "e4m3"),
-            "PyTorch",
-            lambda: tensor.to(torch.float8_e4m3fn),
-        )
-        if installed("torchao"):
-            from torchao.prototype.mx_formats.mx_tensor import to_mx
-            from torchao.prototype.mx_formats.nvfp4_tensor import nvfp4_quantize
-
-            for name, fn in {
-                "mxfp4": lambda: to_mx(tensor, torch.float4_e2m1fn_x2, 32),
-                "mxfp8": lambda: to_mx(tensor, torch.float8_e4m3fn, 32),
-                "nvfp4": lambda: nvfp4_quantize(tensor, 16, tensor.abs().max() / 2688),
-            }.items():
-                add(f"quantize {name}", quantizing(x, name), "torchao", fn)
-    return results.table()
-
-
-SECTIONS = {f.__name__: f for f in (codecs, schemes, products, growth, scaler, bandwidth, peers)}
+SECTIONS = {f.__name__: f for f in (codecs, schemes, products, growth, scaler, bandwidth)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

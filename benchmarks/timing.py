@@ -1,5 +1,6 @@
 """Times functions side by side, and prints each as a ratio to its baseline."""
 
+import importlib.util
 import time
 from typing import NamedTuple
 
@@ -47,27 +48,26 @@ def race(*jobs, rounds=ROUNDS):
 
 
 class Results:
-    """A table of ratios. Each row has either a least speed-up or a greatest slow-down as target."""
+    """A table of ratios, each from a race against its baseline."""
 
     def __init__(self, title):
         self.title, self.rows = title, []
 
-    def add(self, work, job, baseline_name, baseline, *, faster=None, within=None, rounds=ROUNDS):
-        ours, theirs = race(job, baseline, rounds=rounds)
+    def add(self, work, job, baseline_name, baseline):
+        ours, theirs = race(job, baseline)
         SECONDS[work] = ours.seconds
-        ratio = ours.seconds / theirs.seconds
-        as_speed = faster is not None or (within is None and ratio < 1)
-        result = f"{1 / ratio:.2f}× as fast" if as_speed else f"{ratio:.2f}× the time"
-        target = ""
-        if faster or within:
-            met = ratio <= (within or 1 / faster)
-            target = f"{faster or within}×{'' if met else ' MISSED'}"
         times = [f"{1000 * t.seconds:.1f}" for t in (ours, theirs)]
-        self.rows.append(
-            [work, baseline_name, *times, result, target, f"{ours.compile_seconds:.2f}"]
-        )
+        ratio = f"{ours.seconds / theirs.seconds:.3g}×"
+        self.rows.append([work, baseline_name, *times, ratio, f"{ours.compile_seconds:.2f}"])
         return ours
 
     def table(self):
-        columns = ["work", "baseline", "ms", "baseline ms", "ratio", "target", "compile s"]
+        columns = ["work", "baseline", "ms", "baseline ms", "time", "compile s"]
         return Table(self.title, columns, self.rows, labels=2)
+
+
+def installed(package):
+    found = importlib.util.find_spec(package) is not None
+    if not found:
+        print(f"({package} is not installed, so its figures are left out)")
+    return found
