@@ -5,6 +5,7 @@ theme:
   font: false
 nav:
   - index.md
+  - choosing.md
   - conversions.md
   - quantization.md
   - models.md
