@@ -109,9 +109,8 @@ def nearest_product(a: Number, b: Number) -> Number:
     a, b = normalize(a), normalize(b)
     x, y = (float_of((n.magnitude & MANTISSA) | constant(1.0)) for n in (a, b))
     bits = bits_of(x * y)
-    exponent = (
-        exponent_field(a.magnitude) + exponent_field(b.magnitude) + exponent_field(bits) - 2 * BIAS
-    )
+    fields = exponent_field(a.magnitude) + exponent_field(b.magnitude) + exponent_field(bits)
+    exponent = fields - 2 * BIAS
     return _special_products(_bounded(a.negative ^ b.negative, exponent, bits), a, b)
 
 

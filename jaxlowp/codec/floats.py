@@ -43,9 +43,8 @@ def encode(n: Number, fmt: FloatFormat, rounding: Rounding, saturate: bool) -> j
 def encode_in_range(n: Number, fmt: FloatFormat, rounding: Rounding) -> jax.Array:
     """Rounds magnitudes that are already clamped to the format, and attaches the sign."""
     if fmt.zero:
-        code = round_to_grid(
-            n, fmt.mantissa_bits, fmt.min_exponent, fmt.bits - fmt.signed, rounding
-        )
+        width = fmt.bits - fmt.signed
+        code = round_to_grid(n, fmt.mantissa_bits, fmt.min_exponent, width, rounding)
     else:
         code = _encode_without_zero(n, fmt, rounding)
     if not fmt.signed:

@@ -112,9 +112,8 @@ def round_to_grid(
             tiny = as_int(~n.is_zero) if rounding.mode in ("up", "down", "odd") else 0
             reaches = as_uint(left) < 32
             value = magnitude - binades(exponent - 1)
-            return round_shift(
-                pick(reaches, value << left, tiny), MANTISSA_BITS + 1, n.negative, rounding.mode
-            )
+            value = pick(reaches, value << left, tiny)
+            return round_shift(value, MANTISSA_BITS + 1, n.negative, rounding.mode)
         exponent = exponent if n.normalized else jnp.maximum(exponent, 1)
         value = magnitude - binades(exponent - 1)
         value = pick(n.is_zero, 0, value) if n.normalized else value
@@ -165,10 +164,8 @@ def to_float32(n: Number) -> jax.Array:
 def to_float64(n: Number) -> jax.Array:
     """The equal float64 of a number without a tail. XLA's own widening flushes subnormals."""
     n = normalize(n)
-    rebias = pick(
-        n.magnitude >= INF, DOUBLE_SPECIAL_FIELD - exponent_field(INF), DOUBLE_BIAS - BIAS
-    )
-    rebias = rebias.astype(jnp.int64)
+    to_special = DOUBLE_SPECIAL_FIELD - exponent_field(INF)
+    rebias = pick(n.magnitude >= INF, to_special, DOUBLE_BIAS - BIAS).astype(jnp.int64)
     is_zero, wide = n.is_zero, n.magnitude.astype(jnp.int64) << DOUBLE_EXTRA_BITS
     bits = jnp.where(is_zero, 0, wide + (rebias << DOUBLE_MANTISSA_BITS))
     return lax.bitcast_convert_type(bits | (n.negative.astype(jnp.int64) << 63), jnp.float64)

@@ -33,15 +33,12 @@ def encode(n: Number, fmt: TableFormat, rounding: Rounding) -> jax.Array:
     bits = pick(n.is_zero, 0, significand(small.magnitude) << _SPARE)
     if small.tail is not None:
         bits |= as_int(small.tail >> (32 - _SPARE)) | as_int((small.tail << _SPARE) != 0)
-    shift = jnp.minimum(
-        BIAS + MANTISSA_BITS + _SPARE - _POINT - exponent_field(small.magnitude), 31
-    )
-    size = round_shift(bits, shift, n.negative, "odd")
+    shift = BIAS + MANTISSA_BITS + _SPARE - _POINT - exponent_field(small.magnitude)
+    size = round_shift(bits, jnp.minimum(shift, 31), n.negative, "odd")
     value = pick(n.negative & ~n.is_nan, -size, size)
     entries = [int(v * 2**_POINT) for v in fmt.values]
-    thresholds = [
-        _threshold(i, *pair, rounding) for i, pair in enumerate(itertools.pairwise(entries))
-    ]
+    pairs = enumerate(itertools.pairwise(entries))
+    thresholds = [_threshold(i, *pair, rounding) for i, pair in pairs]
     # A binary search, which finds the code's bits from the top.
     found: list[jax.Array] = []
     for bit in reversed(range(fmt.bits)):

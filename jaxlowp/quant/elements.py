@@ -222,19 +222,15 @@ def quick_decoder(
 def _shift_up(n: Number, scales: jax.Array, scheme: Scheme) -> Number:
     """Multiplies elements by E8M0 scales. Subnormal results are exact."""
     exponent, fmt = scale_exponent(scales, scheme), scheme.element
-    if isinstance(fmt, TableFormat) or least_positive(fmt) < 2.0 ** (
-        LEAST_EXPONENT - E8M0.min_exponent
-    ):
+    if isinstance(fmt, TableFormat) or least_positive(fmt) * E8M0.min < 2.0**LEAST_EXPONENT:
         n = ldexp(n, exponent)
         return n._replace(magnitude=pick(scales == E8M0_NAN, NAN, n.magnitude))
     # For these elements every product is a whole number of float32's least steps. Products with
     # powers of two are exact while they are normal, and a subnormal's bits are that number.
     value, lifted = float_of(n.magnitude), jnp.maximum(exponent, MIN_EXPONENT)
     product = value * float_of(pick(scales == E8M0_NAN, NAN, binades(lifted + BIAS)))
-    is_nan, in_steps = (
-        scales == E8M0_NAN,
-        jnp.minimum(exponent + abs(LEAST_EXPONENT), _SURELY_NORMAL),
-    )
+    is_nan = scales == E8M0_NAN
+    in_steps = jnp.minimum(exponent + abs(LEAST_EXPONENT), _SURELY_NORMAL)
     steps = value * float_of(pick(is_nan, NAN, binades(in_steps + BIAS)))
     normal = jnp.minimum(bits_of(product) & ~SIGN, NAN)
     normal -= pick(value < np.inf, binades(lifted - exponent), 0)

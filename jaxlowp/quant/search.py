@@ -51,9 +51,8 @@ def choose_scaling(
         default = schedule.once(choose_scales(extent, tensor_scale, scheme))
         return with_zero_points(Scaling(default, tensor_scale), extent, scheme)
 
-    rounding = (
-        rounding if rounding.random is None else NEAREST
-    )  # choosing by the draw would bias it
+    if rounding.random is not None:
+        rounding = NEAREST  # choosing by the draw would bias it
     # Errors are measured relative to the block, so that their squares stay in range.
     exponent = jnp.clip(BIAS - exponent_field(extent.size.magnitude), -BIAS - 1, 1 - LEAST_EXPONENT)
     exponent = lax.expand_dims(exponent, axes)
