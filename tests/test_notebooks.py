@@ -77,11 +77,10 @@ def figures(text, pattern):
 
 @pytest.mark.notebooks
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_it_runs_and_shows_what_it_says(path, tmp_path, monkeypatch):
+def test_it_runs_and_shows_what_it_says(path, tmp_path):
     import nbclient
     import nbformat
 
-    monkeypatch.delenv("XLA_FLAGS")  # as a user runs it, on one device
     notebook = nbclient.execute(nbformat.read(path, as_version=4), cwd=tmp_path, timeout=900)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("image/png" in output.get("data", {}) for output in outputs)
