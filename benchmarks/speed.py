@@ -141,7 +141,8 @@ def scaler(x):
     results.add("flat scaler", step(flat), "AdamW", step(adamw))
     wrapping = step(lp.dynamic_loss_scale(adamw))
     results.add("wrapping scaler", wrapping, "apply_if_finite", step(guarded))
-    results.add("MXFP8 state", step(lp.quantize_state(adamw, "mxfp8")), "AdamW", step(adamw))
+    for scheme in ("mxfp8", "int8"):
+        results.add(f"{scheme} state", step(lp.quantize_state(adamw, scheme)), "AdamW", step(adamw))
     return results.table()
 
 

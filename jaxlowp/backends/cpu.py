@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from jaxlowp._compat import CPU_DROPS_BARRIERS, CPU_MULTIPLIES_INT8, manual_axes
 from jaxlowp._types import Axes, Index
 from jaxlowp.backends.xla import Xla, hidden_one, sum_dtype
 from jaxlowp.codec.codes import code_dtype
+from jaxlowp.codec.floats import fits_float16
 from jaxlowp.codec.number import IMPLICIT, INF, SIGN, bits_of, float_of, pick
 from jaxlowp.codec.packing import (
     join_fields,
@@ -25,10 +26,11 @@ from jaxlowp.codec.packing import (
     split_axis,
     split_fields,
 )
-from jaxlowp.formats import IntFormat
-from jaxlowp.quant.array import QuantizedArray
+from jaxlowp.formats import E8M0, FloatFormat, IntFormat
+from jaxlowp.quant.array import QuantizedArray, scaling_of
 from jaxlowp.quant.blocks import Blocks
 from jaxlowp.quant.contraction import Product, swapped_precision
+from jaxlowp.quant.elements import normal_decoder
 from jaxlowp.quant.views import window
 
 _TILE = 1 << 20  # values that are decoded at a time, so that they stay in cache
@@ -92,6 +94,24 @@ class Cpu(Xla):
                 x = lax.reduce_window(x, np.int32(least), lax.max, sizes, sizes, "VALID")
         # Without `once`, XLA merges this reduction with later ones and runs several times slower.
         return self.once(super().largest(x, axes, least))
+
+    def each_largest(self, parts: Sequence[jax.Array], axes: Axes, least: int) -> list[jax.Array]:
+        """Along a row in one reduction, as each would compute the values again."""
+        along_row = list(axes) == [parts[0].ndim - 1] and not is_symbolic_dim(parts[0].size)
+        if len(parts) == 1 or not along_row or parts[0].shape[-1] > _LONGEST_REDUCTION:
+            return super().each_largest(parts, axes, least)
+        starts = [np.int32(least)] * len(parts)
+        tops = lax.reduce(list(parts), starts, functools.partial(jax.tree.map, lax.max), axes)
+        return [self.once(top) for top in tops]
+
+    def flushed(self, q: QuantizedArray) -> jax.Array:
+        """XLA decodes again in each pass, so the exact subnormals would cost several times."""
+        scheme, blocks = q.scheme, Blocks(q.shape, q.scheme, q.axis)
+        fits = isinstance(scheme.element, FloatFormat) and fits_float16(scheme.element)
+        if not (fits and scheme.scale_format == E8M0 and q.dtype == np.float32):
+            return super().flushed(q)
+        decode = normal_decoder(scaling_of(q), blocks.inner, scheme, self)
+        return blocks.merge(decode(self.split_codes(q, blocks)))
 
     def pack(self, codes: jax.Array, bits: int, axis: int) -> jax.Array:
         span, axis = math.lcm(bits, 8), axis % codes.ndim

@@ -88,6 +88,10 @@ class Xla(Schedule):
         decode = decoder(scaling_of(q), blocks.inner, q.scheme, dtype, self)
         return blocks.merge(decode(self.split_codes(q, blocks)))
 
+    def flushed(self, q: QuantizedArray) -> jax.Array:
+        """`dequantize` for float arithmetic. If that reads subnormals as zero, so may this."""
+        return self.dequantize(q, q.dtype)
+
     def weights(self, q: QuantizedArray, operands: np.dtype) -> jax.Array:
         """`dequantize` for a product, which may flush subnormals."""
         blocks = Blocks(q.shape, q.scheme, q.axis)

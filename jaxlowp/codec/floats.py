@@ -135,13 +135,29 @@ def fits_float16(fmt: FloatFormat) -> bool:
     return plain and fmt.exponent_bits < FLOAT16.exponent_bits and abs(fmt.bias) < 100
 
 
+def _float16_fields(code: jax.Array, fmt: FloatFormat) -> jax.Array:
+    """Moves the fields of int16 or int32 codes to float16's places, as int16."""
+    width = 8 * code.dtype.itemsize
+    spare = width - FLOAT16.bits + FLOAT16.exponent_bits - fmt.exponent_bits
+    # The shift to the right leaves copies of the sign in float16's spare exponent bits.
+    fields = (code << (width - fmt.bits)) >> spare
+    sign = FLOAT16.magnitude_mask + 1
+    mask = sign | (fmt.magnitude_mask << (FLOAT16.mantissa_bits - fmt.mantissa_bits))
+    return (fields & np.int32(mask).astype(code.dtype)).astype(jnp.int16)
+
+
+def in_float16(code: jax.Array, fmt: FloatFormat) -> jax.Array:
+    """Each value times `2**(fmt.bias - 15)`. Its steps are 16 bits wide, which suits a CPU."""
+    half = _float16_fields(code.astype(jnp.int16), fmt)
+    if fmt.nan == "all_ones":
+        is_nan = (code & fmt.magnitude_mask) == fmt.magnitude_mask
+        half = jnp.where(is_nan, np.float16(np.nan).view(np.int16), half)
+    return lax.bitcast_convert_type(half, jnp.float16)
+
+
 def through_float16(code: jax.Array, fmt: FloatFormat) -> jax.Array:
     """`decode` to float32 in fewer steps, for a device that widens float16 in hardware."""
-    # The shift to the right leaves copies of the sign in float16's spare exponent bits.
-    fields = (code << (32 - fmt.bits)) >> (FLOAT16.bits + FLOAT16.exponent_bits - fmt.exponent_bits)
-    sign = FLOAT16.magnitude_mask + 1
-    half = fields & (sign | (fmt.magnitude_mask << (FLOAT16.mantissa_bits - fmt.mantissa_bits)))
-    value = lax.bitcast_convert_type(half.astype(jnp.int16), jnp.float16).astype(jnp.float32)
+    value = lax.bitcast_convert_type(_float16_fields(code, fmt), jnp.float16).astype(jnp.float32)
     value *= 2.0 ** (FLOAT16.bias - fmt.bias)
     if fmt.nan == "all_ones":
         return jnp.where(jnp.abs(value) > fmt.max, np.float32(np.nan), value)

@@ -40,6 +40,7 @@ from jaxlowp.codec.scaling import is_narrow, quotient
 from jaxlowp.formats import (
     BFLOAT16,
     E8M0,
+    FLOAT16,
     FloatFormat,
     IntFormat,
     TableFormat,
@@ -217,6 +218,21 @@ def quick_decoder(
         return to_dtype(from_float32(value), dtype).astype(operands)
 
     return decode
+
+
+def normal_decoder(
+    scaling: Scaling, axes: Axes, scheme: Scheme, schedule: Schedule
+) -> Callable[[jax.Array], jax.Array]:
+    """`decoder` for E8M0 scales and elements that fit float16. Subnormal results may be zero."""
+    fmt = scheme.element
+    assert isinstance(fmt, FloatFormat)
+    # At either end of its range the scale is no normal float32, so it is applied as two factors.
+    exponent = scale_exponent(scaling.scales, scheme) + FLOAT16.bias - fmt.bias
+    normal = jnp.clip(exponent, MIN_EXPONENT, BIAS)
+    scale = float_of(pick(scaling.scales == E8M0_NAN, NAN, binades(normal + BIAS)))
+    rest = float_of(binades(exponent - normal + BIAS))
+    scale, rest = schedule.spread(scale, axes), schedule.spread(rest, axes)
+    return lambda codes: floats.in_float16(codes, fmt).astype(jnp.float32) * scale * rest
 
 
 def _shift_up(n: Number, scales: jax.Array, scheme: Scheme) -> Number:

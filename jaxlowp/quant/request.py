@@ -8,11 +8,12 @@ import numpy as np
 
 from jaxlowp._types import Axes
 from jaxlowp.codec.inputs import Input, Words, read
-from jaxlowp.codec.number import as_int
+from jaxlowp.codec.number import as_int, pick
 from jaxlowp.codec.rounding import Mode, Rounding
 from jaxlowp.codec.stochastic import Noise
 from jaxlowp.quant.elements import encoder
 from jaxlowp.quant.leaves import Scaling
+from jaxlowp.quant.scales import measure
 from jaxlowp.quant.schedule import Schedule
 from jaxlowp.quant.scheme import Scheme
 from jaxlowp.quant.search import choose_scaling
@@ -54,11 +55,13 @@ def encode_blocks(
     """
     dtype = np.dtype(jax.dtypes.canonicalize_dtype(x.dtype))
     n, rounding, scheme = read(x), Rounding(request.mode, random), request.scheme
-    scaling = choose_scaling(n, axes, tensor_scale, scheme, dtype, rounding, schedule)
+    extent = measure(n, axes, scheme, schedule, signs=request.keeps_positive)
+    scaling = choose_scaling(n, axes, extent, tensor_scale, scheme, dtype, rounding, schedule)
     codes = encoder(scaling, axes, scheme, dtype, schedule)(n, rounding)
     if request.keeps_positive:
         assert not isinstance(x, Words)
+        assert extent.below is not None
         x = x.astype(jnp.float32)
-        signed = schedule.spread(schedule.largest(as_int(x < 0), axes, 0), axes)
+        signed = schedule.spread(pick(extent.below.is_zero, 0, 1), axes)
         codes = jnp.maximum(codes, as_int(x > 0) - signed)  # a float's least positive code is 1
     return codes, scaling

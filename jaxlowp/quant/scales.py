@@ -38,21 +38,28 @@ E8M0_NAN = E8M0.max_code + 1
 
 
 class Extent(NamedTuple):
-    """Each block's largest magnitude or, with zero points, half its range and its reach below 0."""
+    """Each block's largest magnitude (with zero points, half its range), and its reach below 0."""
 
     size: Number
     below: Number | None = None
 
 
-def measure(n: Number, axes: Axes, scheme: Scheme, schedule: Schedule) -> Extent:
+def measure(
+    n: Number, axes: Axes, scheme: Scheme, schedule: Schedule, signs: bool = False
+) -> Extent:
+    """The reach below 0 is only found for zero points, or with `signs`."""
     zero = constant(0, n.normalized)
 
-    def top(magnitude: jax.Array) -> Number:
-        return normalize(positive(schedule.largest(magnitude, axes, zero), n.normalized))
+    def tops(*parts: jax.Array) -> list[Number]:
+        found = schedule.each_largest(parts, axes, zero)
+        return [normalize(positive(top, n.normalized)) for top in found]
 
+    if not (scheme.zero_point or signs):
+        return Extent(*tops(n.sticky))
+    negatives = pick(n.negative, n.sticky, zero)
     if not scheme.zero_point:
-        return Extent(top(n.sticky))
-    above, below = top(pick(n.negative, zero, n.sticky)), top(pick(n.negative, n.sticky, zero))
+        return Extent(*tops(n.sticky, negatives))
+    above, below = tops(pick(n.negative, zero, n.sticky), negatives)
     half = jnp.int32(-1)
     return Extent(to_nearest(add(ldexp(above, half), ldexp(below, half), "nearest_even")), below)
 
@@ -144,10 +151,11 @@ def _exponent_code(size: Number, scheme: Scheme) -> jax.Array:
 
 def with_zero_points(scaling: Scaling, extent: Extent, scheme: Scheme) -> Scaling:
     """Adds the offsets that put each block's lowest value at the element's minimum."""
-    if extent.below is None:
+    if not scheme.zero_point:
         return scaling
     fmt = scheme.element
     assert isinstance(fmt, IntFormat)
+    assert extent.below is not None
     steps = nearest_quotient(extent.below, block_scale(scaling, scheme))
     points = fmt.min + integers.round_within(steps, 0, fmt.max - fmt.min, NEAREST)
     return scaling._replace(zero_points=(points & ((1 << fmt.bits) - 1)).astype(jnp.uint8))

@@ -1,6 +1,7 @@
 """The steps of element code that a backend may replace, without changing a bit."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import jax
 from jax import lax
@@ -29,6 +30,10 @@ class Schedule:
     def largest(self, magnitude: jax.Array, axes: Axes, least: int) -> jax.Array:
         """The maximum on the bits. There NaN is the largest; a float maximum can lose it."""
         return magnitude.max(axes, initial=least)
+
+    def each_largest(self, parts: Sequence[jax.Array], axes: Axes, least: int) -> list[jax.Array]:
+        """`largest` of several arrays that derive from the same values."""
+        return [self.largest(magnitude, axes, least) for magnitude in parts]
 
     def divide(self, top: jax.Array, bottom: jax.Array) -> jax.Array:
         """`divide_finite`."""

@@ -28,7 +28,7 @@ from jaxlowp.codec.rounding import NEAREST, Rounding, to_float32
 from jaxlowp.formats import E8M0, FloatFormat
 from jaxlowp.quant.elements import decoder, encoder
 from jaxlowp.quant.leaves import Scaling
-from jaxlowp.quant.scales import Extent, choose_scales, least_stored, measure, with_zero_points
+from jaxlowp.quant.scales import Extent, choose_scales, least_stored, with_zero_points
 from jaxlowp.quant.schedule import Schedule
 from jaxlowp.quant.scheme import Scheme
 
@@ -39,6 +39,7 @@ _WIDEST_POWER = 100  # of two, by which terms are multiplied and divided within 
 def choose_scaling(
     n: Number,
     axes: Axes,
+    extent: Extent,
     tensor_scale: jax.Array | None,
     scheme: Scheme,
     dtype: np.dtype,
@@ -46,7 +47,6 @@ def choose_scaling(
     schedule: Schedule,
 ) -> Scaling:
     """The scales and zero points of the blocks that run along `axes`."""
-    extent = measure(n, axes, scheme, schedule)
     if scheme.scale_rule != "mse":
         default = schedule.once(choose_scales(extent, tensor_scale, scheme))
         return with_zero_points(Scaling(default, tensor_scale), extent, scheme)

@@ -58,7 +58,7 @@ def _takes_roots(scheme: Scheme) -> bool:
 
 @functools.partial(jax.jit, static_argnames="kind")
 def load(q: QuantizedArray, kind: str) -> jax.Array:
-    x = scheduled(lambda backend, q: backend.labelled(kind).dequantize(q, q.dtype), q)
+    x = scheduled(lambda backend, q: backend.labelled(kind).flushed(q), q)
     return x * jnp.abs(x) if _takes_roots(q.scheme) else x
 
 

@@ -1,5 +1,8 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 import optax
 import pytest
@@ -49,6 +52,35 @@ def test_bfloat16_parameters_get_float32_arithmetic():
     tx, params = lp.quantize_state(optax.adam(0.1), "mxfp8"), jnp.ones(64, jnp.bfloat16)
     updates, state = tx.update(params, tx.init(params), params)
     assert (updates.dtype, state.inner_state[0].nu.dtype) == (jnp.bfloat16, jnp.float32)
+
+
+@pytest.mark.parametrize("element", ["float8_e4m3fn", "float8_e5m2"])
+def test_every_code_of_the_state_is_read_exactly_under_every_scale(element):
+    codes, scales = np.indices((256, 256), np.uint8)[::-1]
+    tx = lp.quantize_state(optax.trace(1.0), lp.get_scheme("mxfp8", element=element))
+    zeros = np.zeros(codes.shape, np.float32)
+    state = tx.init(zeros)
+    trace = dataclasses.replace(state.inner_state.trace, data=codes, scales=scales[:, :8])
+    read, _ = jax.jit(tx.update)(zeros, state._replace(inner_state=optax.TraceState(trace)))
+    with np.errstate(all="ignore"):
+        factors = codes.view(getattr(ml_dtypes, element)), scales.view(ml_dtypes.float8_e8m0fnu)
+        want = np.multiply(*(x.astype("f8") for x in factors)).astype("f4")
+    np.testing.assert_array_equal(read, np.where(np.abs(want) < 2.0**-126, 0, want))
+
+
+@pytest.mark.parametrize("mapped", ["jit", "vmap", "shard_map"])
+def test_tiny_state_is_kept_positive_only_in_a_block_without_negatives(mapped, make_mesh):
+    grads = np.full((4, 32), 1e-12, np.float32)
+    grads[:, 0], grads[:, 1], grads[::2, 2], grads[1::2, 2] = 1, 0, -0.0, -1e-12
+    tx = lp.quantize_state(optax.trace(0.0), "mxfp8")
+
+    def stored(grads):
+        return lp.dequantize(tx.update(grads, tx.init(grads))[1].inner_state.trace)
+
+    if mapped == "shard_map":
+        stored = jax.shard_map(stored, mesh=make_mesh(), in_specs=jax.P("d"), out_specs=jax.P("d"))
+    trace = np.asarray(jax.jit(jax.vmap(stored) if mapped == "vmap" else stored)(grads))
+    np.testing.assert_array_equal(trace > 0, [grads[0] > 0, grads[1] == 1] * 2)
 
 
 def test_schemes_that_cannot_work_are_refused():
