@@ -33,12 +33,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     most = whole_number("--windows", args.windows, 1, 1 << 20)
     model = language_model(open_argument(args, with_companions=True))
-    other = None if args.against is None else language_model(open_model(locate(args.against)))
-    context = model.config.context
+    tokenizer, context, other = Tokenizer(model), model.config.context, None
     length = min(WINDOW, context) if args.length is None else args.length
-    windows = Tokenizer(model).windows(
-        args.text, whole_number("--length", length, 2, context), 1, most
-    )
+    windows = tokenizer.windows(args.text, whole_number("--length", length, 2, context), 1, most)
+    if args.against is not None:
+        other = language_model(open_model(locate(args.against, with_companions=True)))
+        tokenizer.check_shared(other, windows.ravel().tolist())
     with progress_bar("Scoring", len(windows)) as advance:
         figures = score(model, windows, other, advance)
     if args.json:

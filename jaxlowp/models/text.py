@@ -48,6 +48,12 @@ class Tokenizer:
             yield text[shown:]
             shown = max(shown, len(text))
 
+    def check_shared(self, other: LanguageModel, ids: list[int]) -> None:
+        """Refuses a model to which these tokens mean another text. It may lack a tokenizer."""
+        with contextlib.suppress(FileNotFoundError):
+            if Tokenizer(other)._own.decode(ids) != self._own.decode(ids):
+                raise ValueError(f"{self.model.path} and {other.path} have different tokenizers.")
+
     def stops(self) -> set[int]:
         """The tokens that end a text."""
         found: list[Json] = []

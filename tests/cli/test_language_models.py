@@ -57,6 +57,19 @@ def test_evaluate(model, run, tmp_path):
     assert got == pytest.approx(want, rel=1e-3)
 
 
+def test_evaluate_refuses_a_model_with_another_tokenizer(model, run, tmp_path, capsys):
+    tiny_llama.write(tmp_path)
+    file = tmp_path / "tokenizer.json"
+    settings = json.loads(file.read_text())
+    settings["model"]["vocab"] |= {"a": ord("e"), "e": ord("a")}
+    file.write_text(json.dumps(settings))
+    words = "evaluate", model[0], "--text", TEXT, "--against", tmp_path, "--windows", 4
+    assert main(list(map(str, words))) == 2
+    assert "different tokenizers" in capsys.readouterr().err
+    file.unlink()
+    assert run(*words)["top1_agreement"] == 1
+
+
 def test_the_cache_gives_the_tokens_of_a_whole_pass(model):
     folder, config, weights = model
     new = np.stack(list(continuation(language_model(open_model(folder)), IDS[:, :27], 5, 0, 0)), 1)
