@@ -45,6 +45,7 @@ def stochastic(tx):
 
 HALF = lp.autocast(loss, "float16")
 small_state = functools.partial(lp.quantize_state, scheme="mxfp8")
+SEARCHED = lp.Recipe("nvfp4:mse", "nvfp4:mse", ("nvfp4", "stochastic"), hadamard=True)
 PRECISIONS = {
     "float32": Setting(),
     "float16, scaled": Setting(HALF, lp.dynamic_loss_scale),
@@ -55,6 +56,7 @@ PRECISIONS = {
         recipe: Setting(lp.quantization_aware(loss, in_blocks(recipe)))
         for recipe in ("int8", "fp8", "mxfp8", "nvfp4", "nvfp4_full")
     },
+    "nvfp4, mse": Setting(lp.quantization_aware(loss, in_blocks(SEARCHED))),
 }
 UNDERFLOW = {
     "tiny gradients, float16": Setting(HALF, weight=LARGE_BATCH),
