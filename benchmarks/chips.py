@@ -66,16 +66,23 @@ def mesh(chip, count=1, kind="Auto"):
     return Mesh(np.array(devices(chip)[:count]), ("d",), axis_types=(getattr(AxisType, kind),))
 
 
-def described(chip, mesh):
-    """A context in which traced code knows which chip it is for."""
-    facts = {
-        "device_kind": devices(chip)[0].device_kind,
-        "num_cores": 1 if chip in TPUS else GPUS[chip][2],
-        "platform": devices(chip)[0].platform,
-    }
+def _on(mesh, **facts):
     device = AbstractDevice(**{f.name: facts[f.name] for f in dataclasses.fields(AbstractDevice)})
     abstract = AbstractMesh(mesh.axis_sizes, ("d",), mesh.axis_types, abstract_device=device)
     return jax.sharding.use_abstract_mesh(abstract)
+
+
+def described(chip, mesh):
+    """A context in which traced code knows which chip it is for."""
+    device, cores = devices(chip)[0], 1 if chip in TPUS else GPUS[chip][2]
+    return _on(mesh, device_kind=device.device_kind, num_cores=cores, platform=device.platform)
+
+
+def lower_for_v5e(fn, *args):
+    """The program with its kernels, as the compiler would get it. This needs no libtpu."""
+    one = AbstractMesh((1,), ("d",), (AxisType.Auto,))
+    with _on(one, device_kind="TPU v5 lite", num_cores=1, platform="tpu"):
+        return jax.jit(fn).trace(*args).lower(lowering_platforms=("tpu",))
 
 
 def placed(tree, sharding):

@@ -12,7 +12,7 @@ import jaxlowp as lp
 import chips
 from notebooks import definitions
 
-pytestmark = [pytest.mark.compilers, pytest.mark.usefixtures("standard_promotion")]
+pytestmark = pytest.mark.usefixtures("standard_promotion")
 CHIP = "v5e" if importlib.util.find_spec("libtpu") else "h100"
 KEY = jax.random.key(0)
 
@@ -70,13 +70,25 @@ def qlora(n):
     yield step, smollm(n, adapt)[2], array(4, 17)
 
 
-@pytest.mark.parametrize(
-    ("number", "work"), list(enumerate([formats, training, quantizing, qlora], 1))
-)
-def test_it_fits(number, work):
-    if number > 1:
+WORK = {1: formats, 2: training, 3: quantizing, 4: qlora}
+
+
+@pytest.fixture(params=WORK)
+def calls(request):
+    if request.param > 1:
         pytest.importorskip("flax")
-    for fn, *args in work(definitions(number)):
-        sizes = chips.compile_for(CHIP, fn, *args)[1].memory_analysis()
+    return WORK[request.param](definitions(request.param))
+
+
+@pytest.mark.slow
+def test_it_lowers_for_a_v5e_with_kernels(calls):
+    programs = [chips.lower_for_v5e(*call).as_text() for call in calls]
+    assert "tpu_custom_call" in programs[-1]
+
+
+@pytest.mark.compilers
+def test_it_fits(calls):
+    for call in calls:
+        sizes = chips.compile_for(CHIP, *call)[1].memory_analysis()
         held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes + sizes.temp_size_in_bytes
         assert held < 8 << 30  # half of it, as the notebook holds other arrays too
