@@ -1,3 +1,4 @@
+import gc
 import hashlib
 import os
 
@@ -10,6 +11,7 @@ from jaxlowp.ops import choose
 
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
+gc.set_threshold(100_000, 50, 100)  # by default, scanning JAX's caches takes a sixth of the time
 
 
 def pytest_addoption(parser):
@@ -19,7 +21,9 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    """The halves go by each case's name, so they are the same in every environment."""
+    # The longest go first, or one worker would end with them while the other idles.
+    items.sort(key=lambda item: not item.get_closest_marker("notebooks"))
+    # The halves go by each case's name, so they are the same in every environment.
     if half := config.getoption("--half"):
         items[:] = [
             item
