@@ -52,7 +52,7 @@ def quantize_state(
     """Stores the parameter-shaped state of an optimizer in a block scheme.
 
     `inner` computes in float32, and its new state is rounded stochastically under scales that
-    never clip, so that slow averages keep moving. In a block without negative values, as in a
+    never clip, so that slow averages keep moving. In an array without negative values, such as a
     second moment, nothing rounds to zero. Elements with a range under 2**12, such as int8, hold
     signed square roots. A NaN or infinity spoils its block, so put this inside a loss scaler.
 
