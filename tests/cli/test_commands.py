@@ -12,6 +12,7 @@ from jaxlowp.cli import main
 from jaxlowp.formats import FORMATS
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("standard_promotion")
 def test_demo(tmp_path, capsys):
     text = tmp_path / "text"

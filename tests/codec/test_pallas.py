@@ -34,6 +34,7 @@ def test_the_codec_works_inside_a_kernel(name):
     assert "tpu_custom_call" in lowered.mlir_module()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PRESETS)
 def test_every_presets_elements_work_inside_a_kernel(name):
     scheme = lp.get_scheme(name)

@@ -21,6 +21,7 @@ def full_precision():
         yield
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scheme", "axis", "shape"),
     [

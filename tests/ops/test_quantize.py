@@ -117,6 +117,7 @@ def test_zero_points_use_the_whole_range():
     assert sqnr(x, q) > sqnr(x, round_trip(x, lp.Scheme("int4", 16))) + 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", [*PRESETS, *CUSTOM[1:]], ids=name_of)
 def test_error_does_not_depend_on_magnitude(scheme):
     x = normal(*SHAPE)

@@ -15,6 +15,7 @@ def updated(x, index, values, scheme, axis):
     return lp.quantize(new, scheme, axis=axis, tensor_scale=scale)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scheme", "axis", "index"),
     [

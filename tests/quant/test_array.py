@@ -26,6 +26,7 @@ def test_stacked_layers_survive_vmap_and_scan(scheme):
     assert_same(jax.lax.map(lp.dequantize, q), q)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "scheme", ["mxfp6_e2m3", "nvfp4", lp.Scheme("int4", (4, 8)), ASYMMETRIC], ids=str
 )

@@ -14,6 +14,7 @@ def products(dot, x, w, g, dims=MATMUL):
     return y, *pull_back(g)
 
 
+@pytest.mark.slow
 def test_each_product_blocks_along_its_own_contraction():
     x, w, g = normal(2, 24, 64), normal(64, 40, seed=1), normal(2, 24, 40, seed=2)
     dot = lp.quantized_dot_general(activations="mxfp4", weights="nvfp4", gradients=("int4", "up"))

@@ -29,6 +29,7 @@ def test_8_bit_adamw_holds_at_most_27_percent(scheme):
     assert small <= 0.27 * full
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["mxfp8", "int8", "int4", "nvfp4"])
 def test_the_second_moment_rises_and_falls_under_a_decay_of_0_999(scheme):
     size = np.repeat(np.float32([1, 4, 0.5]), 1500)[:, None]

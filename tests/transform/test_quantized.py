@@ -68,7 +68,7 @@ STACKED = {
 }
 
 
-@pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4"])
+@pytest.mark.parametrize("scheme", ["mxfp4", pytest.param("nvfp4", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", [*MATRIX, *STACKED])
 def test_a_weight_stays_packed(name, scheme):
     fn, w = (MATRIX[name], W) if name in MATRIX else (STACKED[name], STACK)
