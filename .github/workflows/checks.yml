@@ -12,8 +12,6 @@ jobs:
           - { part: newest, python: "3.12" }
           - { part: colab, python: "3.13" }
           - { part: readers, python: "3.11" }
-          - { part: tpu_colab, python: "3.13" }
-          - { part: tpu, python: "3.12" }
           - { part: cuda, python: "3.12" }
     steps:
       - uses: actions/checkout@v4
