@@ -16,7 +16,7 @@ from jaxlowp.codec.minifloat import Minifloat
 from jaxlowp.formats import FloatFormat, get_format
 from jaxlowp.ops.convert import cast, encode, round_to
 from jaxlowp.ops.packing import pack, unpack
-from jaxlowp.ops.products import dot_general, matmul
+from jaxlowp.ops.products.api import dot_general, matmul
 from jaxlowp.ops.quantize import dequantize, quantize
 from jaxlowp.ops.specs import partition_specs
 from jaxlowp.ops.trees import dequantize_tree, fake_quantize, quantize_tree

@@ -13,7 +13,8 @@ import jaxlowp as lp
 PACKAGE = pathlib.Path(lp.__file__).parent
 ROOT = pathlib.Path(__file__).parents[1]
 LAYERS = [
-    {"_checks", "_compat", "_display", "_types"},
+    {"_checks", "_display", "_types"},
+    {"_jax"},
     {"formats"},
     {"codec"},
     {"quant"},
@@ -46,7 +47,7 @@ def test_imports_follow_the_layers():
     level = {name: i for i, names in enumerate(LAYERS) for name in names}
     for module in SOURCES:
         own = module.split(".")[1]
-        uses_jax = level[own] >= level["codec"] or own in ("_compat", "_types")
+        uses_jax = level[own] >= level["codec"] or own in ("_jax", "_types")
         for name in imports(module):
             top, other, *_ = *name.split("."), "__init__"
             assert top != "jaxlowp" or other == own or level[other] < level[own], (module, name)
@@ -66,8 +67,8 @@ def test_no_files_form_a_cycle():
     [
         (r"lax\.optimization_barrier|import pallas", "backends"),
         ("platform_dependent", "ops.choose"),
-        (r"\.eqns", "transform"),
-        ("__version_info__", "_compat"),
+        (r"\.eqns|module_context|\"(call|body|cond)_jaxpr\"", "_jax"),
+        ("__version_info__", "_jax"),
     ],
 )
 def test_each_mechanism_has_one_place(pattern, places):

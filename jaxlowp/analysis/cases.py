@@ -13,7 +13,7 @@ from jaxlowp.codec.convert import decode
 from jaxlowp.codec.rounding import DETERMINISTIC
 from jaxlowp.formats import E8M0, Format
 from jaxlowp.ops.convert import encode
-from jaxlowp.ops.products import dot_general
+from jaxlowp.ops.products.api import dot_general
 from jaxlowp.ops.quantize import dequantize, quantize
 from jaxlowp.quant.scheme import MX_RULES, PRESETS, Scheme, get_scheme
 

@@ -7,8 +7,8 @@ from typing import Any
 from jaxlowp._display import Table, Tabular
 from jaxlowp._types import Tree
 from jaxlowp.quant.array import is_quantized
-from jaxlowp.quant.paths import is_float_array, named_leaves
-from jaxlowp.transform.survey import survey
+from jaxlowp.quant.paths import named_leaves
+from jaxlowp.transform.survey import matrices, survey, usages
 from jaxlowp.transform.tracing import trace
 
 
@@ -18,8 +18,9 @@ class Explanation(Tabular):
 
     Attributes:
         rows: A dict for each leaf, with its `path`, `shape`, `scheme` (or dtype), `axis`,
-            `bits_per_value`, `uses`, and `decodes`: the shape, operation and line of each use that
-            needs it as floats.
+            `bits_per_value`, `uses`, `decodes` and `stays_float`. `decodes` has the shape,
+            operation and line of each use that needs a quantized leaf as floats. `stays_float` says
+            why `quantize_model` cannot quantize a float matrix, unless it is a bias; or is None.
     """
 
     rows: list[dict[str, Any]]
@@ -33,12 +34,12 @@ class Explanation(Tabular):
                 "" if row["axis"] is None else row["axis"],
                 f"{row['bits_per_value']:.2f}",
                 ", ".join(row["uses"]),
-                "; ".join(row["decodes"]),
+                row["stays_float"] or "; ".join(row["decodes"]),
             ]
             for row in self.rows
         ]
         decoded = sum(bool(row["decodes"]) for row in self.rows)
-        columns = ["leaf", "shape", "scheme", "axis", "bits", "uses", "decoded"]
+        columns = ["leaf", "shape", "scheme", "axis", "bits", "uses", "decoded or stays float"]
         return Table(
             f"{len(lines)} leaves, {decoded} of them decoded", columns, lines, len(columns)
         )
@@ -56,12 +57,12 @@ def explain(fn: Callable, params: Tree, *args: Any, **kwargs: Any) -> Explanatio
         (['product'], '[64, 8] for reduce_max')
     """
     names, leaves, _ = named_leaves(params)
-    places = [
-        i for i, x in enumerate(leaves) if is_quantized(x) or (is_float_array(x) and x.ndim > 1)
-    ]
+    places = sorted(matrices(leaves) + [i for i, x in enumerate(leaves) if is_quantized(x)])
+    notes = survey(trace(fn, (params, *args), kwargs, is_quantized), places)
     rows = []
-    for i, source in survey(trace(fn, (params, *args), kwargs, is_quantized), places).items():
+    for i, usage in usages(notes, places).items():
         leaf, packed = leaves[i], is_quantized(leaves[i])
+        decodes = (f"{list(s.shape)} for {s.where}" for s in usage.stops if s.decoded)
         rows.append(
             {
                 "path": names[i],
@@ -69,8 +70,9 @@ def explain(fn: Callable, params: Tree, *args: Any, **kwargs: Any) -> Explanatio
                 "scheme": leaf.scheme.name if packed else leaf.dtype.name,
                 "axis": leaf.axis if packed else None,
                 "bits_per_value": leaf.bits_per_value if packed else 8.0 * leaf.dtype.itemsize,
-                "uses": list(dict.fromkeys(use.kind for use in source.uses)),
-                "decodes": list(source.decodes),
+                "uses": list(dict.fromkeys(use.kind for use in usage.uses)),
+                "decodes": list(dict.fromkeys(decodes)),
+                "stays_float": None if packed or usage.uses else usage.why_float(leaf),
             }
         )
     return Explanation(rows)

@@ -12,9 +12,9 @@ import numpy as np
 from jax import lax
 from jax.export import is_symbolic_dim
 
-from jaxlowp._compat import CPU_DROPS_BARRIERS, CPU_MULTIPLIES_INT8, manual_axes, vary
+from jaxlowp._jax.compat import CPU_DROPS_BARRIERS, CPU_MULTIPLIES_INT8, manual_axes, vary
 from jaxlowp._types import Axes, Index
-from jaxlowp.backends.xla import Xla, hidden_one, sum_dtype
+from jaxlowp.backends.xla import Xla, opaque_ones_like, sum_dtype
 from jaxlowp.codec.codes import code_dtype
 from jaxlowp.codec.floats import fits_float16
 from jaxlowp.codec.number import IMPLICIT, INF, SIGN, bits_of, float_of, pick
@@ -49,9 +49,9 @@ def divide(top: jax.Array, bottom: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Cpu(Xla):
-    """`whole` says that no operand is split among devices, so that any axis can be cut up."""
+    """`unsharded` says that no operand is split among devices, so that any axis can be cut up."""
 
-    whole: bool
+    unsharded: bool
 
     def once(self, per_block: jax.Array) -> jax.Array:
         x = lax.optimization_barrier(per_block)
@@ -59,13 +59,13 @@ class Cpu(Xla):
             return x
         # XLA never repeats a division.
         bits = lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
-        return lax.bitcast_convert_type(lax.div(bits, hidden_one(bits)), x.dtype)
+        return lax.bitcast_convert_type(lax.div(bits, opaque_ones_like(bits)), x.dtype)
 
     def after(self, q: QuantizedArray, x: jax.Array) -> QuantizedArray:
-        if not self.whole or is_symbolic_dim(x.size) or not x.size:
+        if not self.unsharded or is_symbolic_dim(x.size) or not x.size:
             return q
         # The CPU's scheduler sees no barrier, only what depends on what.
-        one = hidden_one(bits_of(x[(0,) * x.ndim].astype(jnp.float32)))
+        one = opaque_ones_like(bits_of(x[(0,) * x.ndim].astype(jnp.float32)))
         return dataclasses.replace(q, data=q.data * one.astype(q.data.dtype))
 
     def divide(self, top: jax.Array, bottom: jax.Array) -> jax.Array:
@@ -77,7 +77,7 @@ class Cpu(Xla):
 
         def stretch(axis: int) -> int:
             size = x.shape[axis]
-            if not self.whole or is_symbolic_dim(size) or size <= _LONGEST_REDUCTION:
+            if not self.unsharded or is_symbolic_dim(size) or size <= _LONGEST_REDUCTION:
                 return 1
             return math.gcd(
                 size, _LANES * _LONGEST_REDUCTION if axis == last else _LONGEST_REDUCTION
@@ -135,7 +135,7 @@ class Cpu(Xla):
         if last:
             # Vectorization stops if this loop joins the bytes, or a scan hoists the shifts.
             words = self.once(words) if span > 8 else words
-            step = bits * hidden_one(words)[..., None]
+            step = bits * opaque_ones_like(words)[..., None]
         return resize(split_fields(words, bits, span // bits, axis, step), axis, size)
 
     def elements(self, q: QuantizedArray) -> jax.Array:
@@ -172,7 +172,7 @@ class Cpu(Xla):
         wide = product._replace(dtype=sum_dtype(x.dtype, product))
         multiply = functools.partial(whole, product=wide)
         x = x.astype(wide.dtype)  # a CPU has no fast 16-bit product
-        if not self.whole or (tiles := _tiles(x, q, product)) is None:
+        if not self.unsharded or (tiles := _tiles(x, q, product)) is None:
             return multiply(x, self.after(q, x)).astype(product.dtype)
         (axis, size), (x_summed, q_summed) = tiles, product.axes.summed
         count, rest = divmod(q.shape[axis], size)
@@ -188,7 +188,11 @@ class Cpu(Xla):
         shape = [x.shape[a] for a in product.axes.batch[0] + product.axes.free(0)]
         out = jnp.zeros(shape + [q.shape[a] for a in product.axes.free(1)], wide.dtype)
         out = vary(out, frozenset().union(*map(manual_axes, jax.tree.leaves((x, q)))))
-        out = lax.fori_loop(0, count, lambda i, out: step(out, i * size, size), out)
+        out = lax.while_loop(
+            lambda state: state[0] < count,
+            lambda state: (state[0] + 1, step(state[1], state[0] * size, size)),
+            (0, out),
+        )[1]
         return (step(out, count * size, rest) if rest else out).astype(product.dtype)
 
 

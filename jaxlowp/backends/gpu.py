@@ -17,7 +17,7 @@ from jaxlowp.backends.matrices import (
     is_matrix_product,
     is_one_pass,
 )
-from jaxlowp.backends.xla import Xla, hidden_one
+from jaxlowp.backends.xla import Xla, opaque_ones_like
 from jaxlowp.codec.floats import fits_float16, through_float16
 from jaxlowp.codec.inputs import Input
 from jaxlowp.codec.number import Number, as_int, from_float32
@@ -69,7 +69,7 @@ class Gpu(Xla):
         codes = self.split_codes(q, blocks)
         scales, *others = jax.tree.map(lambda x: self.spread(x, blocks.inner), scaling_of(q))
         # Each element works out its own scale. XLA would write them all to memory, in float32.
-        scaling = Scaling(scales * hidden_one(codes).astype(scales.dtype), *others)
+        scaling = Scaling(scales * opaque_ones_like(codes).astype(scales.dtype), *others)
         return blocks.merge(decoder(scaling, (), q.scheme, dtype, self)(codes))
 
     def multiply(self, a: jax.Array, b: jax.Array) -> jax.Array:

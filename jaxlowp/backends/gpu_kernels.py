@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jaxlowp._compat import kernel_output, triton
+from jaxlowp._jax.compat import kernel_output, triton
 from jaxlowp._types import Index, Ref, Tree
 from jaxlowp.codec.number import as_int, as_uint
 from jaxlowp.codec.stochastic import keyed_hash

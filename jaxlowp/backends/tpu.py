@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.export import is_symbolic_dim
 
-from jaxlowp._compat import TPU_STORES_BROADCASTS
+from jaxlowp._jax.compat import TPU_STORES_BROADCASTS
 from jaxlowp.backends import tpu_kernels
 from jaxlowp.backends.matrices import (
     as_matrices,

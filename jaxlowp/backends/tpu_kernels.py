@@ -16,7 +16,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jaxlowp._compat import kernel_output
+from jaxlowp._jax.compat import kernel_output
 from jaxlowp._types import Axes, DTypeLike, Index, Ref, Shaped, Tree
 from jaxlowp.codec.number import as_int, as_uint
 from jaxlowp.codec.stochastic import keyed_hash

@@ -112,7 +112,7 @@ class Xla(Schedule):
         if not is_quantized(x):
             return self.weight_product(x, q, product)
         operands = operand_dtype(x, q)
-        if not scales_the_sums(x, product.axes.summed[0], operands):
+        if not can_scale_after_matmul(x, product.axes.summed[0], operands):
             return self.weight_product(self.weights(x, operands), q, product)
         scale, wide = self.output_scale(x, product.axes, 0), sum_dtype(operands, product)
         if not self.multiplies_natively(x, q, product):
@@ -148,7 +148,7 @@ class Xla(Schedule):
 
     def weight_product(self, x: jax.Array, q: QuantizedArray, product: Product) -> jax.Array:
         """Floats times a quantized array."""
-        if not scales_the_sums(q, product.axes.summed[1], x.dtype):
+        if not can_scale_after_matmul(q, product.axes.summed[1], x.dtype):
             return self.block_product(x, q, product)
         total = self.bare_product(x, q, product._replace(dtype=sum_dtype(x.dtype, product)))
         return (total * self.output_scale(q, product.axes, 1).astype(total.dtype)).astype(
@@ -196,13 +196,13 @@ def scales_factor_out(q: QuantizedArray, summed: tuple[int, ...]) -> bool:
     return all(count == 1 or (count == size and a not in summed) for a, (count, size) in sizes)
 
 
-def scales_the_sums(q: QuantizedArray, summed: tuple[int, ...], operands: np.dtype) -> bool:
+def can_scale_after_matmul(q: QuantizedArray, summed: tuple[int, ...], operands: np.dtype) -> bool:
     """Whether a product can read the bare elements of `q` as `operands`, without rounding them."""
     narrow = FORMATS.get(operands.name)
     exact = not isinstance(narrow, FloatFormat) or holds(narrow, q.scheme.element)
     return exact and scales_factor_out(q, summed)
 
 
-def hidden_one(x: jax.Array) -> jax.Array:
+def opaque_ones_like(x: jax.Array) -> jax.Array:
     """Ones that XLA takes to depend on the integers `x`. The compiler after it folds them."""
     return (x | 1) & 1

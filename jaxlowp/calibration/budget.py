@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from jaxlowp._compat import outermost_jit
+from jaxlowp._jax.compat import outermost_jit
 from jaxlowp._types import Key, Leaf, Tree
 from jaxlowp.ops.quantize import dequantize, quantize
 from jaxlowp.quant.array import abstract, is_quantized
 from jaxlowp.quant.paths import is_float_array, named_leaves
 from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme
-from jaxlowp.transform.models import quantized
-from jaxlowp.transform.survey import choose_axis, survey
+from jaxlowp.transform.models import packed_if_quantized
+from jaxlowp.transform.survey import choose_axis, matrices, survey, usages
 from jaxlowp.transform.tracing import trace
 
 _PROBES = 8  # at least, over all batches
@@ -60,11 +60,11 @@ def choose_schemes(
     if not (batches := list(batches)):
         raise ValueError("batches is empty, and choosing needs at least one.")
     names, leaves, structure = named_leaves(params)
-    matrices = [i for i, x in enumerate(leaves) if is_float_array(x) and x.ndim >= 2]
-    sources = survey(trace(fn, (params, batches[0]), {}, is_quantized), matrices)
+    places = matrices(leaves)
+    notes = survey(trace(fn, (params, batches[0]), {}, is_quantized), places)
     options = {}
-    for i, source in sources.items():
-        axes = [(s, choose_axis(source, leaves[i], get_scheme(s))) for s in schemes]
+    for i, usage in usages(notes, places).items():
+        axes = [(s, choose_axis(usage, leaves[i], get_scheme(s))) for s in schemes]
         if own := [(s, axis) for s, axis in axes if axis is not None]:
             options[i] = own
     if not options:
@@ -93,7 +93,7 @@ def _effects(
     """For each value of each weight, how much its squared error adds to that of the output."""
     arrays = {i: x for i, x in enumerate(leaves) if hasattr(x, "dtype")}
     weights = {i: arrays.pop(i) for i in places}
-    run = quantized(fn) if any(map(is_quantized, leaves)) else fn
+    run = packed_if_quantized(fn)
 
     @functools.partial(outermost_jit, donate_argnames="sums")
     def add(

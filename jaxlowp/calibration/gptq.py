@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxlowp._checks import whole_number
+from jaxlowp._jax.compat import scan
 from jaxlowp._types import ArrayLike
 from jaxlowp.calibration.columns import Columns, as_matrix, from_columns, to_columns
 from jaxlowp.calibration.gram import DAMPING, NEAR_ZERO, damped, discounted
@@ -16,7 +17,7 @@ from jaxlowp.codec.inputs import real_array
 from jaxlowp.codec.number import from_float32
 from jaxlowp.codec.packing import resize
 from jaxlowp.codec.rounding import NEAREST
-from jaxlowp.ops.primitives import scheduled
+from jaxlowp.ops.primitives import dispatch_to_backend
 from jaxlowp.ops.quantize import quantize
 from jaxlowp.quant.array import QuantizedArray
 from jaxlowp.quant.blocks import Blocks, spans_matrix
@@ -90,7 +91,9 @@ def improve(
     w: jax.Array, gram: jax.Array, nearest: Columns, scheme: Scheme, dtype: np.dtype
 ) -> tuple[Columns, jax.Array]:
     """Each column of `w` by GPTQ or as in `nearest`, whichever is better, and its values."""
-    return scheduled(functools.partial(_improve, scheme=scheme, dtype=dtype), w, gram, nearest)
+    return dispatch_to_backend(
+        functools.partial(_improve, scheme=scheme, dtype=dtype), w, gram, nearest
+    )
 
 
 def _improve(
@@ -177,7 +180,7 @@ def _feed_back(
         errors = lax.dynamic_update_slice_in_dim(errors, original - values, start, axis=0)
         return errors, (codes, scaling._replace(tensor_scale=None))
 
-    codes, per_run = lax.scan(step, jnp.zeros_like(w), jnp.arange(0, padded, run))[1]
+    codes, per_run = scan(step, jnp.zeros_like(w), jnp.arange(0, padded, run))[1]
     back = slice(1) if one_block else jnp.argsort(runs)
     scaling = per_run.map_blocks(lambda x: x[back])
     codes = codes.astype(nearest.codes.dtype).reshape(w.shape)[jnp.argsort(order)[:rows]]
@@ -195,4 +198,4 @@ def _round_run(
         values = decode(codes).astype(jnp.float32)[0]
         return errors.at[i].set(target[i] - values), (codes[0], values)
 
-    return lax.scan(step, jnp.zeros_like(target), jnp.arange(len(target)))[1]
+    return scan(step, jnp.zeros_like(target), jnp.arange(len(target)))[1]

@@ -21,8 +21,11 @@ from jaxlowp.ops.trees import quantize_leaves
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.quant.blocks import check_axis, spans_matrix
 from jaxlowp.quant.paths import Rules, match, named_leaves
+from jaxlowp.transform.models import warn_of_tied_tables
 from jaxlowp.transform.plan import Plan, Run
-from jaxlowp.transform.program import Program
+from jaxlowp.transform.rules.capture import FlatProgram
+from jaxlowp.transform.survey import survey, usages
+from jaxlowp.transform.tracing import trace
 
 
 def quantize_calibrated(
@@ -37,11 +40,11 @@ def quantize_calibrated(
 ) -> Tree:
     """`quantize_tree` with `gptq`, on the inputs that each weight meets in `fn(params, batch)`.
 
-    Weights are followed through jit, remat, custom derivatives, casts, transposes, reshapes, slices
-    and `lax.scan`, and blocked along the axis that their product contracts. They are quantized in
-    the order of use, each making up for the errors of those before it. A weight that cannot be
-    followed is rounded to nearest, with a warning. Rows of inputs with NaN or infinity are left
-    out, with a warning. In the weights, those and zero behave as in `quantize`.
+    Weights are followed through jit, remat, custom derivatives, casts, rearrangements, joins,
+    scalar factors and `lax.scan`, and blocked along the axis that their product contracts. They are
+    quantized in the order of use, each making up for the errors of those before it. A weight that
+    cannot be followed is rounded to nearest, with a warning. Rows of inputs with NaN or infinity
+    are left out, with a warning. In the weights, those and zero behave as in `quantize`.
 
     Besides the parameters and the result it holds, for all batches, two copies of the activations
     that are live at a product, and two `(K, K)` matrices for each weight that is in use.
@@ -66,7 +69,15 @@ def quantize_calibrated(
     if len(given) != len(batches):
         raise ValueError(f"There are {len(batches)} batches, but {len(given)} masks.")
     samples = [Sample(batch, batch, mask) for batch, mask in zip(batches, given, strict=True)]
-    return Calibrator(fn, share_tensor_scales, progress=progress)(params, samples, rules).params
+    result = Calibrator(fn, share_tensor_scales, progress=progress)(params, samples, rules).params
+    (names, old, _), new = named_leaves(params), named_leaves(result)[1]
+    if not (changed := [i for i, x in enumerate(new) if x is not old[i]]):
+        warnings.warn(
+            "quantize_calibrated changed nothing: no rule selects a float matrix.", stacklevel=2
+        )
+    notes = survey(trace(fn, (params, batches[0]), {}, is_quantized), changed)
+    warn_of_tied_tables(names, new, usages(notes, changed))
+    return result
 
 
 T = TypeVar("T")
@@ -165,7 +176,7 @@ class Calibrator:
             flat, layout = jax.tree.flatten((weights, arrays, exact))
             signature = structure, layout, *axes.items(), *map(jax.typeof, flat)
             if signature not in self._plans:
-                program = Program(call, weights, (arrays, exact))
+                program = FlatProgram(call, weights, (arrays, exact))
                 own = find_uses(program.products, shapes, given)
                 self._plans[signature] = own, program.plan([u.product for u in own], self.chains)
             own, plan = self._plans[signature]

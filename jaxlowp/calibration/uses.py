@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxlowp._jax.jaxprs import operand_types
 from jaxlowp._types import DimensionNumbers
-from jaxlowp.transform.jaxprs import operand_types
-from jaxlowp.transform.program import Product
+from jaxlowp.transform.rules.capture import CapturedProduct
 
 SomeArray = TypeVar("SomeArray", jax.Array, np.ndarray)
 
@@ -74,7 +74,7 @@ class Form(NamedTuple):
     routed: bool = False
 
 
-def _form(product: Product) -> Form | None:
+def _form(product: CapturedProduct) -> Form | None:
     name, params = product.eqn.primitive.name, product.eqn.params
     if name == "dot_general":
         return Form(product.coordinates, params["dimension_numbers"])
@@ -115,7 +115,7 @@ class Use(NamedTuple):
         inputs: The same for the other operand.
     """
 
-    product: Product
+    product: CapturedProduct
     form: Form
     axis: int
     columns: np.ndarray
@@ -129,7 +129,7 @@ class Use(NamedTuple):
 
 
 def find_uses(
-    products: list[Product], shapes: dict[int, tuple[int, ...]], given: dict[int, int]
+    products: list[CapturedProduct], shapes: dict[int, tuple[int, ...]], given: dict[int, int]
 ) -> list[Use]:
     """A weight's axis is the given one, or else that of its first product. Others are ignored."""
     axes, uses = dict(given), []
@@ -147,7 +147,7 @@ def find_uses(
     return uses
 
 
-def _use(product: Product, form: Form, shape: tuple[int, ...], axis: int) -> Use | None:
+def _use(product: CapturedProduct, form: Form, shape: tuple[int, ...], axis: int) -> Use | None:
     """The product as a use of the weight along `axis`, if that is what it contracts."""
     (summed, batch), side = form.dimensions, product.side
     along, rows = form.coordinates[axis], shape[axis]

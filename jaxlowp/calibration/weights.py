@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlowp._compat import outermost_jit
+from jaxlowp._jax.compat import outermost_jit
 from jaxlowp._types import Array
 from jaxlowp.calibration import gptq
 from jaxlowp.calibration.columns import Columns, from_columns, to_columns

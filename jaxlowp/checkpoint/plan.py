@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping, Sequence
 
 from jaxlowp._types import Shaped
+from jaxlowp.checkpoint import architectures as known
 from jaxlowp.checkpoint.layouts.compressed_tensors import MICROSCALED
 from jaxlowp.checkpoint.layouts.compressed_tensors_writer import layout_of, usable_block
 from jaxlowp.checkpoint.reading import Stored
-from jaxlowp.quant import architectures as known
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.quant.paths import first_matches, is_float_array
 from jaxlowp.quant.scheme import Scheme, get_scheme

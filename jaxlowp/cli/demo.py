@@ -13,6 +13,7 @@ from jaxlowp._display import Table, progress_bar
 from jaxlowp._types import Tree
 from jaxlowp.analysis.verify import device_name
 from jaxlowp.models import byte_model
+from jaxlowp.transform.models import packed_if_quantized
 
 _SCHEMES = "mxint8", "mxfp8_e4m3", "mxfp8_e5m2", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp4"
 
@@ -58,7 +59,7 @@ def run(args: argparse.Namespace) -> None:
     )
     for scheme in _SCHEMES:
         trees[scheme] = quantize(byte_model.loss, params, held_out, scheme)
-    evaluate = jax.jit(lp.quantized(byte_model.loss))
+    evaluate = jax.jit(packed_if_quantized(byte_model.loss))
     rows = []
     for name, tree in trees.items():
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(tree))

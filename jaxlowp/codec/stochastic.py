@@ -11,7 +11,7 @@ from jax import lax
 from jax.export import is_symbolic_dim
 
 from jaxlowp._checks import choose
-from jaxlowp._compat import manual_axes
+from jaxlowp._jax.compat import manual_axes
 from jaxlowp._types import Array, Key
 from jaxlowp.codec.number import as_uint
 from jaxlowp.codec.rounding import MODES, Mode, Rounding

@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxlowp._checks import blame
-from jaxlowp._compat import outermost_jit
+from jaxlowp._jax.compat import outermost_jit
 from jaxlowp._types import Leaf, Settings
 from jaxlowp.checkpoint.pretrained import Model
 from jaxlowp.checkpoint.reading import Stored
 from jaxlowp.models import llama
 from jaxlowp.models.config import ELSEWHERE, Config, read_config
 from jaxlowp.quant.array import is_quantized
-from jaxlowp.transform.models import quantized
+from jaxlowp.transform.models import packed_if_quantized
 
 
 @dataclasses.dataclass
@@ -84,6 +84,8 @@ def _declares_activations(settings: Settings) -> bool:
 
 
 # The three parts of the forward pass, on weights that may be packed.
-embed = jax.jit(quantized(llama.embed))
-head = outermost_jit(quantized(llama.head), static_argnames="config")
-layer = outermost_jit(quantized(llama.layer), static_argnames="config", donate_argnames="cache")
+embed = jax.jit(packed_if_quantized(llama.embed))
+head = outermost_jit(packed_if_quantized(llama.head), static_argnames="config")
+layer = outermost_jit(
+    packed_if_quantized(llama.layer), static_argnames="config", donate_argnames="cache"
+)

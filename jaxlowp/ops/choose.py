@@ -3,15 +3,16 @@
 import functools
 import os
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 from jax import lax
 from jax.interpreters import mlir
 
 from jaxlowp._checks import choose
-from jaxlowp._compat import GPU_KERNELS
-from jaxlowp._types import Mesh, Tree
+from jaxlowp._jax import lowering
+from jaxlowp._jax.compat import GPU_KERNELS
+from jaxlowp._types import Tree
 from jaxlowp.backends import cpu, gpu, tpu
 from jaxlowp.backends.xla import Xla
 from jaxlowp.codec.scaling import divide_magnitudes
@@ -20,13 +21,13 @@ SWITCH = "JAXLOWP_KERNELS"
 _SETTINGS = {"1": True, "on": True, "true": True, "0": False, "off": False, "false": False}
 
 
-def backend_for(platform: str, whole: bool, exported: bool = False) -> Xla:
-    """`whole` says that each device holds its operands whole, as XLA cannot partition a kernel."""
+def backend_for(platform: str, unsharded: bool, exported: bool = False) -> Xla:
+    """`unsharded` says that XLA partitions no operand, which it could not do for a kernel."""
     if platform == "cpu":
-        return cpu.Cpu(whole)
+        return cpu.Cpu(unsharded)
     switched_on = _SETTINGS[choose(SWITCH, os.environ.get(SWITCH) or "1", _SETTINGS)]
     # An exported program may run on any device of its platform. Kernels index in 32 bits.
-    allowed = switched_on and whole and not exported and not jax.config.jax_enable_x64
+    allowed = switched_on and unsharded and not exported and not jax.config.jax_enable_x64
     if platform == "tpu":
         return tpu.Tpu(allowed and _devices_are(tpu.KINDS))
     if platform == "cuda":
@@ -49,11 +50,8 @@ def likely_backend(leaves: Sequence[jax.Array]) -> Xla:
     kind = _devices()[0].device_kind
     platform = {"cpu": "cpu", "TPU": "tpu"}.get(kind.split()[0], "cuda")
     meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in leaves)]
-    return backend_for(platform, all(_is_whole(mesh, mesh.manual_axes) for mesh in meshes))
-
-
-def _is_whole(mesh: Mesh, manual_axes: Collection[str]) -> bool:
-    return set(manual_axes) == set(mesh.axis_names) or (mesh.size == 1 and not manual_axes)
+    unsharded = all(lowering.partitions_nothing(mesh, mesh.manual_axes) for mesh in meshes)
+    return backend_for(platform, unsharded)
 
 
 def divider(top: jax.Array, bottom: jax.Array) -> jax.Array:
@@ -65,18 +63,13 @@ def divider(top: jax.Array, bottom: jax.Array) -> jax.Array:
 
 def lowering_backends(ctx: mlir.LoweringRuleContext) -> dict[str, Xla]:
     """The backend for each platform that a program is being lowered for."""
-    module = ctx.module_context
-    if isinstance(axes := module.axis_context, mlir.SPMDAxisContext):
-        whole = _is_whole(axes.mesh, axes.manual_axes)
-    else:
-        whole = isinstance(axes, mlir.ShardingContext) and axes.num_devices == 1
-    exported = module.lowering_parameters.for_export
-    return {name: backend_for(name, whole, exported) for name in ctx.platforms or module.platforms}
+    settings = lowering.is_unsharded(ctx), lowering.is_exported(ctx)
+    return {name: backend_for(name, *settings) for name in lowering.platforms(ctx)}
 
 
-def on_each(backends: dict[str, Xla], form: Callable[..., Tree], *leaves: jax.Array) -> Tree:
-    """`form(backend, *leaves)`, with the backend of the platform that the program runs on."""
-    forms = {platform: functools.partial(form, b) for platform, b in backends.items()}
-    if len(forms) > 1:
-        return lax.platform_dependent(*leaves, **forms)
-    return next(iter(forms.values()))(*leaves)
+def on_each(backends: dict[str, Xla], impl: Callable[..., Tree], *leaves: jax.Array) -> Tree:
+    """`impl(backend, *leaves)`, with the backend of the platform that the program runs on."""
+    impls = {platform: functools.partial(impl, b) for platform, b in backends.items()}
+    if len(impls) > 1:
+        return lax.platform_dependent(*leaves, **impls)
+    return next(iter(impls.values()))(*leaves)

@@ -1,11 +1,11 @@
-"""Arrays on meshes. On an Explicit one, JAX can only type plain forms for others to borrow."""
+"""Arrays on meshes. On an Explicit one, output shardings come from a reference implementation."""
 
 import math
 from collections.abc import Callable, Sequence
 
 import jax
 
-from jaxlowp._compat import SCAN_MIXES_MESHES
+from jaxlowp._jax.compat import SCAN_MIXES_MESHES
 from jaxlowp._types import ArrayType, AxisNames, Mesh, Tree
 
 
@@ -19,7 +19,7 @@ def result_type(fn: Callable[..., Tree], *args: Tree) -> Tree:
     return jax.tree.unflatten(jax.tree.structure(result), program.out_avals)
 
 
-def on_auto_axes(fn: Callable[..., Tree], like: Tree) -> Callable[..., Tree]:
+def with_out_types(fn: Callable[..., Tree], like: Tree) -> Callable[..., Tree]:
     """`fn`, with XLA left to shard its steps, and its results sharded as the types in `like`."""
     meshes = [kind.sharding.mesh for kind in jax.tree.leaves(like)]
     if (mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None)) is None:
@@ -36,15 +36,17 @@ def on_auto_axes(fn: Callable[..., Tree], like: Tree) -> Callable[..., Tree]:
     return jax.checkpoint(untyped) if SCAN_MIXES_MESHES else untyped
 
 
-def in_auto_axes(fn: Callable[..., Tree], sharding: jax.NamedSharding, *args: Tree) -> Tree:
-    """`on_auto_axes` for an array, a quantized one or None, of which only the sharding is known."""
+def call_with_out_sharding(
+    fn: Callable[..., Tree], sharding: jax.NamedSharding, *args: Tree
+) -> Tree:
+    """`with_out_types` for an array, a quantized one or None, given only its sharding."""
     if not sharding.mesh.explicit_axes:
         return fn(*args)
     unsharded = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), args)
     if (shapes := jax.eval_shape(fn, *unsharded)) is None:
         return None
     like = jax.tree.map(lambda x: x.update(sharding=fitted(sharding, x.shape)), shapes)
-    return on_auto_axes(fn, like)(*args)
+    return with_out_types(fn, like)(*args)
 
 
 def fitted(sharding: jax.NamedSharding, shape: tuple[int, ...]) -> jax.NamedSharding:

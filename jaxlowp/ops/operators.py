@@ -2,7 +2,7 @@
 
 from jaxlowp.ops.indexing import get_item
 from jaxlowp.ops.packing import pack_along, unpack_along
-from jaxlowp.ops.products import matmul
+from jaxlowp.ops.products.api import matmul
 from jaxlowp.ops.quantize import dequantize
 from jaxlowp.ops.updates import At
 from jaxlowp.quant.views import transpose

@@ -8,7 +8,7 @@ from jaxlowp._checks import whole_number
 from jaxlowp._types import Array, ArrayLike
 from jaxlowp.codec.inputs import integer_array
 from jaxlowp.codec.packing import packed_size
-from jaxlowp.ops.primitives import scheduled
+from jaxlowp.ops.primitives import dispatch_to_backend
 
 
 def pack(codes: ArrayLike, bits: int) -> jax.Array:
@@ -51,9 +51,9 @@ def _rows(x: ArrayLike, what: str) -> Array:
 
 @functools.partial(jax.jit, static_argnames=("bits", "axis"))
 def pack_along(codes: jax.Array, bits: int, axis: int) -> jax.Array:
-    return scheduled(lambda backend, codes: backend.pack(codes, bits, axis), codes)
+    return dispatch_to_backend(lambda backend, codes: backend.pack(codes, bits, axis), codes)
 
 
 @functools.partial(jax.jit, static_argnames=("bits", "size", "axis"))
 def unpack_along(data: jax.Array, bits: int, size: int, axis: int) -> jax.Array:
-    return scheduled(lambda backend, data: backend.unpack(data, bits, size, axis), data)
+    return dispatch_to_backend(lambda backend, data: backend.unpack(data, bits, size, axis), data)

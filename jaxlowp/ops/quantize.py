@@ -13,7 +13,7 @@ from jaxlowp.codec.inputs import Input, Words, accept_floats
 from jaxlowp.codec.number import MIN_EXPONENT
 from jaxlowp.codec.rounding import Mode
 from jaxlowp.codec.stochastic import check_mode, noise_for
-from jaxlowp.ops.primitives import scheduled
+from jaxlowp.ops.primitives import dispatch_to_backend
 from jaxlowp.quant.array import QuantizedArray, as_tensor_scale, validate
 from jaxlowp.quant.blocks import Blocks, check_axis
 from jaxlowp.quant.request import Request
@@ -81,7 +81,9 @@ def _quantize(
 def quantize_as(x: Input, request: Request, label: str = "") -> QuantizedArray:
     sharding = jax.typeof(jax.tree.leaves(x)[0]).sharding
     Blocks(x.shape, request.scheme, request.axis).check_shards(sharding.spec, sharding.mesh)
-    return scheduled(lambda backend, *args: backend.labelled(label).quantize(*args), x, request)
+    return dispatch_to_backend(
+        lambda backend, *args: backend.labelled(label).quantize(*args), x, request
+    )
 
 
 def dequantize(q: QuantizedArray, dtype: DTypeLike | None = None) -> jax.Array:
@@ -101,4 +103,4 @@ def dequantize(q: QuantizedArray, dtype: DTypeLike | None = None) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnames="dtype")
 def _dequantize(q: QuantizedArray, dtype: np.dtype) -> jax.Array:
-    return scheduled(lambda backend, q: backend.dequantize(q, dtype), validate(q))
+    return dispatch_to_backend(lambda backend, q: backend.dequantize(q, dtype), validate(q))

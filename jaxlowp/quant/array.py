@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlowp._compat import ARRAY_READS_LEAVES
+from jaxlowp._jax.compat import ARRAY_READS_LEAVES
 from jaxlowp._types import ArrayLike, DTypeLike, Leaf
 from jaxlowp.codec.codes import code_dtype, from_native
 from jaxlowp.codec.dtypes import float_dtype, is_float

@@ -1,6 +1,7 @@
 """Which operands of a layer's products are quantized, and how."""
 
 import dataclasses
+import warnings
 from typing import NamedTuple
 
 from jaxlowp._checks import blame, choose
@@ -84,3 +85,18 @@ def get_recipe(spec: Recipe | str) -> Recipe:
 def is_random(recipe: Recipe) -> bool:
     parts = recipe.weights, recipe.activations, recipe.gradients
     return any(part and part.rounding == "stochastic" for part in parts)
+
+
+def warn_of_shared_scales(recipe: Recipe) -> None:
+    """Warns the caller's caller if one token's activations can change how another's are rounded."""
+    if recipe.activations is None:
+        return
+    scheme = recipe.activations.scheme
+    rows = scheme.block[0] if isinstance(scheme.block, tuple) else 1
+    if scheme.tensor_scale or scheme.block == "tensor" or rows > 1:
+        warnings.warn(
+            f"Activations in {scheme.name} share a scale between tokens. So a token's output "
+            "depends on later tokens and on the rest of its batch, even in a causal model. The MX "
+            "schemes, int8 and fp8 scale each token by itself.",
+            stacklevel=3,
+        )

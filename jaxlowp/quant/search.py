@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxlowp._jax.compat import scan
 from jaxlowp._types import Axes
 from jaxlowp.codec.arithmetic import ldexp
 from jaxlowp.codec.inputs import read
@@ -89,7 +90,7 @@ def search(
         return (jnp.where(better, scales, best[0]), jnp.where(better, candidate, best[1])), None
 
     start = default, error(complete(default), True)
-    (scales, _), _ = lax.scan(step, start, jnp.asarray(_offsets(scheme)))
+    (scales, _), _ = scan(step, start, jnp.asarray(_offsets(scheme)))
     return complete(scales)
 
 

@@ -6,9 +6,20 @@ from collections.abc import Iterable, Sequence
 import jax
 import jax.numpy as jnp
 
-from jaxlowp.quant.architectures import FUSED
 from jaxlowp.quant.scheme import Scheme
 
+# Engines multiply by these siblings at once, under one tensor scale.
+FUSED = (
+    ("q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj"),
+    ("query", "key", "value"),
+    ("wq", "wk", "wv"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("q_a_proj", "kv_a_proj_with_mqa", "kv_proj"),
+    ("wq_a", "wkv_a_with_mqa", "wkv"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+)
 _FAMILIES = {member: family for family in FUSED for member in family}
 _NAME = re.compile(r"(.*?)([^./]+)([./](?:weight|kernel))?", re.DOTALL)
 

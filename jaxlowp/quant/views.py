@@ -91,6 +91,24 @@ def joinable(q: QuantizedArray, axis: int) -> QuantizedArray | None:
     return _refined(linewise(q), q.shape[axis]) if axis == q.axis % q.ndim else linewise(q)
 
 
+def joined(parts: list[QuantizedArray], axis: int) -> QuantizedArray | None:
+    """`jnp.concatenate`, of arrays whose blocks run along the same axis in the same scheme."""
+    first = parts[0]
+    if len({(q.scheme, q.axis, q.dtype) for q in parts}) > 1:
+        return None
+    shape = (*first.shape[:axis], sum(q.shape[axis] for q in parts), *first.shape[axis + 1 :])
+    if axis == first.axis % first.ndim:
+        step = math.gcd(*(q.shape[axis] for q in parts))
+        refined = [_refined(linewise(q), step) for q in parts]
+        if any(q is None or q.scheme != refined[0].scheme for q in refined):  # type: ignore[union-attr]
+            return None
+        parts = refined  # type: ignore[assignment]
+    elif axis >= first.ndim - 2:
+        parts = list(map(linewise, parts))
+    whole = jax.tree.map(lambda *leaves: jnp.concatenate(leaves, axis), *parts)
+    return assemble(whole.data, stored_scaling(whole), shape, whole.scheme, whole.axis, whole.dtype)
+
+
 def transposed(q: QuantizedArray, order: Axes) -> QuantizedArray:
     stays_stacked = order[:-2] == tuple(range(q.ndim - 2))
     return transpose(q if stays_stacked else linewise(q), order)

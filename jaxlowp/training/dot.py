@@ -10,11 +10,11 @@ from jax import lax
 
 from jaxlowp._types import DimensionNumbers, DTypeLike, Key, Precision
 from jaxlowp.codec.stochastic import check_key
-from jaxlowp.ops.backward import matrix_product, with_quantized_backward
-from jaxlowp.ops.layers import Layer
 from jaxlowp.ops.meshes import result_type
+from jaxlowp.ops.products.forward import Layer
+from jaxlowp.ops.products.layers import float_layer_product
 from jaxlowp.quant.contraction import Contraction
-from jaxlowp.quant.recipe import OperandLike, Recipe, get_recipe, is_random
+from jaxlowp.quant.recipe import OperandLike, Recipe, get_recipe, is_random, warn_of_shared_scales
 
 
 def quantized_dot_general(
@@ -27,10 +27,10 @@ def quantized_dot_general(
 ) -> Callable[..., jax.Array]:
     """Makes a `lax.dot_general(activations, weights, ...)` for a Flax layer's `dot_general=`.
 
-    The forward product and both backward ones quantize their two operands in blocks along their
-    own contraction, and multiply them with `dot_general`. So `int8` and `fp8` operands use the
-    device's 8-bit products, and others are decoded. NaN or infinity spoils its block, so a loss
-    scaler sees it.
+    The forward product quantizes its operands in blocks along its contraction, and with
+    `gradients`, so does each backward one. They multiply as in `dot_general`: `int8` and `fp8`
+    operands use the device's 8-bit products, and others are decoded. NaN or infinity spoils its
+    block, so a loss scaler sees it. With `gradients`, a second derivative is an error.
 
     Args:
         preset: A `Recipe`, or `"int8"`, `"fp8"`, `"mxfp8"`, `"nvfp4"` or `"nvfp4_full"`.
@@ -55,6 +55,7 @@ def quantized_dot_general(
         check_key(key)
         if not is_random(recipe):
             raise ValueError("key is only used by stochastic rounding, which nothing here has.")
+    warn_of_shared_scales(recipe)
 
     def quantized_dot(
         lhs: jax.Array,
@@ -67,7 +68,7 @@ def quantized_dot_general(
         axes = Contraction.of(dimension_numbers, lhs, rhs)
         settings = axes.numbers, precision, preferred_element_type
         like = result_type(lambda a, b: lax.dot_general(a, b, *settings, **options), lhs, rhs)
-        layer = Layer(recipe, axes, precision, like)
-        return with_quantized_backward(matrix_product, lhs, rhs, None, key, layer)
+        precision = tuple(precision) if isinstance(precision, list) else precision
+        return float_layer_product(lhs, rhs, key, Layer(recipe, axes, precision, like))
 
     return quantized_dot

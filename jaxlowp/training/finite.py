@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxlowp._types import Leaf, Tree
 from jaxlowp.codec.number import SIGN, bits_of, float_of
-from jaxlowp.ops.primitives import scheduled
+from jaxlowp.ops.primitives import dispatch_to_backend
 from jaxlowp.ops.quantize import dequantize
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.quant.paths import named_leaves
@@ -22,7 +22,9 @@ def peak(leaf: Leaf) -> jax.Array:
         return jnp.where(jnp.isfinite(x).all(), jnp.abs(x).max(initial=0), np.nan)
     magnitude = bits_of(x.astype(jnp.float32)) & ~SIGN
     axes = tuple(range(x.ndim))
-    return float_of(scheduled(lambda backend, bits: backend.largest(bits, axes, 0), magnitude))
+    return float_of(
+        dispatch_to_backend(lambda backend, bits: backend.largest(bits, axes, 0), magnitude)
+    )
 
 
 def nonfinite_leaves(tree: Tree) -> list[str]:

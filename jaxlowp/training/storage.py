@@ -12,7 +12,7 @@ from jaxlowp.codec.stochastic import hash_indices, seed_for
 from jaxlowp.formats import least_positive
 from jaxlowp.ops.meshes import shard_count
 from jaxlowp.ops.packing import pack_along
-from jaxlowp.ops.primitives import scheduled
+from jaxlowp.ops.primitives import dispatch_to_backend
 from jaxlowp.ops.quantize import quantize, quantize_as
 from jaxlowp.quant.array import QuantizedArray
 from jaxlowp.quant.blocks import Blocks, spans_matrix
@@ -58,7 +58,7 @@ def _takes_roots(scheme: Scheme) -> bool:
 
 @functools.partial(jax.jit, static_argnames="kind")
 def load(q: QuantizedArray, kind: str) -> jax.Array:
-    x = scheduled(lambda backend, q: backend.labelled(kind).flushed(q), q)
+    x = dispatch_to_backend(lambda backend, q: backend.labelled(kind).flushed(q), q)
     return x * jnp.abs(x) if _takes_roots(q.scheme) else x
 
 

@@ -5,8 +5,9 @@ from collections.abc import Callable
 import jax
 from jax.extend.core import JaxprEqn
 
+from jaxlowp._jax.calls import Call, as_call
+from jaxlowp._jax.jaxprs import walk
 from jaxlowp._types import Tree
-from jaxlowp.transform.jaxprs import CALLS, body, walk
 from jaxlowp.transform.tracing import trace
 
 
@@ -14,8 +15,8 @@ def depends(fn: Callable, tree: Tree) -> list[bool]:
     """For each leaf of `fn(tree)`. Reading only a shape, as `zeros_like` does, is no dependence."""
 
     def step(eqn: JaxprEqn, inputs: list[bool]) -> list[bool]:
-        if eqn.primitive.name in CALLS:
-            return walk(body(eqn), inputs, step, lambda *_: False)
+        if isinstance(call := as_call(eqn), Call):
+            return walk(call.body, inputs, step, lambda *_: False)
         return [any(inputs)] * len(eqn.outvars)
 
     # Without their boxes, the leaves cannot be taken for state that changed.
@@ -23,5 +24,5 @@ def depends(fn: Callable, tree: Tree) -> list[bool]:
     traced = trace(
         lambda *x: jax.tree.leaves(fn(jax.tree.unflatten(structure, x))), tuple(leaves), {}
     )
-    found = walk(traced.program, [True] * len(traced.inputs), step, lambda *_: False)
+    found = walk(traced.jaxpr, [True] * len(traced.inputs), step, lambda *_: False)
     return [x is True for x in traced.results(found)]

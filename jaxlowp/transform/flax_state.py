@@ -1,5 +1,6 @@
 """The state that Flax NNX layers change as they run. Transformations run on a copy of it."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -10,32 +11,6 @@ from jaxlowp._types import Tree
 from jaxlowp.quant.array import is_quantized
 
 Variable: TypeAlias = Any  # of Flax NNX, which we never import
-
-
-def variables(tree: Tree) -> list[Variable]:
-    """The boxes of Dropout's counts, BatchNorm's statistics and the like."""
-    return list(filter(is_flax_state, jax.tree.leaves(tree, is_flax_state)))
-
-
-def run_on_copy(
-    fn: Callable, real: list[Variable], args: tuple, kwargs: dict
-) -> tuple[Tree, dict[int, jax.Array]]:
-    """`fn`'s result, and the new value of each of the `real` variables whose copy it changed."""
-    originals, first = iter(real), dict[int, Variable]()
-    args, kwargs = jax.tree.map(  # state that layers share stays shared
-        lambda x: first.setdefault(id(next(originals)), x) if is_flax_state(x) else x,
-        (args, kwargs),
-        is_leaf=is_flax_state,
-    )
-    copies = variables((args, kwargs))
-    before, result = jax.tree.leaves(copies), fn(*args, **kwargs)
-    pairs = enumerate(zip(before, jax.tree.leaves(copies), strict=True))
-    return result, {i: new for i, (old, new) in pairs if new is not old}
-
-
-def write_back(real: list[Variable], changes: dict[int, jax.Array]) -> None:
-    for i, value in changes.items():
-        real[i][...] = value
 
 
 def _flax_classes(node: Tree) -> set[str]:
@@ -52,6 +27,60 @@ def is_flax_state(node: Tree) -> bool:
         return False
     inside = jax.tree.leaves(node, is_quantized)
     return len(inside) == 1 and isinstance(inside[0], jax.Array | np.ndarray | jax.ShapeDtypeStruct)
+
+
+def variables(tree: Tree, kind: Callable[[Tree], bool] = is_flax_state) -> list[Variable]:
+    """By default, the boxes of Dropout's counts, BatchNorm's statistics and the like."""
+    return list(filter(kind, jax.tree.leaves(tree, kind)))
+
+
+def run_on_copy(
+    fn: Callable,
+    real: list[Variable],
+    args: tuple,
+    kwargs: dict,
+    kind: Callable[[Tree], bool] = is_flax_state,
+) -> tuple[Tree, dict[int, Variable]]:
+    """`fn`'s result, and its copy of each of the `real` variables that it changed."""
+    originals, first = iter(real), dict[int, Variable]()
+    args, kwargs = jax.tree.map(  # what layers share stays shared
+        lambda x: first.setdefault(id(next(originals)), x) if kind(x) else x,
+        (args, kwargs),
+        is_leaf=kind,
+    )
+    copies = variables((args, kwargs), kind)
+    before, result = list(map(jax.tree.leaves, copies)), fn(*args, **kwargs)
+    if len(variables((args, kwargs), kind)) > len(copies):
+        warnings.warn(
+            "The function adds variables to a Flax NNX module, as sow does. It runs on a copy of "
+            "the module, so they are lost. Return them instead.",
+            stacklevel=2,
+        )
+    return result, {
+        i: copy
+        for i, (old, copy) in enumerate(zip(before, copies, strict=True))
+        if list(map(id, jax.tree.leaves(copy))) != list(map(id, old))
+    }
+
+
+def write_back(real: list[Variable], changes: dict[int, Variable]) -> None:
+    before, after = (
+        [sum(map(is_quantized, jax.tree.leaves(boxes[i], is_quantized))) for i in changes]
+        for boxes in (real, changes)
+    )
+    if before != after:
+        raise ValueError(
+            "The function assigns floats to a Flax NNX variable that holds a QuantizedArray. "
+            "Quantized weights are frozen: train only the float ones."
+        )
+    for i, variable in changes.items():
+        # A variable forwards attributes to what it holds, which may be no array.
+        old, new = ([getattr(v, a, None) for a in ("shape", "dtype")] for v in (real[i], variable))
+        if old == new and old[0] is not None and not any(after):
+            # Unlike the other way, this refuses to leak a tracer.
+            real[i][...] = jax.tree.leaves(variable)[0]
+        else:
+            real[i].update_from_state(variable)
 
 
 def flax_state_in_modules(tree: Tree) -> list[str]:

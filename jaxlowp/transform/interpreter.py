@@ -10,191 +10,279 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jaxlowp._compat import mapped_axes
+from jaxlowp._jax import calls
+from jaxlowp._jax.jaxprs import (
+    AnyJaxpr,
+    bind,
+    is_mutable,
+    opened,
+    operand_types,
+    operation,
+    source_line,
+    walk,
+    with_param_of,
+)
 from jaxlowp._types import Mesh, Tree
-from jaxlowp.ops.meshes import shard_count
-from jaxlowp.ops.specs import partition_specs
-from jaxlowp.quant import views
-from jaxlowp.transform import derivatives, jaxprs
-from jaxlowp.transform.jaxprs import bind, body, walk
-from jaxlowp.transform.tracing import trace
-from jaxlowp.transform.weights import Value, Weight, decode, is_weight
+from jaxlowp.transform import custom_rules
+from jaxlowp.transform.caching import traced_once
+from jaxlowp.transform.notes import Located, Note, Opaque
+from jaxlowp.transform.tracing import Traced, trace
+from jaxlowp.transform.values import Value, is_box
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Notes:
+    """Carries notes out of a jit, which remembers them with the structure of its result."""
+
+    notes: tuple[Note, ...]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Interpreter:
-    """Values are arrays and `Weight`s. A subclass says which equations it changes, and how.
+    """A subclass says which equations it changes, and how. It may hold values in boxes.
 
     Attributes:
         looping: Whether it is inside a loop.
         linear: Whether it is in a custom derivative, which must stay linear.
+        notes: What it has done so far.
     """
 
     looping: bool = False
     linear: bool = False
+    notes: list[Note] = dataclasses.field(default_factory=list, compare=False)
+
+    # The rules.
 
     def concerns(self, eqn: JaxprEqn, inputs: list[Value]) -> bool:
         """Whether it may change an equation, or one inside it."""
         raise NotImplementedError
 
-    def apply(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
-        """Computes an equation that concerns it, and that is no call or control flow."""
+    def apply(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value] | None:
+        """Computes an equation that concerns it and is not entered. None runs it as written."""
         raise NotImplementedError
+
+    def as_written(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
+        return bind(eqn, *(self.unbox(x, eqn) for x in inputs))
+
+    def is_hidden_by(self, eqn: JaxprEqn) -> bool:
+        """Whether a call that concerns it, and cannot be entered, deserves a warning."""
+        return True
 
     def policy(self, policy: Callable | None) -> Callable | None:
         """What a remat policy must be to save the same products as before."""
         return policy
 
-    def call(self, fn: Callable, *args: Tree) -> Tree:
-        """`fn(*args)` under the rules. Weights may be among the arguments and the results."""
-        traced = trace(fn, args, {}, is_weight)
-        return traced.results(self.run(traced.program, traced.inputs))
+    # What becomes of a box where control flow needs more of it than being a pytree.
 
-    def run(self, program: jaxprs.Program, inputs: Sequence[Value]) -> list[Value]:
-        return walk(program, inputs, self.equation)
+    def argument(self, x: Value) -> Value:
+        """For an array that the transformed function is given."""
+        return x
+
+    def unbox(self, x: Value, eqn: JaxprEqn | None) -> Value:
+        """A plain array, for an equation that cannot take a box, or for a result."""
+        return x
+
+    def carried(self, x: Value, eqn: JaxprEqn) -> Value:
+        """For a loop's carry that changes. Its structure must depend only on its type."""
+        return self.unbox(x, eqn)
+
+    def sliceable(self, x: Value, eqn: JaxprEqn) -> Value:
+        """The same, in leaves that can each be sliced along their first axis."""
+        return x
+
+    def stackable(self, x: Value, eqn: JaxprEqn) -> Value:
+        """The same, in leaves that can each be stacked."""
+        return x
+
+    def sharded(self, x: Value, spec: jax.P, mesh: Mesh, eqn: JaxprEqn) -> tuple[Value, Tree]:
+        """The same, in leaves that `shard_map` can split, and their specs."""
+        return x, spec
+
+    def for_custom_rule(self, x: Value, eqn: JaxprEqn) -> Value:
+        """The same, in which no leaf but the first has a gradient, and all share their axes."""
+        return x
+
+    # The walk.
+
+    def trace(self, fn: Callable, args: tuple, kwargs: dict) -> Traced:
+        return trace(fn, args, kwargs, is_box)
+
+    def call(self, fn: Callable, *args: Tree) -> Tree:
+        """`fn(*args)` under the rules. Boxes may be among the arguments and the results."""
+        traced = self.trace(fn, args, {})
+        return traced.results(self.run(traced.jaxpr, traced.inputs))
+
+    def run(self, jaxpr: AnyJaxpr, inputs: Sequence[Value]) -> list[Value]:
+        return walk(jaxpr, inputs, self.equation)
+
+    def run_unboxed(self, eqn: JaxprEqn | None, jaxpr: AnyJaxpr, *inputs: Value) -> list[Value]:
+        return [self.unbox(x, eqn) for x in self.run(jaxpr, inputs)]
 
     def equation(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
         with eqn.ctx.manager:
             if not self.concerns(eqn, inputs):
-                return bind(eqn, *inputs)
-            match eqn.primitive.name:
-                case name if name in jaxprs.CALLS:
-                    return self._call(eqn, inputs)
-                case name if name in jaxprs.REMATS:
-                    return self._remat(eqn, inputs)
-                case name if name in jaxprs.CUSTOM_DERIVATIVES:
-                    linear = dataclasses.replace(self, linear=True)
-                    return derivatives.call(eqn, inputs, self.run, self.call, linear.call)
-                case "scan":
-                    return self._in_loop()._scan(eqn, inputs)
-                case "while":
-                    return self._in_loop()._while(eqn, inputs)
-                case "cond":
-                    return self._cond(eqn, inputs)
-                case "shard_map":
-                    return self._shard_map(eqn, inputs)
-            return self.apply(eqn, inputs)
+                return self.as_written(eqn, inputs)
+            if call := calls.as_call(eqn):
+                start, results = len(self.notes), self.enter(eqn, call, inputs)
+                self.notes[start:] = [_with_line(note, eqn) for note in self.notes[start:]]
+                return results
+            if (outputs := self.apply(eqn, inputs)) is not None:
+                return outputs
+            if calls.is_opaque(eqn) and self.is_hidden_by(eqn):
+                self.notes.append(Opaque(operation(eqn), source_line(eqn)))
+            return self.as_written(eqn, inputs)
+
+    def enter(self, eqn: JaxprEqn, call: calls.HigherOrder, inputs: list[Value]) -> Sequence[Value]:
+        match call:
+            case calls.Remat():
+                return self._remat(eqn, call, inputs)
+            case calls.CustomDerivative():
+                return custom_rules.with_derivative(self, eqn, call, inputs)
+            case calls.CustomVmap():
+                return custom_rules.with_vmap(self, eqn, call, inputs)
+            case calls.Pmap():
+                return self._pmap(eqn, call, inputs)
+            case calls.Scan() if any(map(is_mutable, operand_types(eqn))):
+                # Under `jax_scan3`, jit drops a scan whose only results are in its carry.
+                return self._compiled(eqn, call, inputs)
+
+        def run(inputs: list[Value]) -> tuple[list[Value], _Notes]:
+            own = dataclasses.replace(self, notes=[])
+            return list(own._compiled(eqn, call, inputs)), _Notes(tuple(own.notes))
+
+        outputs, noted = traced_once(call, self, run, inputs)
+        self.notes.extend(noted.notes)
+        return outputs
+
+    def _compiled(
+        self, eqn: JaxprEqn, call: calls.HigherOrder, inputs: list[Value]
+    ) -> Sequence[Value]:
+        """The calls that JAX compiles even outside jit."""
+        match call:
+            case calls.Scan():
+                return self._in_loop()._scan(eqn, call, inputs)
+            case calls.While():
+                return self._in_loop()._while(eqn, call, inputs)
+            case calls.Cond():
+                return self._cond(eqn, call, inputs)
+            case calls.ShardMap():
+                return self._shard_map(eqn, call, inputs)
+        assert isinstance(call, calls.Call)
+        return self._call(eqn, call, inputs)
 
     def _in_loop(self) -> Self:
         return dataclasses.replace(self, looping=True)
 
-    def _floats(self, eqn: JaxprEqn, program: jaxprs.Program, *inputs: Value) -> list[Value]:
-        return [decode(x, eqn) for x in self.run(program, inputs)]
-
-    def _call(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
-        ins, outs = (
-            [s if isinstance(s, jax.sharding.Sharding) else None for s in eqn.params.get(name, ())]
-            for name in ("in_shardings", "out_shardings")
+    def _call(self, eqn: JaxprEqn, call: calls.Call, inputs: list[Value]) -> Sequence[Value]:
+        if not any(call.in_shardings + call.out_shardings):
+            return self.run(call.body, inputs)
+        ins = tuple(
+            None if is_box(x) else s for x, s in zip(inputs, call.in_shardings, strict=True)
         )
-        if not any(ins + outs):
-            return self.run(body(eqn), inputs)
-        ins = [None if is_weight(x) else s for x, s in zip(inputs, ins, strict=True)]
-        call = functools.partial(self._floats, eqn, body(eqn))
-        return jax.jit(call, in_shardings=tuple(ins), out_shardings=outs)(*inputs)
+        body = functools.partial(self.run_unboxed, eqn, call.body)
+        return jax.jit(body, in_shardings=ins, out_shardings=list(call.out_shardings))(*inputs)
 
-    def _remat(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
-        prevent_cse = eqn.params["prevent_cse"]  # for all operands, or for each
+    def _remat(self, eqn: JaxprEqn, call: calls.Remat, inputs: list[Value]) -> Sequence[Value]:
         again = jax.checkpoint(
-            lambda: self.run(body(eqn), inputs),
-            prevent_cse=prevent_cse if isinstance(prevent_cse, bool) else any(prevent_cse),
-            policy=self.policy(eqn.params["policy"]),
+            lambda: self.run(call.body, inputs),
+            prevent_cse=call.prevent_cse,
+            policy=self.policy(call.policy),
         )
-        return _keeping(eqn, "differentiated", again)
+        return with_param_of(eqn, "differentiated", again)
 
-    def _cond(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
+    def _cond(self, eqn: JaxprEqn, call: calls.Cond, inputs: list[Value]) -> Sequence[Value]:
         index, *operands = inputs
-        branches = [
-            functools.partial(self._floats, eqn, b, *operands) for b in eqn.params["branches"]
-        ]
-        return _keeping(eqn, "branches_platforms", lambda: lax.switch(index, branches))
+        branches = [functools.partial(self.run_unboxed, eqn, b, *operands) for b in call.jaxprs]
+        return with_param_of(eqn, "branches_platforms", lambda: lax.switch(index, branches))
 
-    def _scan(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
-        shared, carry, stacked = jaxprs.scan_inputs(eqn, inputs)
-        stacked = [x.repacked(views.layered, eqn) if is_weight(x) else x for x in stacked]
-        carry = _carried(eqn, body(eqn), len(shared), carry)
+    def _carry(
+        self, eqn: JaxprEqn, unchanged: list[bool], old: list[Value], new: list[Value]
+    ) -> list[Value]:
+        """A value keeps its box if each step hands it on as it is."""
+        pairs = zip(unchanged, old, new, strict=False)
+        return [a if stays else self.carried(b, eqn) for stays, a, b in pairs]
 
-        def step(carry: list[Value], layer: list[Value]) -> tuple[list[Value], list[Value]]:
-            outputs = self.run(body(eqn), shared + carry + layer)
-            rest = outputs[len(carry) :]
-            return _next(eqn, carry, outputs), [_stackable(x, eqn) for x in rest]
+    def _scan(self, eqn: JaxprEqn, call: calls.Scan, inputs: list[Value]) -> Sequence[Value]:
+        shared, carry, stacked = call.split(inputs)
+        unchanged = _unchanged(call.body, call.split(range(len(inputs)))[1])
 
-        settings = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-        carry, results = lax.scan(step, carry, stacked, **settings)
+        def step(carry: list[Value], slices: list[Value]) -> tuple[list[Value], list[Value]]:
+            outputs = self.run(call.body, call.join(shared, carry, slices))
+            results = [self.stackable(x, eqn) for x in outputs[len(carry) :]]
+            return self._carry(eqn, unchanged, carry, outputs), results
+
+        carry, results = lax.scan(
+            step,
+            self._carry(eqn, unchanged, carry, carry),
+            [self.sliceable(x, eqn) for x in stacked],
+            call.length,
+            call.reverse,
+            call.unroll,
+        )
         return carry + results
 
-    def _while(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
-        test, program = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
-        first = eqn.params["cond_nconsts"]
-        last = first + eqn.params["body_nconsts"]
+    def _while(self, eqn: JaxprEqn, call: calls.While, inputs: list[Value]) -> Sequence[Value]:
+        for_test, for_body, carry = call.split(inputs)
+        unchanged = _unchanged(call.body, range(len(for_body), len(for_body + carry)))
 
         def going(carry: list[Value]) -> jax.Array:
-            return jnp.asarray(self.run(test, inputs[:first] + carry)[0])
+            return jnp.asarray(self.run(call.test, for_test + carry)[0])
 
         def step(carry: list[Value]) -> list[Value]:
-            new = _next(eqn, carry, self.run(program, inputs[first:last] + carry))
-            if not test.out_avals[0].ndim:
+            new = self._carry(eqn, unchanged, carry, self.run(call.body, for_body + carry))
+            if not opened(call.test).outvars[0].aval.shape:  # type: ignore[attr-defined]
                 return new
             # Under vmap, the loop goes on until the last member of the batch has stopped.
             keep = going(carry)
-            return [
-                a
-                if is_weight(a)
-                else jnp.where(lax.expand_dims(keep, range(keep.ndim, a.ndim)), a, b)
-                for a, b in zip(new, carry, strict=True)
-            ]
 
-        carry = _carried(eqn, program, last - first, inputs[last:])
-        return lax.while_loop(lambda carry: going(carry).any(), step, carry)
+            def choose(a: jax.Array, b: jax.Array) -> jax.Array:
+                return jnp.where(lax.expand_dims(keep, range(keep.ndim, jnp.ndim(a))), a, b)
 
-    def _shard_map(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
-        mesh, specs = eqn.params["mesh"], list(eqn.params["in_specs"])
-        for i, x in enumerate(inputs):
-            if is_weight(x):
-                inputs[i], specs[i] = _in_shards(x, specs[i], mesh, eqn)
+            pairs = zip(unchanged, new, carry, strict=True)
+            return [a if stays else jax.tree.map(choose, a, b) for stays, a, b in pairs]
+
+        start = self._carry(eqn, unchanged, carry, carry)
+        return lax.while_loop(lambda carry: going(carry).any(), step, start)
+
+    def _shard_map(
+        self, eqn: JaxprEqn, call: calls.ShardMap, inputs: list[Value]
+    ) -> Sequence[Value]:
+        pairs = [
+            self.sharded(*pair, call.mesh, eqn) for pair in zip(inputs, call.in_specs, strict=True)
+        ]
         return jax.shard_map(
-            lambda *shards: tuple(self._floats(eqn, body(eqn), *shards)),
-            mesh=mesh,
-            in_specs=tuple(specs),
-            out_specs=tuple(eqn.params["out_specs"]),
-            axis_names=mapped_axes(eqn.params),
-            check_vma=eqn.params["check_vma"],
-        )(*inputs)
+            lambda *shards: tuple(self.run_unboxed(eqn, call.body, *shards)),
+            mesh=call.mesh,
+            in_specs=tuple(spec for _, spec in pairs),
+            out_specs=call.out_specs,
+            axis_names=call.axis_names,
+            check_vma=call.check_vma,
+        )(*(x for x, _ in pairs))
+
+    def _pmap(self, eqn: JaxprEqn, call: calls.Pmap, inputs: list[Value]) -> Sequence[Value]:
+        def mapped(x: Value, axis: int | None) -> Value:
+            if axis is None:
+                return x
+            return self.sliceable(self.call(lambda x: jnp.moveaxis(x, axis, 0), x), eqn)
+
+        return jax.pmap(
+            lambda *shards: tuple(self.run_unboxed(eqn, call.body, *shards)),
+            call.axis_name,
+            in_axes=tuple(None if axis is None else 0 for axis in call.in_axes),
+            out_axes=call.out_axes,
+            devices=call.devices,
+            backend=call.backend,
+            axis_size=call.axis_size,
+        )(*map(mapped, inputs, call.in_axes))
 
 
-def _keeping(eqn: JaxprEqn, param: str, rebuilt: Callable[[], Tree]) -> Tree:
-    """Calls `rebuilt`, with a parameter of `eqn` that no public function takes put back."""
-    if not eqn.params.get(param):
-        return rebuilt()
-
-    def step(new: JaxprEqn, inputs: list[Value]) -> list[Value]:
-        changes = {param: eqn.params[param]} if new.primitive is eqn.primitive else {}
-        return bind(new, *inputs, **changes)
-
-    traced = trace(rebuilt, (), {})
-    return traced.results(walk(traced.program, [], step))
+def _with_line(note: Note, call: JaxprEqn) -> Note:
+    """What happens inside one of JAX's own functions is put at the line that calls it."""
+    unplaced = isinstance(note, Located) and not note.line
+    return dataclasses.replace(note, line=source_line(call)) if unplaced else note  # type: ignore[call-arg]
 
 
-def _carried(eqn: JaxprEqn, step: jaxprs.Program, shared: int, carry: list[Value]) -> list[Value]:
-    """A weight stays one in a loop's carry if each step hands it on as it is."""
-    kept = jaxprs.forwarded(step)
-    return [x if kept[i] == shared + i else decode(x, eqn) for i, x in enumerate(carry)]
-
-
-def _next(eqn: JaxprEqn, carry: list[Value], outputs: list[Value]) -> list[Value]:
-    return [a if is_weight(a) else decode(b, eqn) for a, b in zip(carry, outputs, strict=False)]
-
-
-def _stackable(x: Value, eqn: JaxprEqn) -> Value:
-    """Stacked vectors would look like one matrix to a tensor scale or a tile."""
-    return x.repacked(views.linewise, eqn) if is_weight(x) and x.type.ndim < 2 else x
-
-
-def _in_shards(weight: Weight, spec: jax.P, mesh: Mesh, eqn: JaxprEqn) -> tuple[Weight, Weight]:
-    """A weight whose shards hold whole blocks, and the specs of its leaves."""
-    for axis, (names, size) in enumerate(zip(spec, weight.type.shape, strict=False)):
-        if names:
-            step = size // shard_count(mesh, names)
-            weight = weight.repacked(functools.partial(views.cuttable, axis=axis, step=step), eqn)
-    floats = None if weight.floats is None else spec
-    packed = None if weight.packed is None else partition_specs(weight.packed, spec)
-    return weight, dataclasses.replace(weight, floats=floats, packed=packed)  # type: ignore[arg-type]
+def _unchanged(body: AnyJaxpr, carry: Sequence[int]) -> list[bool]:
+    """For each place of a carry among the body's inputs, whether the body hands it on."""
+    return [place == source for place, source in zip(carry, calls.forwarded(body), strict=False)]

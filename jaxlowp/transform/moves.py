@@ -9,11 +9,13 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from jaxlowp._jax.jaxprs import operand_types, operation
 from jaxlowp._types import Array, Axes, Index
 from jaxlowp.quant.contraction import inverse
-from jaxlowp.transform.jaxprs import operand_types
 
 _IDENTITIES = {
+    "CheckpointName",
+    "CheckpointNameFwd",
     "copy",
     "device_put",
     "mesh_cast",
@@ -60,7 +62,7 @@ def as_moves(eqn: JaxprEqn, indices: Sequence[Any]) -> list[list[Move]] | None:
     """For each result, the moves that make it of the first operand. `indices` are the others."""
     source = operand_types(eqn)[0]
     params, shapes = eqn.params, [getattr(v.aval, "shape", ()) for v in eqn.outvars]
-    match eqn.primitive.name:
+    match operation(eqn):
         case name if name in _IDENTITIES and not indices:
             return [[]]
         case "convert_element_type" if jnp.issubdtype(params["new_dtype"], jnp.floating):
@@ -135,6 +137,11 @@ def _gather(shape: tuple[int, ...], indices: Any, params: dict) -> list[list[Mov
 
 def _to_front(axis: int, rank: int) -> Axes:
     return (axis, *(a for a in range(rank) if a != axis))
+
+
+def is_static(moves: Sequence[Move]) -> bool:
+    """Whether no index among them is traced."""
+    return not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(moves))
 
 
 def move_array(x: Any, moves: Sequence[Move]) -> Any:

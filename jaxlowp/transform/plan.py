@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import jax
 
-from jaxlowp._compat import outermost_jit
+from jaxlowp._jax.compat import outermost_jit
 from jaxlowp._types import Array, Tree
 
 
@@ -19,7 +19,7 @@ class Step(NamedTuple):
     outputs: tuple[int, ...]
 
 
-class Stop(NamedTuple):
+class Pause(NamedTuple):
     """The step before which a run pauses, its weight, and the other values that it reads."""
 
     step: int
@@ -28,13 +28,13 @@ class Stop(NamedTuple):
 
 
 class Segment(NamedTuple):
-    """The steps up to a stop, and the values that stay live after them."""
+    """The steps up to a pause, and the values that stay live after them."""
 
     fn: Callable
     inputs: list[int]
     outputs: list[int]
     kept: set[int]
-    stop: Stop
+    pause: Pause
 
 
 class Plan(NamedTuple):
@@ -52,32 +52,32 @@ class Run:
         )
 
     def advance(self) -> list[Array]:
-        """Runs to the next stop, and returns the operands besides the weight, or the results."""
+        """Runs to the next pause, and returns the operands besides the weight, or the results."""
         self._at = at = next(self._segments)
         own = self._values.maps[0]
         own.update(zip(at.outputs, at.fn(*(self._values[i] for i in at.inputs)), strict=True))
         self._values.maps[0] = {i: x for i, x in own.items() if i in at.kept}
-        return [self._values[i] for i in at.stop.others]
+        return [self._values[i] for i in at.pause.others]
 
     def replace_weight(self, operand: jax.Array) -> None:
-        if (weight := self._at.stop.weight) is not None and weight in self._at.kept:
+        if (weight := self._at.pause.weight) is not None and weight in self._at.kept:
             old = self._values[weight]
             self._values[weight] = operand.astype(old.dtype).reshape(old.shape)
 
 
-def segments(steps: list[Step], stops: list[Stop]) -> list[Segment]:
-    """Cuts the steps at each stop, and drops those that no later stop needs."""
+def segments(steps: list[Step], pauses: list[Pause]) -> list[Segment]:
+    """Cuts the steps at each pause, and drops those that no later pause needs."""
     jit = functools.cache(lambda *code: outermost_jit(functools.partial(_execute, *code)))
     live, found = set[int](), []
-    starts = [0, *(stop.step for stop in stops)]
-    for stop, start in reversed(list(zip(stops, starts, strict=False))):
-        kept = live = live | set(stop.others)
+    starts = [0, *(pause.step for pause in pauses)]
+    for pause, start in reversed(list(zip(pauses, starts, strict=False))):
+        kept = live = live | set(pause.others)
         needed: list[Step] = []
-        for step in reversed(steps[start : stop.step]):
+        for step in reversed(steps[start : pause.step]):
             if not live.isdisjoint(step.outputs):
                 live = (live - set(step.outputs)) | set(step.inputs)
                 needed.insert(0, step)
-        found.append(Segment(*_compile(needed, kept, jit), kept, stop))
+        found.append(Segment(*_compile(needed, kept, jit), kept, pause))
     return found[::-1]
 
 

@@ -1,45 +1,85 @@
 """Finds out, by tracing alone, what a function does with each weight, and chooses its axis."""
 
+import dataclasses
 from collections.abc import Iterable
 
 import jax
 
 from jaxlowp._types import Leaf, Shaped
-from jaxlowp.quant.array import AnyArray, abstract, is_quantized
+from jaxlowp.quant.array import abstract, is_quantized
 from jaxlowp.quant.blocks import spans_matrix
-from jaxlowp.quant.recipe import Recipe
+from jaxlowp.quant.paths import is_float_array
 from jaxlowp.quant.scheme import Scheme
-from jaxlowp.transform.packed import Packed
+from jaxlowp.transform.notes import Note, Stop, Use, of_kind
+from jaxlowp.transform.rules.packed import Packed
 from jaxlowp.transform.tracing import Traced
-from jaxlowp.transform.weights import Source, Weight, decode, is_weight
+from jaxlowp.transform.weights import Weight, is_weight
 
 
-def survey(traced: Traced, places: Iterable[int]) -> dict[int, Source]:
-    """The record of the leaves at some places among the arguments."""
-    sources = {i: Source(i, Recipe()) for i in places}
+@dataclasses.dataclass
+class Usage:
+    """What happened to one leaf, in order."""
+
+    uses: list[Use] = dataclasses.field(default_factory=list)
+    stops: list[Stop] = dataclasses.field(default_factory=list)
+
+    @property
+    def obstacle(self) -> str | None:
+        """The operation that kept it from every product and lookup, unless it is only a bias."""
+        stops = [] if self.uses else [stop for stop in self.stops if not stop.as_bias]
+        return stops[0].where if stops else None
+
+    @property
+    def is_tied_table(self) -> bool:
+        """Whether its rows are looked up, and it is also a product's weight."""
+        rows = any(use.kind == "lookup" and use.gives_activations for use in self.uses)
+        return rows and any(use.kind == "product" for use in self.uses)
+
+    def why_float(self, leaf: Shaped) -> str | None:
+        """Why `choose_axis` finds no axis. None for a bias or a norm, also a stacked one."""
+        if sum(size > 1 for size in leaf.shape) < 2:
+            return None
+        if self.uses:
+            return "its products sum over too few of its values to fill a block"
+        if not self.stops:
+            return "the function does not compute with it"
+        return self.obstacle and f"stopped by {self.obstacle}"
+
+
+def usages(notes: list[Note], leaves: Iterable[int]) -> dict[int, Usage]:
+    found = {leaf: Usage() for leaf in leaves}
+    for use in of_kind(notes, Use):
+        found.get(use.leaf, Usage()).uses.append(use)
+    for stop in of_kind(notes, Stop):
+        found.get(stop.leaf, Usage()).stops.append(stop)
+    return found
+
+
+def matrices(leaves: list[Leaf]) -> list[int]:
+    """The places of the leaves that could be quantized."""
+    return [i for i, x in enumerate(leaves) if is_float_array(x) and x.ndim >= 2]
+
+
+def survey(traced: Traced, places: Iterable[int]) -> list[Note]:
+    """Follows the leaves at some places among the arguments, and all that are quantized."""
+    rules, followed = Packed(), set(places)
 
     def run(inputs: list[Leaf]) -> None:
         weights = [
-            as_weight(x, sources.get(i) or Source(i, Recipe()))
-            if i in sources or is_quantized(x)
-            else x
+            Weight.of(i, x) if i in followed or is_quantized(x) else x
             for i, x in zip(traced.places, inputs, strict=True)
         ]
-        for x in Packed().run(traced.program, weights):
-            if is_weight(x) and not x.whole:
-                decode(x, None)
+        for x in rules.run(traced.jaxpr, weights):
+            if is_weight(x) and not x.untouched:
+                rules.unbox(x, None)
 
     jax.eval_shape(run, traced.inputs)
-    return sources
+    return rules.notes
 
 
-def as_weight(x: AnyArray, source: Source) -> Weight:
-    return Weight.of(source, None, x) if is_quantized(x) else Weight.of(source, x, None)
-
-
-def choose_axis(source: Source, leaf: Shaped, scheme: Scheme) -> int | None:
+def choose_axis(usage: Usage, leaf: Shaped, scheme: Scheme) -> int | None:
     """What the first product contracts, or else the row of a table. None leaves the leaf float."""
-    uses = sorted((use for use in source.uses if use.axes), key=lambda use: use.kind == "lookup")
+    uses = sorted((use for use in usage.uses if use.axes), key=lambda use: use.kind == "lookup")
     if not uses:
         return None
     axes = [max(axis, -2) if spans_matrix(scheme) else axis for axis in uses[0].axes]

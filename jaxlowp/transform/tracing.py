@@ -11,41 +11,46 @@ from jax.extend.core import ClosedJaxpr
 from jaxlowp._types import ArrayType, Leaf, Tree
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.transform import flax_state
-from jaxlowp.transform.weights import Value, is_weight
+from jaxlowp.transform.flax_state import is_flax_variable
+from jaxlowp.transform.values import Value, is_box
 
 
 class Traced(NamedTuple):
     """A traced call.
 
     Attributes:
-        program: Its jaxpr.
+        jaxpr: What it computes.
         inputs: The leaves of the arguments that it takes.
         places: Where those are among all the leaves.
-        results: Makes the function's result of the program's outputs.
+        results: Makes the function's result of the jaxpr's outputs.
+        changed: The places of the leaves in Flax NNX variables that it assigns to.
     """
 
-    program: ClosedJaxpr
+    jaxpr: ClosedJaxpr
     inputs: list[Leaf]
     places: list[int]
     results: Callable[[Sequence[Value]], Tree]
+    changed: set[int]
 
 
 def trace(
     fn: Callable, args: tuple, kwargs: dict, is_leaf: Callable[[Tree], bool] | None = None
 ) -> Traced:
-    """`fn` sees an array for each weight or quantized array that `is_leaf` accepts.
+    """`fn` sees an array for each box or quantized array that `is_leaf` accepts.
 
-    It runs on a copy of its arguments. So that Flax NNX's Dropout and BatchNorm keep their
-    updates, `results` also writes what it did to such state into the real arguments.
+    It runs on a copy of its arguments. So that Flax NNX's layers and optimizers keep their
+    updates, `results` also writes what it did to their variables into the real arguments.
     """
     leaves, structure = jax.tree.flatten((args, kwargs), is_leaf)
     places = [i for i, x in enumerate(leaves) if _is_array(x)]
-    variables, seen = flax_state.variables((args, kwargs)), dict[str, Any]()
+    variables, seen = flax_state.variables((args, kwargs), is_flax_variable), dict[str, Any]()
 
     def flat(*arrays: jax.Array) -> list[Leaf]:
         given = dict(zip(places, arrays, strict=True))
         copy = jax.tree.unflatten(structure, [given.get(i, x) for i, x in enumerate(leaves)])
-        outputs, seen["structure"] = jax.tree.flatten(flax_state.run_on_copy(fn, variables, *copy))
+        result, changes = flax_state.run_on_copy(fn, variables, *copy, is_flax_variable)
+        outputs, seen["structure"] = jax.tree.flatten((result, changes))
+        seen["changed"] = {id(x) for x in jax.tree.leaves([variables[i] for i in changes], is_leaf)}
         seen["static"] = [None if _is_array(x) else x for x in outputs]
         return list(filter(_is_array, outputs))
 
@@ -57,20 +62,22 @@ def trace(
         return result
 
     inputs = [leaves[i] for i in places]
-    return Traced(jax.make_jaxpr(flat)(*map(_type, inputs)), inputs, places, results)
+    jaxpr = jax.make_jaxpr(flat)(*map(_type, inputs))
+    changed = {i for i in places if id(leaves[i]) in seen["changed"]}
+    return Traced(jaxpr, inputs, places, results, changed)
 
 
 def _is_array(x: Leaf) -> bool:
     arrays = jax.Array | jax.core.Tracer | jax.ShapeDtypeStruct
     if isinstance(x, np.ndarray | np.generic):
         return x.dtype.kind not in "OSU" and x.dtype != jax.dtypes.float0
-    return isinstance(x, arrays) or is_weight(x) or is_quantized(x)
+    return isinstance(x, arrays) or is_box(x) or is_quantized(x)
 
 
 def _type(x: Leaf) -> ArrayType:
     if is_quantized(x):
         return jax.typeof(x.data).update(shape=x.shape, dtype=x.dtype)
-    return x.type if is_weight(x) else jax.typeof(x)
+    return x.type if is_box(x) else jax.typeof(x)
 
 
 def wraps(fn: Callable) -> Callable[[Callable], Callable]:

@@ -1,129 +1,132 @@
-"""A weight on its way through a program, and the record of what happens to it."""
+"""A weight on its way through a program."""
 
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeGuard
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeGuard
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn
 
-from jaxlowp._compat import vary, varying_axes
+from jaxlowp._jax.compat import vary, varying_axes
 from jaxlowp._types import ArrayType, Axes
 from jaxlowp.ops.convert import straight_through
-from jaxlowp.ops.meshes import in_auto_axes
+from jaxlowp.ops.meshes import call_with_out_sharding
 from jaxlowp.ops.quantize import dequantize
 from jaxlowp.quant import views
-from jaxlowp.quant.array import QuantizedArray
+from jaxlowp.quant.array import AnyArray, QuantizedArray, is_quantized
 from jaxlowp.quant.recipe import Recipe
-from jaxlowp.transform.jaxprs import describe
 from jaxlowp.transform.moves import Broadcast, Move, Reshape, Slice, Take, Transpose
+from jaxlowp.transform.values import Box
 
 
-class Use(NamedTuple):
-    """A product, ragged product, convolution or lookup, and the axes that suit its blocks."""
+class Source(NamedTuple):
+    """A leaf of the arguments that a weight is made of.
 
-    kind: str
-    axes: Axes
+    Attributes:
+        leaf: Its place among the arguments.
+        origins: For each of the weight's axes, the leaf's axes that it runs along. Both count from
+            the end, so that they hold inside a scan.
+    """
+
+    leaf: int
+    origins: tuple[Axes, ...]
+
+    def along(self, rank: int) -> tuple[Axes, ...]:
+        """`origins`, for a weight that a scan may have sliced or stacked since."""
+        return (((),) * rank + self.origins)[len(self.origins) :] if rank else ()
 
 
-@dataclasses.dataclass(eq=False)
-class Source:
-    """A leaf of the arguments. Its uses and decodes are noted here, each once and in order."""
-
-    index: int
-    recipe: Recipe
-    uses: dict[Use, None] = dataclasses.field(default_factory=dict)
-    decodes: dict[str, None] = dataclasses.field(default_factory=dict)
+_STATIC = {"static": True}
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Weight:
-    """A leaf, or a rearrangement of part of it. As a pytree, it goes through control flow.
+class Weight(Box):
+    """Leaves of the arguments, rearranged, joined, cast or multiplied by a scalar.
 
     Attributes:
         floats: What gradients flow to, or None if it is frozen.
         packed: Its values, or None if they are the floats.
-        source: The leaf.
+        factor: A scalar by which both are still to be multiplied, or None.
+        sources: The leaves.
+        recipe: That of the products that it enters.
         dtype: What the program takes it for. `packed` keeps the narrowest dtype so far.
-        origins: For each axis, the leaf's axes that it runs along. Both count from the end, so
-            that they hold inside a scan.
-        whole: Whether nothing has been done to it.
+        untouched: Whether nothing has been done to it.
+        narrowed: Whether a cast has rounded it.
+        updated: Whether the program trains it, so that only products may see it quantized.
+        coordinates: For calibration: each element's leaf, and then its place along the leaf's axes.
     """
 
     floats: jax.Array | None
     packed: QuantizedArray | None
-    source: Source = dataclasses.field(metadata={"static": True})
-    dtype: np.dtype = dataclasses.field(metadata={"static": True})
-    origins: tuple[Axes, ...] = dataclasses.field(metadata={"static": True})
-    whole: bool = dataclasses.field(metadata={"static": True})
+    factor: jax.Array | None
+    sources: tuple[Source, ...] = dataclasses.field(metadata=_STATIC)
+    recipe: Recipe = dataclasses.field(metadata=_STATIC)
+    dtype: np.dtype = dataclasses.field(metadata=_STATIC)
+    untouched: bool = dataclasses.field(default=True, metadata=_STATIC)
+    narrowed: bool = dataclasses.field(default=False, metadata=_STATIC)
+    updated: bool = dataclasses.field(default=False, metadata=_STATIC)
+    coordinates: tuple[np.ndarray, ...] | None = dataclasses.field(default=None, metadata=_STATIC)
 
     @classmethod
-    def of(
-        cls, source: Source, floats: jax.Array | None, packed: QuantizedArray | None
-    ) -> "Weight":
-        like = packed if floats is None else jax.typeof(floats)
-        assert like is not None
-        origins = tuple((axis,) for axis in range(-like.ndim, 0))
-        return cls(floats, packed, source, like.dtype, origins, True)
+    def of(cls, leaf: int, x: AnyArray, recipe: Recipe | None = None) -> "Weight":
+        floats, packed, like = (None, x, x) if is_quantized(x) else (x, None, jax.typeof(x))
+        source = Source(leaf, tuple((axis,) for axis in range(-like.ndim, 0)))
+        return cls(floats, packed, None, (source,), recipe or Recipe(), like.dtype)
 
     @property
     def type(self) -> ArrayType:
-        """What `jax.typeof` says of the array that this stands for."""
         if self.floats is not None or self.packed is None:
             return jax.typeof(self.floats)
         return jax.typeof(self.packed.data).update(shape=self.packed.shape, dtype=self.dtype)
 
-    def own_origins(self) -> tuple[Axes, ...]:
-        rank = self.type.ndim
-        return (((),) * rank + self.origins)[len(self.origins) :] if rank else ()
+    @property
+    def differentiable(self) -> jax.Array | None:
+        return self.floats
 
-    def origins_of(self, axes: Sequence[int]) -> Axes:
-        """The leaf's axes along which some of this one's run, the last one first."""
-        shape, origins = self.type.shape, self.own_origins()
+    def replace(self, **changes: Any) -> "Weight":
+        return dataclasses.replace(self, **changes)
+
+    def origins_of(self, source: Source, axes: Sequence[int]) -> Axes:
+        """A leaf's axes along which some of this one's run, the last one first."""
+        shape, origins = self.type.shape, source.along(self.type.ndim)
         return tuple(sorted({o for a in axes if shape[a] > 1 for o in origins[a]}, reverse=True))
 
-    def note(self, kind: str, axes: Axes) -> None:
-        self.source.uses[Use(kind, axes)] = None
+    def runs_along_a_leaf(self, axes: Sequence[int]) -> bool:
+        return any(self.origins_of(source, axes) for source in self.sources)
 
     def values(self, decoded: jax.Array | None = None) -> jax.Array:
         """The floats that it stands for, with the gradient passed straight through."""
-        if self.packed is None:
-            assert self.floats is not None
-            return self.floats
-        decoded = (dequantize(self.packed) if decoded is None else decoded).astype(self.dtype)
-        return decoded if self.floats is None else straight_through(self.floats, decoded)
-
-    def repacked(self, change: Callable[..., QuantizedArray | None], eqn: JaxprEqn) -> "Weight":
-        """With `change(packed)`, which has the same values; or decoded, if that is None."""
-        if self.packed is None:
-            return self
-        if (packed := change(self.packed)) is not None:
-            return dataclasses.replace(self, packed=packed)
-        return dataclasses.replace(self, floats=decode(self, eqn), packed=None)
-
-
-Value: TypeAlias = Any  # in the interpreter: a `Weight`, an array, or a jaxpr's literal
+        values = self.floats
+        if self.packed is not None:
+            decoded = (dequantize(self.packed) if decoded is None else decoded).astype(self.dtype)
+            values = decoded if values is None else straight_through(values, decoded)
+        assert values is not None
+        return times(values, self.factor)
 
 
 def is_weight(x: object) -> TypeGuard[Weight]:
     return isinstance(x, Weight)
 
 
-def decode(x: Value, eqn: JaxprEqn | None) -> Value:
-    """A plain array for an equation that cannot take a weight, or for a result. It is noted."""
-    if not is_weight(x):
-        return x
-    if x.packed is not None:
-        x.source.decodes[f"{list(x.type.shape)} for {describe(eqn) if eqn else 'a result'}"] = None
-    return x.values()
+def times(x: jax.Array, factor: jax.Array | None) -> jax.Array:
+    return x if factor is None else x * factor.astype(x.dtype)
 
 
-def move_origins(weight: Weight, moves: Sequence[Move]) -> tuple[Axes, ...]:
-    axes = list(zip(weight.type.shape, weight.own_origins(), strict=True))
+def move_sources(weight: Weight, moves: Sequence[Move]) -> tuple[Source, ...]:
+    shape = weight.type.shape
+    return tuple(
+        source._replace(origins=_move_origins(shape, source.along(len(shape)), moves))
+        for source in weight.sources
+    )
+
+
+def _move_origins(
+    shape: tuple[int, ...], origins: tuple[Axes, ...], moves: Sequence[Move]
+) -> tuple[Axes, ...]:
+    axes = list(zip(shape, origins, strict=True))
     for move in moves:
         match move:
             case Transpose(order):
@@ -153,16 +156,14 @@ def _overlap(a: tuple[int, int], b: tuple[int, int]) -> bool:
 
 
 def move_packed(q: QuantizedArray, moves: Sequence[Move], like: ArrayType) -> QuantizedArray | None:
-    """`q` after the moves, typed as the array `like`; None if they would cut its blocks."""
+    """`q` after the moves, sharded as the array `like`; None if they would cut its blocks."""
 
     def run(q: QuantizedArray | None) -> QuantizedArray | None:
         for move in moves:
             q = None if q is None else _move(q, move)
         return q
 
-    if (moved := in_auto_axes(run, like.sharding, q) if moves else q) is None:
-        return None
-    moved = moved.astype(like.dtype) if like.dtype.itemsize <= q.dtype.itemsize else moved
+    moved = call_with_out_sharding(run, like.sharding, q) if moves else q
     return jax.tree.map(lambda x: vary(x, varying_axes(like)), moved)
 
 

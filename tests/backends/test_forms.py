@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import jaxlowp as lp
-from jaxlowp._compat import triton
+from jaxlowp._jax.compat import triton
 from jaxlowp.backends.cpu import Cpu
 from jaxlowp.backends.gpu import Gpu
 from jaxlowp.backends.tpu import Tpu

@@ -10,7 +10,7 @@ import pytest
 from jax import export
 
 import jaxlowp as lp
-from jaxlowp._compat import GPU_KERNELS
+from jaxlowp._jax.compat import GPU_KERNELS
 from jaxlowp.ops import choose
 
 from helpers import assert_trees_equal, normal
@@ -34,14 +34,14 @@ def attach(monkeypatch, *kinds):
 )
 def test_kernels_need_a_known_device_and_whole_operands(monkeypatch, platform, kinds, kernels):
     attach(monkeypatch, *kinds)
-    assert choose.backend_for(platform, whole=True).kernels == kernels
-    assert not choose.backend_for(platform, whole=False).kernels
-    assert not choose.backend_for(platform, whole=True, exported=True).kernels
+    assert choose.backend_for(platform, unsharded=True).kernels == kernels
+    assert not choose.backend_for(platform, unsharded=False).kernels
+    assert not choose.backend_for(platform, unsharded=True, exported=True).kernels
     monkeypatch.setenv("JAXLOWP_KERNELS", " Off")
-    assert not choose.backend_for(platform, whole=True).kernels
+    assert not choose.backend_for(platform, unsharded=True).kernels
     monkeypatch.setenv("JAXLOWP_KERNELS", "maybe")
     with pytest.raises(ValueError, match="JAXLOWP_KERNELS"):
-        choose.backend_for(platform, whole=True)
+        choose.backend_for(platform, unsharded=True)
 
 
 def served(fn, *args):

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 
 from jaxlowp._types import Settings
-from jaxlowp.quant import architectures as known
+from jaxlowp.checkpoint import architectures as known
 
 Numbers = tuple[str, ...]
 _ANY_LAYER = r"re:.*\.\d+(\.|$)"

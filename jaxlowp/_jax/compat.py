@@ -1,7 +1,6 @@
 """Every difference between the supported versions of JAX."""
 
 import contextlib
-import dataclasses
 import functools
 import importlib.util
 import warnings
@@ -9,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -52,6 +52,24 @@ def outermost_jit(fn: Callable, **options: Any) -> Callable:
     return lambda *args, **kwargs: jitted()(*args, **kwargs)
 
 
+def scan(step: Callable, carry: Any, xs: jax.Array) -> tuple[Any, Any]:
+    """`lax.scan`, for loops that are never differentiated.
+
+    Under `jax_scan3`, jit drops a scan of which only the carry is used, and gives wrong results.
+    """
+    if not jax.config.values.get("jax_scan3"):
+        return lax.scan(step, carry, xs)
+
+    def advance(state: tuple) -> tuple:
+        i, carry, ys = state
+        carry, y = step(carry, xs[i])
+        return i + 1, carry, jax.tree.map(lambda stack, new: stack.at[i].set(new), ys, y)
+
+    shapes = jax.eval_shape(step, carry, xs[0])[1]
+    ys = jax.tree.map(lambda y: jnp.zeros((len(xs), *y.shape), y.dtype), shapes)
+    return lax.while_loop(lambda state: state[0] < len(xs), advance, (0, carry, ys))[1:]
+
+
 def manual_axes(x: jax.Array | np.ndarray) -> frozenset[str]:
     """The `shard_map` axes along which `x` differs."""
     return varying_axes(jax.typeof(x))
@@ -59,11 +77,6 @@ def manual_axes(x: jax.Array | np.ndarray) -> frozenset[str]:
 
 def varying_axes(kind: Any) -> frozenset[str]:
     return kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else kind.vma
-
-
-def mapped_axes(params: dict[str, Any]) -> frozenset[str]:
-    """The axes that a `shard_map` equation makes manual."""
-    return params["newly_manual_axes" if "newly_manual_axes" in params else "manual_axes"]
 
 
 def vary(x: jax.Array, axes: frozenset[str]) -> jax.Array:
@@ -94,15 +107,3 @@ def quiet_triton() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The Pallas Triton backend", DeprecationWarning)
         yield
-
-
-def for_any_libtpu(ctx: Any) -> Any:
-    """A lowering context in which TPU kernels are written as for an export, in an older format.
-
-    Otherwise, away from a TPU, 0.12.2 writes one that its own libtpu cannot read.
-    """
-    module = ctx.module_context
-    if jax.__version_info__ < (0, 12, 2) or "tpu" not in module.platforms:
-        return ctx
-    settings = dataclasses.replace(module.lowering_parameters, for_export=True)
-    return ctx.replace(module_context=module.replace(lowering_parameters=settings))

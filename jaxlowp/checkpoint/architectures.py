@@ -24,19 +24,6 @@ TIED = r"(^|\.)(embed_tokens|word_embeddings|embed_in|wte|shared)$"
 LAYER = r"(^|\.)\d+\."
 EXPERTS = r"(^|\.)experts\.\d+\."
 
-# Engines multiply by these siblings at once, under one tensor scale.
-FUSED = (
-    ("q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj"),
-    ("query", "key", "value"),
-    ("wq", "wk", "wv"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-    ("q_a_proj", "kv_a_proj_with_mqa", "kv_proj"),
-    ("wq_a", "wkv_a_with_mqa", "wkv"),
-    ("in_proj_qkv", "in_proj_z"),
-    ("in_proj_b", "in_proj_a"),
-)
-
 # Readers add, drop and swap these at the start of a name, and the model's type too.
 WRAPPERS = (
     *("model", "language_model", "text_model", "llm", "transformer", "backbone"),

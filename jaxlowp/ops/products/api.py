@@ -1,4 +1,4 @@
-"""Products with quantized operands. All of them end in `dot_general`."""
+"""Products with quantized operands. All of them end in `multiply`."""
 
 import functools
 from typing import Any
@@ -9,17 +9,17 @@ import numpy as np
 from jax import lax
 from jax.export import is_symbolic_dim
 
-from jaxlowp._compat import INLINE, manual_axes, vary
+from jaxlowp._jax.compat import INLINE, manual_axes, vary
 from jaxlowp._types import ArrayLike, DimensionNumbers, DTypeLike, Precision
 from jaxlowp.backends.xla import operand_dtype
 from jaxlowp.codec.dtypes import float_dtype
 from jaxlowp.codec.inputs import real_array
-from jaxlowp.ops.meshes import reordered
-from jaxlowp.ops.product_rules import bind_product
+from jaxlowp.ops.convert import straight_through
+from jaxlowp.ops.products.primitive import Operands, bind_product, bind_swapped
 from jaxlowp.ops.quantize import dequantize
 from jaxlowp.quant.array import AnyArray, QuantizedArray, is_quantized, validate
 from jaxlowp.quant.blocks import spans_matrix
-from jaxlowp.quant.contraction import Contraction, Product, inverse, swapped_precision
+from jaxlowp.quant.contraction import Contraction, Product
 
 
 def dot_general(
@@ -58,7 +58,7 @@ def dot_general(
     if isinstance(out_sharding, jax.P):
         out_sharding = jax.NamedSharding(jax.sharding.get_abstract_mesh(), out_sharding)
     precision = tuple(precision) if isinstance(precision, list) else precision
-    return _dot_general(lhs, rhs, axes, precision, dtype, out_sharding)
+    return multiply(lhs, rhs, axes, precision, dtype, out_sharding)
 
 
 def matmul(
@@ -98,7 +98,7 @@ def _matmul(a: AnyArray, b: AnyArray, precision: Precision) -> jax.Array:
     summed = (a.ndim - 1,), (max(b.ndim - 2, 0),)
     batch = tuple(i + a.ndim for i in shared), tuple(i + b.ndim for i in shared)
     axes = Contraction(summed, batch, (a.ndim, b.ndim))
-    out = _dot_general(a, b, axes, precision, None, None)
+    out = multiply(a, b, axes, precision, None, None)
     names = shared + [i - a.ndim for i in axes.free(0)] + [i - b.ndim for i in axes.free(1)]
     spare = [n for n, i in enumerate(names) if names.count(i) > 1 and out.shape[n] == 1]
     kept = [i for n, i in enumerate(names) if n not in spare]
@@ -108,40 +108,42 @@ def _matmul(a: AnyArray, b: AnyArray, precision: Precision) -> jax.Array:
 @functools.partial(
     jax.jit, static_argnames=("axes", "precision", "dtype", "sharding"), inline=INLINE
 )
-def _dot_general(
+def multiply(
     a: AnyArray,
     b: AnyArray,
     axes: Contraction,
     precision: Precision,
     dtype: np.dtype | None,
     sharding: jax.NamedSharding | None,
+    floats: tuple[jax.Array | None, jax.Array | None] = (None, None),
 ) -> jax.Array:
+    """`dot_general` on checked arguments. It differentiates as if its operands were `floats`."""
     operands = operand_dtype(a, b)
     dtype = operands if dtype is None else dtype
     precision = jax.config.jax_default_matmul_precision if precision is None else precision
-    # A stack of vectors, as vmap makes, would look like a matrix that their scales span.
-    a, b = (
-        dequantize(v) if is_quantized(v) and v.ndim == 1 and spans_matrix(v.scheme) else v
-        for v in (a, b)
-    )
+    (a, a_floats), (b, b_floats) = map(straight_operand, (a, b), floats)
     if not (is_quantized(a) or is_quantized(b)):
-        a, b, wide = (
-            a.astype(operands),
-            b.astype(operands),
-            jnp.promote_types(operands, jnp.float32),
-        )
-        return lax.dot_general(a, b, axes.numbers, precision, wide, out_sharding=sharding).astype(
-            dtype
-        )
+        settings = axes.numbers, precision, jnp.promote_types(operands, jnp.float32)
+        a, b = a.astype(operands), b.astype(operands)
+        return lax.dot_general(a, b, *settings, out_sharding=sharding).astype(dtype)
     varying = frozenset().union(*map(manual_axes, jax.tree.leaves((a, b))))
-    a, b = (v if is_quantized(v) else vary(v, varying) for v in (a, b))
+    a, b, a_floats, b_floats = (
+        v if v is None or is_quantized(v) else vary(v, varying) for v in (a, b, a_floats, b_floats)
+    )
+    product = Product(axes, precision, dtype)
     if is_quantized(b) and not (is_quantized(a) and _is_larger(a, b)):
-        return bind_product(a, b, Product(axes, precision, dtype), sharding)
-    # Backends take the weight on the right.
-    swapped, order = axes.swapped()
-    product = Product(swapped, swapped_precision(precision), dtype)
+        return bind_product(Operands(a, b, a_floats, b_floats), product, sharding)
     assert is_quantized(a)
-    return bind_product(b, a, product, reordered(sharding, inverse(order))).transpose(order)
+    return bind_swapped(Operands(b, a, b_floats, a_floats), product, sharding)
+
+
+def straight_operand(x: AnyArray, floats: jax.Array | None) -> tuple[Any, jax.Array | None]:
+    """An operand as the primitive takes it, and the floats that it still needs for a gradient."""
+    # A stack of vectors, as vmap makes, would look like a matrix that their scales span.
+    x = dequantize(x) if is_quantized(x) and x.ndim == 1 and spans_matrix(x.scheme) else x
+    if is_quantized(x) or floats is None:
+        return x, floats
+    return straight_through(floats, x), None
 
 
 def _is_larger(a: AnyArray, b: AnyArray) -> bool:

@@ -1,0 +1,1 @@
+"""All that depends on JAX's internals or on its version."""

@@ -1,0 +1,122 @@
+"""Reading a jaxpr: the one loop over its equations, and how to run one as it stands."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import jax
+from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+
+from jaxlowp._types import ArrayType, Tree
+
+T = TypeVar("T")
+AnyJaxpr = Jaxpr | ClosedJaxpr
+
+PRODUCTS = {"dot_general", "ragged_dot_general", "conv_general_dilated"}
+
+_LINEAR_ALGEBRA = re.compile(r"[/\\]jax[/\\].*[/\\](\w*linalg|polynomial|eigh|qdwh|svd)\.py$")
+_PLAIN_PRODUCTS = {"matmul", "multi_dot", "tensordot", "vecdot"}  # which `jnp.linalg` also has
+_JAX_FILE = re.compile(r"[/\\]jax[/\\](_src|experimental)[/\\]|[/\\]contextlib\.py$")
+
+
+def opened(jaxpr: AnyJaxpr) -> Jaxpr:
+    return getattr(jaxpr, "jaxpr", jaxpr)
+
+
+def walk(
+    jaxpr: AnyJaxpr,
+    inputs: Sequence[T],
+    step: Callable[[JaxprEqn, list[T]], Sequence[T]],
+    constant: Callable[[Any, Any], T] = lambda value, _: value,
+) -> list[T]:
+    """Gives each equation to `step`. `constant(value, type)` makes a value of a constant."""
+    consts, jaxpr = getattr(jaxpr, "consts", ()), opened(jaxpr)
+    values = dict(zip(jaxpr.invars, inputs, strict=True))
+    for var, value in zip(jaxpr.constvars, consts, strict=True):
+        values[var] = constant(value, var.aval)
+    # Outside jit, a value that is kept past its last use holds memory.
+    last_use = {v: eqn for eqn in jaxpr.eqns for v in eqn.invars if not isinstance(v, Literal)}
+    results = {v for v in jaxpr.outvars if not isinstance(v, Literal)}
+
+    def read(var: Var | Literal) -> T:
+        return constant(var.val, var.aval) if isinstance(var, Literal) else values[var]
+
+    for eqn in jaxpr.eqns:
+        names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+        with source_info_util.user_context(eqn.source_info.traceback, name_stack=names):
+            outputs = step(eqn, [read(v) for v in eqn.invars])
+        values.update(zip(eqn.outvars, outputs, strict=True))
+        for v in eqn.invars:
+            if not isinstance(v, Literal) and last_use[v] is eqn and v not in results:
+                values.pop(v, None)
+    return [read(v) for v in jaxpr.outvars]
+
+
+def bind(eqn: JaxprEqn, *inputs: Any, **changes: Any) -> list[Any]:
+    """Runs an equation on other inputs, and with any of its parameters changed."""
+    params = eqn.primitive.get_bind_params(eqn.params | changes)
+    functions, params = params if isinstance(params, tuple) else ((), params)
+    result = eqn.primitive.bind(*functions, *inputs, **params)
+    return list(result) if eqn.primitive.multiple_results else [result]
+
+
+def with_param_of(eqn: JaxprEqn, param: str, rebuilt: Callable[[], Tree]) -> Tree:
+    """Calls `rebuilt`, with a parameter of `eqn` that no public function takes put back."""
+    if not eqn.params.get(param):
+        return rebuilt()
+
+    def step(new: JaxprEqn, inputs: list[Any]) -> list[Any]:
+        changes = {param: eqn.params[param]} if new.primitive is eqn.primitive else {}
+        return bind(new, *inputs, **changes)
+
+    jaxpr, result = jax.make_jaxpr(rebuilt, return_shape=True)()
+    return jax.tree.unflatten(jax.tree.structure(result), walk(jaxpr, [], step))
+
+
+def operand_types(eqn: JaxprEqn) -> list[ArrayType]:
+    return [cast(ArrayType, var.aval) for var in eqn.invars]
+
+
+def result_types(eqn: JaxprEqn) -> list[ArrayType]:
+    return [cast(ArrayType, var.aval) for var in eqn.outvars]
+
+
+def literals(eqn: JaxprEqn) -> list[Any]:
+    """Each operand's value if the jaxpr spells it out, and else None."""
+    return [var.val if isinstance(var, Literal) else None for var in eqn.invars]
+
+
+def operation(eqn: JaxprEqn) -> str:
+    """The primitive's name. All of `jax.experimental.hijax` share one, so there it is the class."""
+    if eqn.primitive.name == "call_hi_primitive":
+        return type(eqn.params["_prim"]).__name__
+    return eqn.primitive.name
+
+
+def source_line(eqn: JaxprEqn) -> str:
+    """The line of the user's code that made it. Inside one of JAX's own jits, that is empty."""
+    return source_info_util.summarize(eqn.source_info)
+
+
+def is_mutable(kind: Any) -> bool:
+    """Whether a type is that of a `jax.Ref`."""
+    return hasattr(kind, "inner_aval")
+
+
+def is_backward(eqn: JaxprEqn) -> bool:
+    """Whether an equation is part of a backward pass."""
+    return "transpose(" in str(eqn.source_info.name_stack)
+
+
+def is_in_linear_algebra(eqn: JaxprEqn) -> bool:
+    """Whether one of JAX's solvers or matrix functions made it, and not a function given to one."""
+    if eqn.primitive.name == "custom_linear_solve":  # which may hold the user's own products
+        return False
+    traceback = eqn.source_info.traceback
+    for code in traceback.raw_frames()[0] if traceback else ():  # the innermost first
+        if not _JAX_FILE.search(code.co_filename):
+            break
+        if _LINEAR_ALGEBRA.search(code.co_filename) and code.co_name not in _PLAIN_PRODUCTS:
+            return True
+    return False

@@ -1,0 +1,1 @@
+"""Products with quantized operands: the public calls, their primitive, and quantized training."""

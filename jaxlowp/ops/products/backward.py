@@ -1,0 +1,189 @@
+"""A layer whose backward products read quantized operands too, each along its own contraction."""
+
+import functools
+import math
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxlowp._jax.compat import manual_axes, vary
+from jaxlowp._types import ArrayType, Key, Precision
+from jaxlowp.codec.packing import split_axis
+from jaxlowp.ops.meshes import call_with_out_sharding, result_type, with_out_types
+from jaxlowp.ops.products.forward import (
+    Layer,
+    dot,
+    fold_in_checksums,
+    forward_product,
+    maybe_quantize,
+    quantize_operand,
+)
+from jaxlowp.ops.quantize import dequantize
+from jaxlowp.quant.array import AnyArray, QuantizedArray
+from jaxlowp.quant.contraction import Contraction, inverse
+from jaxlowp.quant.recipe import Operand, is_random
+
+_SIGNS = np.array([1, -1, -1, 1, 1, 1, -1, 1, -1, -1, -1, 1, -1, 1, 1, 1])  # drawn once
+
+
+def with_quantized_backward(
+    x: jax.Array, w: jax.Array, packed: QuantizedArray | None, key: Key | None, layer: Layer
+) -> jax.Array:
+    """`forward_product`, with the recipe's two backward products."""
+    varying = manual_axes(x) | manual_axes(w)
+    x, w = vary(x, varying), vary(w, varying)
+    return _jitted(layer, (jax.typeof(x), jax.typeof(w)), x, w, packed, key)
+
+
+def as_matrices(x: jax.Array, axes: Contraction, side: int) -> jax.Array:
+    """An operand as a stack of matrices."""
+    groups = _groups(axes, side)[0]
+    shape = [math.prod(x.shape[a] for a in group) for group in groups]
+    return x.transpose([a for group in groups for a in group]).reshape(shape)
+
+
+def matrix_axes(axes: Contraction) -> Contraction:
+    """The same product, of two operands that went through `as_matrices`."""
+    batch = tuple(range(len(axes.batch[0])))
+    rank = len(batch) + 2
+    left, right = ((rank + _groups(axes, side)[1],) for side in (0, 1))
+    return Contraction((left, right), (batch, batch), (rank, rank))
+
+
+def _groups(axes: Contraction, side: int) -> tuple[list[tuple[int, ...]], int]:
+    """The axes that make each axis of an operand's stack of matrices, and the summed one."""
+    summed, rest = axes.summed[side], axes.free(side)
+    first = bool(summed and rest) and summed[0] < rest[0]  # keeping the order saves a transpose
+    matrix = [summed, rest] if first else [rest, summed]
+    return [(a,) for a in axes.batch[side]] + matrix, -2 if first else -1
+
+
+def _quantized_matrices(
+    x: jax.Array,
+    operand: Operand | None,
+    axes: Contraction,
+    side: int,
+    key: Key | None,
+    hadamard: bool = False,
+) -> AnyArray:
+    """An operand as a stack of matrices, quantized along the sum."""
+    groups, axis = _groups(axes, side)
+
+    def arrange(x: jax.Array, key: Key | None) -> AnyArray:
+        x = as_matrices(x, axes, side)
+        x = _hadamard(x, axis) if hadamard else x
+        return maybe_quantize(x, operand, axis, jax.random.fold_in(fold_in_checksums(key), side))
+
+    sharding = jax.typeof(x).sharding
+    names = [n if isinstance(n, tuple) else (n,) if n else () for n in sharding.spec]
+    spec = jax.P(*(sum((names[a] for a in group), ()) or None for group in groups))
+    return call_with_out_sharding(arrange, sharding.update(spec=spec), x, key)
+
+
+def _hadamard(x: jax.Array, axis: int) -> jax.Array:
+    """An orthogonal mix of each 16 neighbours. Padded with zeros, it keeps sums of products."""
+    axis %= x.ndim
+    matrix = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 4) * _SIGNS[:, None] / 4
+    groups = split_axis(x, axis, len(_SIGNS))
+    numbers = ((axis + 1,), (0,)), ((), ())
+    total = lax.dot_general(groups, jnp.asarray(matrix, x.dtype), numbers, None, jnp.float32)
+    return lax.collapse(jnp.moveaxis(total, -1, axis + 1), axis, axis + 2).astype(x.dtype)
+
+
+def _multiply(
+    a: AnyArray, b: AnyArray, axes: Contraction, precision: Precision, like: ArrayType
+) -> jax.Array:
+    numbers = matrix_axes(axes).numbers
+
+    def multiply(a: AnyArray, b: AnyArray) -> jax.Array:
+        return dot(a, b, numbers, precision, like.dtype).reshape(like.shape)
+
+    return with_out_types(multiply, like)(a, b)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnames=("layer", "types"))
+def _product(layer: Layer, types: tuple, *operands: Any) -> jax.Array:
+    return forward_product(*operands, layer)
+
+
+def _save(
+    layer: Layer,
+    _: tuple,
+    x: jax.Array,
+    w: jax.Array,
+    packed: QuantizedArray | None,
+    key: Key | None,
+) -> tuple:
+    """Saves the operands as the backward products read them, so no float copy is kept."""
+    recipe, axes, y = layer.recipe, layer.axes, forward_product(x, w, packed, key, layer)
+    # The gradient alone may repeat from step to step, and its noise must not.
+    key = fold_in_checksums(key, x, w) if is_random(recipe) else None
+    weights = _quantized_matrices(w, recipe.weights, axes.left_gradient()[0], 1, key)
+    inputs = _quantized_matrices(
+        x, recipe.activations, axes.right_gradient()[0], 0, key, recipe.hadamard
+    )
+    return y, (inputs, weights, key, _witness(x, w))
+
+
+def _backward(layer: Layer, types: tuple, saved: tuple, g: jax.Array) -> tuple:
+    inputs, weights, key, witness = saved
+
+    def gradient(side: int, back: Contraction, order: tuple[int, ...]) -> jax.Array:
+        like = result_type(lambda v: v.transpose(inverse(order)), types[side])
+        hadamard = side == 1 and layer.recipe.hadamard
+        low = _quantized_matrices(g, layer.recipe.gradients, back, side, key, hadamard)
+        a, b = (inputs, low) if side else (low, weights)
+        product = _multiply(a, b, back, layer.precision, like).transpose(order)
+        return _first_order_only(product, g, witness)
+
+    axes = layer.axes
+    return gradient(0, *axes.left_gradient()), gradient(1, *axes.right_gradient()), None, None
+
+
+_product.defvjp(_save, _backward)
+_jitted = jax.jit(_product, static_argnames=("layer", "types"))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnames=("operand", "axis"))
+def with_rounded_gradient(y: jax.Array, operand: Operand, axis: int) -> jax.Array:
+    """`y`, whose gradient is quantized along an axis."""
+    return y
+
+
+def _round_gradient(operand: Operand, axis: int, saved: tuple, g: jax.Array) -> tuple[jax.Array]:
+    key, witness = saved
+    rounded = dequantize(quantize_operand(g, operand, axis, key))
+    return (_first_order_only(rounded, g, witness),)
+
+
+with_rounded_gradient.defvjp(
+    lambda y, *_: (y, (fold_in_checksums(None, y), _witness(y))), _round_gradient
+)
+
+
+@jax.custom_jvp
+def _witness(*arrays: jax.Array) -> jax.Array:
+    """A zero that is differentiated whenever one of the arrays is. It can be saved for them."""
+    return vary(jnp.zeros((), jnp.float32), manual_axes(arrays[0]))
+
+
+@_witness.defjvp
+def _witness_jvp(arrays: tuple, tangents: tuple) -> tuple:
+    return _witness(*arrays), sum(t.sum(dtype=jnp.float32) for t in tangents)
+
+
+@jax.custom_jvp
+def _first_order_only(gradient: jax.Array, *sources: jax.Array) -> jax.Array:
+    """Refuses to be differentiated. Rounding would give a derivative of zero, in silence."""
+    return gradient
+
+
+@_first_order_only.defjvp
+def _refuse(*_: Any) -> NoReturn:
+    raise NotImplementedError(
+        "A product with quantized gradients cannot be differentiated twice. For second "
+        "derivatives, such as a gradient penalty, use a Recipe without gradients."
+    )

@@ -1,0 +1,39 @@
+"""The products of quantized training. A whole model's and a single Flax layer's take one path."""
+
+import functools
+
+import jax
+from jax import lax
+
+from jaxlowp._types import Key
+from jaxlowp.ops.meshes import result_type, with_out_types
+from jaxlowp.ops.products.backward import as_matrices, matrix_axes, with_quantized_backward
+from jaxlowp.ops.products.forward import Layer, fold_in_checksums, forward_product, quantize_operand
+from jaxlowp.quant.array import QuantizedArray
+
+
+def layer_product(
+    x: jax.Array, w: jax.Array | None, packed: QuantizedArray | None, key: Key | None, layer: Layer
+) -> jax.Array:
+    """`x` times the weight under the layer's recipe. `packed` is `w`, already quantized."""
+    if layer.recipe.gradients and w is not None:
+        return with_quantized_backward(x, w, packed, key, layer)
+    return forward_product(x, w, packed, key, layer)
+
+
+@functools.partial(jax.jit, static_argnames="layer")
+def float_layer_product(x: jax.Array, w: jax.Array, key: Key | None, layer: Layer) -> jax.Array:
+    """`layer_product` that first quantizes the weight, in blocks across all its summed axes."""
+    axes, operand = matrix_axes(layer.axes), layer.recipe.weights
+
+    def run(x: jax.Array, w: jax.Array, key: Key | None) -> jax.Array:
+        x, w, packed = as_matrices(x, layer.axes, 0), as_matrices(w, layer.axes, 1), None
+        if operand is not None:
+            own = jax.random.fold_in(fold_in_checksums(key), 1)
+            packed = quantize_operand(w, operand, axes.summed[1][0], own)
+        settings = axes.numbers, None, layer.like.dtype
+        like = result_type(lambda a, b: lax.dot_general(a, b, *settings), x, w)
+        y = layer_product(x, w, packed, key, layer._replace(axes=axes, like=like))
+        return y.reshape(layer.like.shape)
+
+    return with_out_types(run, layer.like)(x, w, key)

@@ -1,0 +1,167 @@
+"""The product as a JAX primitive, with its gradient, its vmap and its lowering."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.interpreters import ad, batching
+from jax.tree_util import PyTreeDef
+
+from jaxlowp._jax.lowering import is_transposed
+from jaxlowp._types import Leaf
+from jaxlowp.backends.xla import Xla, operand_dtype
+from jaxlowp.ops.meshes import is_explicit, reordered, result_type, with_out_types
+from jaxlowp.ops.primitives import Implementation, bind, operation, without_gradient
+from jaxlowp.quant.array import AnyArray, QuantizedArray, is_quantized
+from jaxlowp.quant.contraction import Product, inverse, swapped_precision
+
+
+class Operands(NamedTuple):
+    """A product's two operands, and the floats that the quantized ones were rounded from.
+
+    Nothing reads those floats. Derivatives of every order pass straight through to them, and a
+    quantized operand without them is frozen.
+    """
+
+    x: AnyArray
+    q: QuantizedArray
+    x_floats: jax.Array | None = None
+    q_floats: jax.Array | None = None
+
+
+def bind_product(
+    operands: Operands, product: Product, sharding: jax.NamedSharding | None = None
+) -> jax.Array:
+    """`x` times `q`, as the backend does it. `sharding` is the result's, on an Explicit mesh."""
+    if not is_quantized(operands.x):
+        operands = operands._replace(x=operands.x.astype(operand_dtype(operands.x, operands.q)))
+    impl = functools.partial(_multiply, product=product, sharding=sharding)
+    structure = jax.tree.structure(operands)
+    return bind(PRODUCT, impl, operands, structure=structure, product=product, sharding=sharding)
+
+
+def bind_swapped(
+    operands: Operands, product: Product, sharding: jax.NamedSharding | None
+) -> jax.Array:
+    """`q` times `x`. Backends take the weight on the right."""
+    axes, order = product.axes.swapped()
+    swapped = Product(axes, swapped_precision(product.precision), product.dtype)
+    return bind_product(operands, swapped, reordered(sharding, inverse(order))).transpose(order)
+
+
+def _multiply(
+    backend: Xla, operands: Operands, product: Product, sharding: jax.NamedSharding | None
+) -> jax.Array:
+    def reference(*operands: AnyArray) -> jax.Array:
+        a, b = (
+            Xla().weights(v, product.dtype) if is_quantized(v) else v.astype(product.dtype)
+            for v in operands
+        )
+        return lax.dot_general(a, b, product.axes.numbers, out_sharding=sharding)
+
+    x, q = operands.x, operands.q
+    like = result_type(reference, x, q) if is_explicit(x, q) else None
+    return with_out_types(functools.partial(backend.product, product=product), like)(x, q)
+
+
+def _fold_transpose(
+    *values: Any, impl: Implementation, structure: PyTreeDef, product: Product, **params: Any
+) -> Implementation:
+    """Folds a transposed weight into the axes, as XLA does for its own products.
+
+    XLA cannot see into a kernel or a loop, so for `x @ q.T` it would move all the weight's bytes.
+    """
+    if not is_transposed(structure.unflatten(values).q.data):
+        return impl
+
+    def folded(backend: Xla, *leaves: jax.Array) -> jax.Array:
+        x, q, *_ = structure.unflatten(leaves)
+        axes, order = product.axes.transposed()
+        sharding = reordered(params["sharding"], inverse(order))
+        result = _multiply(backend, Operands(x, q.mT), product._replace(axes=axes), sharding)
+        return result.transpose(order)
+
+    return folded
+
+
+def product_tangent(
+    leaves: Sequence[jax.Array],
+    tangents: Sequence[jax.Array | None],
+    *,
+    structure: PyTreeDef,
+    product: Product,
+    sharding: jax.NamedSharding | None,
+    **_: Any,
+) -> jax.Array | None:
+    """The product rule. None stands for zero."""
+    (x, q, x_floats, q_floats), given = structure.unflatten(leaves), structure.unflatten(tangents)
+    dx, dq, terms = given.x_floats if is_quantized(x) else given.x, given.q_floats, []
+    if dx is not None:
+        terms.append(bind_product(Operands(dx, q, None, q_floats), product, sharding))
+    if dq is not None and is_quantized(x):
+        terms.append(bind_swapped(Operands(dq, x, None, x_floats), product, sharding))
+    elif dq is not None:
+        settings = product.axes.numbers, product.precision, product.dtype
+        terms.append(lax.dot_general(x, dq, *settings, out_sharding=sharding))
+    return functools.reduce(lax.add, terms) if terms else None
+
+
+def _jvp(
+    leaves: Sequence[jax.Array], tangents: Sequence[Any], **params: Any
+) -> tuple[Sequence[jax.Array], list]:
+    outputs = PRODUCT.bind(*leaves, **params)
+    nonzero = [None if isinstance(t, ad.Zero) else t for t in tangents]
+    tangent = product_tangent(leaves, nonzero, **params)
+    return without_gradient(outputs) if tangent is None else (outputs, [tangent])
+
+
+def _transpose(
+    gradients: Sequence[Any], *leaves: Leaf, structure: PyTreeDef, product: Product, **_: Any
+) -> list[jax.Array | None]:
+    """The gradient is another product with the same weight, so it too sums in float32."""
+    operands, (axes, order) = structure.unflatten(leaves), product.axes.left_gradient()
+    like = operands.x.aval
+    explicit = like.sharding.mesh.explicit_axes
+    sharding = reordered(like.sharding, inverse(order)) if explicit else None
+    operands = operands._replace(x=ad.instantiate_zeros(gradients[0]))
+    back = bind_product(operands, Product(axes, product.precision, like.dtype), sharding)
+    return [back.transpose(order), *[None] * (len(leaves) - 1)]
+
+
+def _map(
+    leaves: Sequence[jax.Array],
+    axes: Sequence[int | None],
+    *,
+    structure: PyTreeDef,
+    product: Product,
+    **params: Any,
+) -> tuple[list[jax.Array], list[int]]:
+    """A mapped axis is one more axis of the product, so a batch decodes its weight once."""
+    sample, axis = next((x, a) for x, a in zip(leaves, axes, strict=True) if a is not None)
+    counts = [child.num_leaves for child in structure.children()]
+    sides = [place % 2 for place, count in enumerate(counts) for _ in range(count)]
+    mapped = [
+        any(a is not None for a, s in zip(axes, sides, strict=True) if s == n) for n in (0, 1)
+    ]
+
+    def to_front(leaf: jax.Array, own: int | None, side: int) -> jax.Array:
+        if own is not None:
+            return jnp.moveaxis(leaf, own, 0)
+        return lax.broadcast(leaf, (sample.shape[axis],)) if mapped[side] else leaf
+
+    operands = structure.unflatten(list(map(to_front, leaves, axes, sides)))
+    wider, place = product.axes.mapped(*mapped)
+    if (sharding := params["sharding"]) is not None:
+        spec = [*sharding.spec, *[None] * (place - len(sharding.spec))]
+        spec.insert(place, jax.typeof(sample).sharding.spec[axis])
+        sharding = sharding.update(spec=jax.P(*spec))
+    return [bind_product(operands, product._replace(axes=wider), sharding)], [place]
+
+
+PRODUCT = operation("jaxlowp_product", _fold_transpose)
+ad.primitive_jvps[PRODUCT] = _jvp
+ad.primitive_transposes[PRODUCT] = _transpose
+batching.primitive_batchers[PRODUCT] = _map

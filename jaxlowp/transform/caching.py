@@ -1,0 +1,48 @@
+"""Lets an eager call reuse what an earlier one compiled for the same jit, loop or branch."""
+
+import dataclasses
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+
+from jaxlowp._jax.calls import HigherOrder
+from jaxlowp._jax.compat import INLINE
+from jaxlowp._jax.jaxprs import AnyJaxpr, opened
+from jaxlowp._types import Tree
+
+# JAX keeps a function's jaxpr as long as the function lives, and then so do we what we made of it.
+_JITTED: weakref.WeakKeyDictionary[Any, dict[Hashable, Callable]] = weakref.WeakKeyDictionary()
+
+
+class _Job:
+    """A static argument that equals any other. It is emptied, or jit's cache would hold a jaxpr."""
+
+    def __init__(self, fn: Callable[[Tree], Tree]) -> None:
+        self.fn: Any = fn
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Job)
+
+    def __hash__(self) -> int:
+        return 0
+
+
+def traced_once(call: HigherOrder, rules: Hashable, fn: Callable[[Tree], Tree], x: Tree) -> Tree:
+    """`fn(x)`, where `fn` depends only on `call` and `rules`. Under an outer jit it is inlined."""
+    jitted = _JITTED.setdefault(opened(call.body), {})
+    key = rules, type(call), *(_weakly(getattr(call, f.name)) for f in dataclasses.fields(call))
+    if key not in jitted:
+        jitted[key] = jax.jit(lambda job, x: job.fn(x), static_argnames="job", inline=INLINE)
+    job = _Job(fn)
+    try:
+        return jitted[key](job, x)
+    finally:
+        job.fn = None
+
+
+def _weakly(field: Any) -> Hashable:
+    if isinstance(field, AnyJaxpr):
+        return weakref.ref(opened(field))
+    return tuple(map(_weakly, field)) if type(field) is tuple else field

@@ -1,0 +1,95 @@
+"""What a transformation did and did not do, and the warnings that follow from it."""
+
+import dataclasses
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+from jaxlowp._types import Axes
+
+
+@dataclasses.dataclass(frozen=True)
+class Use:
+    """A weight reached a product, ragged product, convolution or lookup.
+
+    Attributes:
+        leaf: Its place among the arguments.
+        kind: Which of those it reached.
+        axes: The leaf's axes that suit its blocks there.
+        gives_activations: Whether the result is a layer's output, and not more weights.
+    """
+
+    leaf: int
+    kind: str
+    axes: Axes
+    gives_activations: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Located:
+    """A note about an operation, and the line of the user's code that made it."""
+
+    operation: str
+    line: str
+
+    @property
+    def where(self) -> str:
+        return f"{self.operation} at {self.line}" if self.line else self.operation
+
+
+@dataclasses.dataclass(frozen=True)
+class Stop(Located):
+    """An operation needed a weight as floats.
+
+    Attributes:
+        leaf: Its place among the arguments.
+        shape: That of the part that was needed.
+        decoded: Whether the weight was packed until then.
+        as_bias: Whether it served as a bias or a norm's scale does, which nobody wants quantized.
+    """
+
+    leaf: int
+    shape: tuple[int, ...]
+    decoded: bool
+    as_bias: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Opaque(Located):
+    """A call that the interpreter cannot enter holds something that the rules concern."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Changed:
+    """The rules changed an equation."""
+
+
+Note = Use | Stop | Opaque | Changed
+N = TypeVar("N", bound=Note)
+
+_MOST_LISTED = 8  # calls in one warning
+
+
+def of_kind(notes: Iterable[Note], kind: type[N]) -> list[N]:
+    """Each once, in order."""
+    return list(dict.fromkeys(note for note in notes if isinstance(note, kind)))
+
+
+def warn_of_opaque_calls(notes: Iterable[Note], name: str, consequence: str) -> None:
+    """Warns the caller of the function that the transformation `name` made."""
+    if calls := [note.where for note in of_kind(notes, Opaque)]:
+        message = f"{name} cannot look into these calls, so {consequence}: {_listed(calls)}."
+        warnings.warn(message, stacklevel=4)
+
+
+def by_reason(reasons: dict[str, str]) -> str:
+    """Lists leaves, given the reason for each. A model's layers often share one."""
+    groups: dict[str, list[str]] = {}
+    for name, reason in reasons.items():
+        groups.setdefault(reason, []).append(name or "params")
+    return "; ".join(f"{', '.join(names)} ({reason})" for reason, names in groups.items())
+
+
+def _listed(items: Sequence[str]) -> str:
+    more = len(items) - _MOST_LISTED
+    return "; ".join(items[:_MOST_LISTED]) + (f"; and {more} more" if more > 0 else "")
