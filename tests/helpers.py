@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import json
 
@@ -58,6 +59,20 @@ def run_sharded(fn, *args):
     return compiled(*args), {name for name in COLLECTIVES if name in compiled.as_text()}
 
 
+_COMPILED = []
+jax.monitoring.register_event_duration_secs_listener(
+    lambda event, *_, **__: _COMPILED.append(event) if "backend_compile" in event else None
+)
+
+
+@contextlib.contextmanager
+def compilations():
+    """Yields a list, which in the end has an entry for each program that was compiled."""
+    start, seen = len(_COMPILED), []
+    yield seen
+    seen += _COMPILED[start:]
+
+
 def read_header(path):
     data = path.read_bytes()
     end = 8 + int.from_bytes(data[:8], "little")
@@ -116,3 +131,15 @@ def at_one_address(*arrays):
     for x in arrays:
         place[:] = x.ravel()
         yield place.reshape(x.shape)
+
+
+def assert_close(got, want, tolerance=2e-5):
+    """In the norm over all leaves."""
+    assert jax.tree.structure(got) == jax.tree.structure(want)
+    pairs = list(zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True))
+    assert all((a.shape, a.dtype) == (b.shape, b.dtype) for a, b in pairs)
+    a, b = (
+        np.concatenate([np.asarray(x, np.float64).ravel() for x in v])
+        for v in zip(*pairs, strict=True)
+    )
+    assert np.linalg.norm(a - b) <= tolerance * np.linalg.norm(b)

@@ -158,15 +158,3 @@ MODELS = {
     "equinox": equinox,
     "experts": experts,
 }
-
-
-def assert_close(got, want, tolerance=2e-5):
-    """In the norm over all leaves."""
-    assert jax.tree.structure(got) == jax.tree.structure(want)
-    pairs = list(zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True))
-    assert all((a.shape, a.dtype) == (b.shape, b.dtype) for a, b in pairs)
-    a, b = (
-        np.concatenate([np.asarray(x, np.float64).ravel() for x in v])
-        for v in zip(*pairs, strict=True)
-    )
-    assert np.linalg.norm(a - b) <= tolerance * np.linalg.norm(b)

@@ -85,6 +85,7 @@ def test_it_runs_and_shows_what_it_says(path, tmp_path):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("image/png" in output.get("data", {}) for output in outputs)
     text = "".join(o.get("text", "") + o.get("data", {}).get("text/plain", "") for o in outputs)
+    assert "UserWarning" not in text
     match path.name[0]:
         case "1":
             assert re.search(r"verify: all \d+ formats.*8 rows @ nvfp4", text, re.DOTALL)

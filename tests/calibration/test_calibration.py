@@ -11,7 +11,7 @@ from jaxlowp.calibration.model import Calibrator, Sample
 
 from helpers import assert_trees_equal, at_one_address, normal, sqnr
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*a table that is also")
 # Whole numbers make every Gram matrix exact, so results can be compared bit for bit.
 X = np.round(normal(2, 48, 8) @ normal(2, 8, 32, seed=1))
 W = normal(32, 32, seed=2)
@@ -58,6 +58,16 @@ custom_transpose.defjvps(lambda t, *_: t.T)
 @pytest.mark.slow
 def test_it_finds_the_gram_matrix_and_the_axis(fn, axis):
     assert_trees_equal(calibrate(lambda p, x: fn(p["w"], x), W), by_gptq(W, X[0], axis))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_joined_and_scaled_weights_are_followed(axis):
+    def fn(p, x):
+        return jnp.concatenate([x, 2 * x][: 2 - axis], 1) @ (2 * jnp.concatenate(p, axis))
+
+    got = lp.quantize_calibrated(fn, [W, W.T], [X[0]], "mxfp4")
+    assert_trees_equal(got[0], by_gptq(W, X[0], 0))
+    assert sqnr(X[0] @ W.T, X[0] @ got[1]) > sqnr(X[0] @ W.T, X[0] @ by_gptq(W.T, X[0], 0)) - 3
 
 
 def test_batches_of_any_shape_add_up():

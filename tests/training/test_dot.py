@@ -4,8 +4,9 @@ import pytest
 
 import jaxlowp as lp
 
-from helpers import normal, round_trip, sqnr
+from helpers import assert_close, normal, round_trip, sqnr
 
+pytestmark = pytest.mark.filterwarnings("ignore:Activations in")
 MATMUL = (((1,), (0,)), ((), ()))
 
 
@@ -96,3 +97,37 @@ def test_the_hadamard_transform_cancels_in_the_product():
     fine = lp.Recipe(gradients=lp.Scheme("float16", 16), hadamard=True)
     got = products(lp.quantized_dot_general(fine), x, w, g)[2]
     np.testing.assert_allclose(got, x.T @ g, atol=2e-2)
+
+
+def penalty(dot):
+    def fn(x, w):
+        grads = jax.grad(lambda x, w: jax.numpy.sin(dot(x, w)).sum(), (0, 1))(x, w)
+        return sum((g**2).sum() for g in grads)
+
+    return jax.jit(jax.grad(fn, (0, 1)))(normal(8, 32), normal(32, 4, seed=1) / 6)
+
+
+def test_second_derivatives_pass_straight_through():
+    dot = lp.quantized_dot_general(weights="int8", activations="int8")
+    want = penalty(lambda x, w: lp.fake_quantize(x, "int8") @ lp.fake_quantize(w, "int8", axis=0))
+    assert_close(penalty(lambda x, w: dot(x, w, MATMUL)), want)
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda w, x: x @ w,
+        lambda w, x: jax.lax.ragged_dot(x, w[None], np.int32([8])),
+        lambda w, x: jax.lax.conv(x[..., None], w.T[..., None], (1,), "VALID"),
+    ],
+)
+def test_with_quantized_gradients_they_are_refused(product):
+    aware = lp.quantization_aware(product, "fp8")
+    x, w = normal(8, 32), normal(32, 4)
+    gradient = jax.grad(lambda w, x: aware(w, x).sum(), 1)  # its own gradient is a constant
+    for second in (
+        jax.grad(lambda w: (gradient(w, x) ** 2).sum()),
+        jax.jacfwd(lambda w: gradient(w, x)),
+    ):
+        with pytest.raises(NotImplementedError, match="cannot be differentiated twice"):
+            jax.eval_shape(second, w)

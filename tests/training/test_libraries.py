@@ -13,8 +13,7 @@ from flax.training.train_state import TrainState
 
 import jaxlowp as lp
 
-from helpers import assert_trees_equal, normal
-from models import assert_close
+from helpers import assert_close, assert_trees_equal, normal
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 KEY = jax.random.key(0)

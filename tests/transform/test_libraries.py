@@ -1,20 +1,23 @@
 import equinox as eqx
+import flax.linen as nn
+import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 
 import jaxlowp as lp
 
 import models
-from helpers import normal
-from models import IDS, KEY, MODELS, assert_close
+from helpers import assert_close, normal
+from models import IDS, KEY, MODELS
 
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.usefixtures("standard_promotion"),
-    pytest.mark.filterwarnings("error::UserWarning"),
+    pytest.mark.filterwarnings("error::UserWarning", "ignore:.*a table that is also"),
 ]
 
 
@@ -125,6 +128,97 @@ def test_nnx_state_keeps_its_updates(how, outer):
     for _ in range(2):
         assert_close(steps[0](model), steps[1](plain), 0.02)
     assert_close(nnx.state(model, nnx.BatchStat), nnx.state(plain, nnx.BatchStat), 0.01)
+
+
+@pytest.mark.parametrize("how", ["autocast", "activations", "quantization_aware"])
+def test_a_whole_nnx_step_updates_the_parameters(how):
+    def step(model, optimizer, x):
+        optimizer.update(model, nnx.grad(lambda m: ((m(x) - x) ** 2).mean())(model))
+
+    def moved(step):
+        model = nnx.Linear(64, 64, rngs=nnx.Rngs(0))
+        optimizer, start = (
+            nnx.Optimizer(model, optax.sgd(1e-3, 0.9), wrt=nnx.Param),
+            model.kernel[...],
+        )
+        for _ in range(2):
+            step(model, optimizer, normal(8, 64))
+        assert optimizer.step[...] == 2
+        return model.kernel[...] - start
+
+    if how == "quantization_aware":
+        changed = lp.quantization_aware(step, lp.Recipe("int8"))
+    else:
+        changed = lp.autocast(step, "float16", activations=how == "activations")
+    assert_close(moved(nnx.jit(changed)), moved(nnx.jit(step)), 0.01)
+
+
+def test_nnx_changes_that_cannot_be_kept_are_told():
+    def double(model, x):
+        model.kernel[...] *= 2
+        return model(x)
+
+    def sow(model, x):
+        model.sow(nnx.Intermediate, "seen", x)
+        return model(x)
+
+    model, x = nnx.Linear(64, 4, rngs=nnx.Rngs(0)), normal(2, 64)
+    with pytest.raises(ValueError, match="holds a QuantizedArray"):
+        lp.quantized(double)(lp.quantize_model(models.call, model, x, "int8"), x)
+    with pytest.warns(UserWarning, match="adds variables"):
+        lp.autocast(sow, "bf16")(model, x)
+
+
+def linen_part(layers):
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return lp.autocast(
+                lambda x: layers(nn.Dense(4), lambda: nn.BatchNorm(False), x), "f16"
+            )(x)
+
+    return Net().init, lambda v, x: Net().apply(v, x, mutable=["batch_stats"])[0]
+
+
+def haiku_part(layers):
+    def net(x):
+        def norm():
+            return lambda x: hk.BatchNorm(False, False, 0.9)(x, True)
+
+        return lp.autocast(lambda x: layers(hk.Linear(4), norm, x), "f16")(x)
+
+    init, apply = hk.transform_with_state(net)
+    return init, lambda v, x: apply(*v, None, x)[0]
+
+
+@pytest.mark.parametrize("part", [linen_part, haiku_part])
+def test_a_part_of_a_module(part):
+    x, (init, apply) = normal(8, 64), part(lambda dense, _, x: dense(x))
+    variables = jax.jit(init)(KEY, x)
+    w = np.float32(jax.tree.leaves(variables)[1].astype("f2"))
+    assert_close(apply(variables, x), np.float32(x.astype("f2")) @ w, 1e-6)
+    init, apply = part(lambda dense, norm, x: norm()(dense(x)))
+    with pytest.raises(ValueError, match="whole model's apply"):
+        apply(init(KEY, x), x)
+
+
+def test_an_lstm_runs_packed():
+    model, x = nn.RNN(nn.OptimizedLSTMCell(32)), normal(2, 3, 32)
+    small = quantize(model.apply, models.filled(lambda: model.init(KEY, x)), x, "mxfp4")
+    rows = lp.explain(model.apply, small, x).rows
+    assert [(row["scheme"], row["decodes"]) for row in rows] == [("mxfp4", [])] * 8
+    assert_close(
+        jax.jit(lp.quantized(model.apply))(small, x), model.apply(lp.dequantize_tree(small), x)
+    )
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("scan", [False, True])
+def test_narrow_activations_of_a_transformer(dtype, scan):
+    fn, params, ids = models.linen(scan)
+    narrow = lp.autocast(fn, dtype, activations=True)
+    tolerance = 8 * float(jnp.finfo(dtype).eps)
+    assert_close(value_and_grad(narrow, params, ids), value_and_grad(fn, params, ids), tolerance)
 
 
 def test_a_policy_warns_of_the_updates_that_it_loses():

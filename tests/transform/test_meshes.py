@@ -6,8 +6,7 @@ from jax import P, lax
 
 import jaxlowp as lp
 
-from helpers import normal, run_sharded
-from models import assert_close
+from helpers import assert_close, normal, run_sharded
 
 pytestmark = pytest.mark.slow
 

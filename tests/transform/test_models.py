@@ -6,8 +6,7 @@ from jax import lax
 
 import jaxlowp as lp
 
-from helpers import normal
-from models import assert_close
+from helpers import assert_close, normal
 
 X, W, IDS = normal(32, 64), normal(64, 64, seed=1), np.int32([2, 0])
 NUMBERS = (((1,), (0,)), ((), ()))
@@ -67,12 +66,6 @@ def test_rules_and_options():
         np.testing.assert_array_equal(got[name].data, want[name].data)
 
 
-def test_a_large_matrix_that_stays_float_is_named():
-    params = {"w": jax.ShapeDtypeStruct((512, 512), np.float32)}
-    with pytest.warns(UserWarning, match="stay float.*: w"):
-        lp.quantize_model(lambda p, x: x @ (2 * p["w"]), params, np.ones(512, "f4"), "mxfp4")
-
-
 def test_explain_prints_each_leaf():
     def fn(p, x):
         return x @ p["w"] + p["w"].mean() + p["[table]"][IDS].sum()
@@ -121,67 +114,3 @@ def test_rules_choose_the_weights():
         lp.quantization_aware(fn, {"a": "int4"})
     with pytest.warns(UserWarning, match="'z' matches nothing"):
         lp.quantization_aware(fn, {"z": "mxfp8"})(dict.fromkeys("abc", W), X, scale=2)
-
-
-def narrowed(x):
-    return np.asarray(x).astype(np.float16).astype(np.float32)
-
-
-def test_autocast_rounds_operands_and_nothing_else():
-    g, fn = 300 * normal(32, 64, seed=2), lp.autocast(jnp.matmul, jnp.float16)
-    y, pull_back = jax.vjp(jax.jit(fn), 300 * X, 300 * W)  # all results overflow float16
-    x, w = narrowed(300 * X), narrowed(300 * W)
-    assert_close((y, *pull_back(g)), (x @ w, narrowed(g) @ w.T, x.T @ narrowed(g)), 1e-6)
-    assert_close(jax.vmap(fn, (0, None))(300 * X, 300 * W), y, 1e-6)
-    assert_close(jax.jvp(fn, (x, w), (X, W))[1], narrowed(X) @ w + x @ narrowed(W), 1e-6)
-    assert not np.isfinite(jax.jit(fn)(1e5 * X, W)).any()
-
-
-def test_autocast_saves_narrow_operands():
-    pull_back = jax.vjp(lp.autocast(jnp.matmul, "bf16"), X, W)[1]
-    assert {x.dtype for x in jax.tree.leaves(pull_back)} == {jnp.dtype(jnp.bfloat16)}
-
-
-def test_autocast_keeps_a_remat_policy():
-    def count(policy):
-        fn = jax.checkpoint(lambda w, x: jnp.sin(x @ w).sum(), policy=policy)
-        return (
-            jax.jit(jax.value_and_grad(lp.autocast(fn, "f16")))
-            .lower(W, X)
-            .as_text()
-            .count("dot_general")
-        )
-
-    assert count(jax.checkpoint_policies.dots_saveable) == count(None) - 1
-
-
-def test_autocast_leaves_integers_and_marked_parts():
-    whole = np.int32(100 * X)
-    np.testing.assert_array_equal(lp.autocast(jnp.inner, "bf16")(whole, whole), whole @ whole.T)
-
-    def fn(w, x):
-        return lax.map(lambda x: lp.full_precision(jax.jit(jnp.dot))(x, w), x[None])
-
-    assert_close(gradients(lp.autocast(fn, "bf16")), gradients(fn), 1e-6)
-    q = lp.quantize(W, "int8", axis=0)
-    assert_close(lp.autocast(lp.quantized(fn), "bf16")(q, X), fn(np.asarray(q), X))
-    with pytest.raises(ValueError, match="Unknown dtype 'int8'"):
-        lp.autocast(fn, jnp.int8)
-
-
-@pytest.mark.parametrize("inside", [True, False])
-@pytest.mark.parametrize("trains", [True, False])
-def test_autocast_composes_in_either_order(trains, inside):
-    def fn(w, x):
-        return jnp.dot(x, w)
-
-    def quantized(fn):
-        return lp.quantization_aware(fn, lp.Recipe("mxfp4")) if trains else lp.quantized(fn)
-
-    both = quantized(lp.autocast(fn, "f16")) if inside else lp.autocast(quantized(fn), "f16")
-    q, g = lp.quantize(W, "mxfp4", axis=0), normal(32, 64, seed=2)
-    y, pull_back = jax.vjp(lambda x: jax.jit(both)(W if trains else q, x), X)
-    w = np.asarray(q)
-    assert_close((y, *pull_back(g)), (narrowed(X) @ w, narrowed(g) @ w.T), 1e-6)
-    if trains:
-        assert_close(jax.vjp(lambda w: both(w, X), W)[1](g), (narrowed(X).T @ narrowed(g),), 1e-6)

@@ -8,8 +8,7 @@ from jax import lax
 
 import jaxlowp as lp
 
-from helpers import ASYMMETRIC, normal
-from models import assert_close
+from helpers import ASYMMETRIC, assert_close, normal
 
 X, W, STACK, IDS = (
     normal(4, 64),
@@ -50,6 +49,9 @@ MATRIX = {
     "rows": lambda w, x: x[:, :40] @ w[16:56],
     "strided": lambda w, x: x @ lax.slice(w, (0, 1), (64, 64), (1, 3)),
     "broadcast": lambda w, x: x.reshape(2, 2, 64) @ jnp.broadcast_to(w, (2, 64, 64)),
+    "joined": lambda w, x: x @ jnp.concatenate([w[:, 8:], w[:, :8], w], 1),
+    "joined rows": lambda w, x: x @ jnp.concatenate([w[32:], w[:32]]),
+    "scaled": lambda w, x: (x @ (-w * x[0, 0] / 3), (2 * w)[IDS]),
     "both": lambda w, x: w.T @ w,
     "lookups": lambda w, x: (w[IDS], jnp.take(w, IDS, 1), w[x.argmax() % 64]),
     "cond": lambda w, x: lax.cond(x[0, 0] > 0, lambda: x @ w, lambda: x @ w.T),
@@ -64,6 +66,7 @@ STACKED = {
     "index": lambda w, x: lax.fori_loop(0, 3, lambda i, x: x @ w[i] / 8, x),
     "unstack": lambda w, x: [x @ layer for layer in w],
     "gathered": lambda w, x: jnp.einsum("bd,bdf->bf", x[:2], jnp.take(w, IDS, 0)),
+    "stacked": lambda w, x: lax.map(lambda w: x @ w, 2 * jnp.stack([w[2], w[0]])),
     "scanned out": lambda w, x: x @ lax.map(lambda w: w.T, w)[1],
 }
 
@@ -77,10 +80,34 @@ def test_a_weight_stays_packed(name, scheme):
     assert not decodes(fn, q, X)
 
 
+@pytest.mark.parametrize(
+    "cast",
+    [
+        lambda w: w.astype(jnp.bfloat16).astype(jnp.float32),
+        lambda w: w.astype(jnp.bfloat16).astype(jnp.float16).astype(jnp.float32),
+        lambda w: (w * 1.1).astype(jnp.bfloat16).astype(jnp.float32),
+    ],
+)
+def test_a_cast_and_back_rounds_the_weight(cast):
+    q = lp.quantize(W, "int8", axis=0)
+    want = X @ np.asarray(cast(jnp.asarray(np.asarray(q))))
+    assert_close(lp.quantized(lambda w, x: x @ cast(w))(q, X), want)
+
+
+def test_weights_in_two_schemes_are_decoded_to_be_joined():
+    def fn(ws, x):
+        return x @ jnp.concatenate(ws, 1)
+
+    qs = [lp.quantize(W, scheme, axis=0) for scheme in ("int8", "mxfp4")]
+    check(fn, qs, X)
+    assert all("for concatenate" in text for text in decodes(fn, qs, X)[:2] or [""])
+
+
 @pytest.mark.parametrize("scheme", ["int8", "fp8_block", ASYMMETRIC], ids=str)
 def test_other_kinds_of_scheme(scheme):
     def fn(w, x):
-        return [MATRIX[name](w[1], x) for name in ("left", "heads out", "rows", "lookups")]
+        names = "left", "heads out", "rows", "lookups", "joined", "joined rows"
+        return [MATRIX[name](w[1], x) for name in names]
 
     check(fn, lp.quantize(STACK, scheme, axis=-2), X)
 
@@ -98,6 +125,7 @@ def test_other_kinds_of_scheme(scheme):
         (lambda w, x: w.T, "a result"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:These are decoded whole")
 def test_other_uses_decode_and_are_listed(fn, cause):
     q = lp.quantize(W, "nvfp4", axis=0)
     check(fn, q, X)
@@ -185,6 +213,7 @@ def test_vmap_over_weights_and_a_symbolic_batch():
 @pytest.mark.parametrize("scheme", ["int8", "mxfp8", "nvfp4"])
 @pytest.mark.parametrize("name", ["left", "heads in", "heads out"])
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Activations in nvfp4")
 def test_activations_are_quantized_along_the_contraction(name, scheme):
     fn, q = MATRIX[name], lp.quantize(W, "int8", axis=0)
     # "heads out" reads x in another order than the weight's.
