@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ import jaxlowp as lp
 from jaxlowp._display import Table
 from jaxlowp.analysis.verify import device_name
 from jaxlowp.models import byte_model
+from jaxlowp.transform.models import packed_if_quantized
 
 from transformer import Transformer
 
@@ -49,6 +51,10 @@ SEARCHED = lp.Recipe("nvfp4:mse", "nvfp4:mse", ("nvfp4", "stochastic"), hadamard
 PRECISIONS = {
     "float32": Setting(),
     "float16, scaled": Setting(HALF, lp.dynamic_loss_scale),
+    "float16 activations, scaled": Setting(
+        lp.autocast(loss, "float16", activations=True), lp.dynamic_loss_scale
+    ),
+    "bfloat16 activations": Setting(lp.autocast(loss, "bfloat16", activations=True)),
     "8-bit AdamW": Setting(wrap=small_state),
     "bfloat16, stochastic": Setting(wrap=stochastic, dtype="bfloat16"),
     "bfloat16, nearest": Setting(dtype="bfloat16"),
@@ -62,7 +68,7 @@ UNDERFLOW = {
     "tiny gradients, float16": Setting(HALF, weight=LARGE_BATCH),
     "tiny gradients, float16, scaled": Setting(HALF, lp.dynamic_loss_scale, weight=LARGE_BATCH),
 }
-widen, score = lp.Policy("float32").cast_to_param, jax.jit(lp.quantized(loss))
+widen, score = lp.Policy("float32").cast_to_param, jax.jit(packed_if_quantized(loss))
 
 
 @functools.cache
@@ -150,11 +156,16 @@ def main():
     parser.add_argument("--steps", type=int, default=800)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--plot", metavar="FILE")
+    parser.add_argument("--only", default="", help="a regular expression for the settings to run")
     args = parser.parse_args()
+    if args.only and args.plot:
+        parser.error("--plot needs all the settings, so leave out --only.")
     init, ids = jax.jit(MODEL.init), jnp.zeros((1, CONTEXT), jnp.int32)
     starts = [init(jax.random.key(seed), ids) for seed in range(args.seeds)]
     results, trained = {}, {}
     for name, setting in (PRECISIONS | UNDERFLOW).items():
+        if name != "float32" and not re.search(args.only, name):
+            continue
         runs = map(trainer(setting, args.steps), starts, range(args.seeds))
         curves, trained[name] = zip(*runs, strict=True)
         results[name] = np.array(curves)
@@ -169,7 +180,8 @@ def main():
         for name, c in results.items()
     ]
     print(Table(device_name(), ["setting", "each seed", "mean", "over float32"], rows))
-    print(fine_tuning(trained["float32"], args.steps // 4))
+    if not args.only:
+        print(fine_tuning(trained["float32"], args.steps // 4))
     if args.plot:
         plot(results, args.steps, args.plot)
 
