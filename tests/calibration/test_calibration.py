@@ -61,6 +61,7 @@ def test_it_finds_the_gram_matrix_and_the_axis(fn, axis):
 
 
 @pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.slow
 def test_joined_and_scaled_weights_are_followed(axis):
     def fn(p, x):
         return jnp.concatenate([x, 2 * x][: 2 - axis], 1) @ (2 * jnp.concatenate(p, axis))

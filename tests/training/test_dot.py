@@ -127,7 +127,7 @@ def test_with_quantized_gradients_they_are_refused(product):
     gradient = jax.grad(lambda w, x: aware(w, x).sum(), 1)  # its own gradient is a constant
     for second in (
         jax.grad(lambda w: (gradient(w, x) ** 2).sum()),
-        jax.jacfwd(lambda w: gradient(w, x)),
+        lambda w: jax.jvp(lambda w: gradient(w, x), [w], [w]),
     ):
         with pytest.raises(NotImplementedError, match="cannot be differentiated twice"):
             jax.eval_shape(second, w)

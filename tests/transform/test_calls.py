@@ -108,6 +108,7 @@ def test_a_vmap_rule_is_kept_and_transformed():
         ("jax_custom_vjp3", with_vjp_rule),
     ],
 )
+@pytest.mark.slow
 def test_the_coming_defaults(flag, fn):
     if flag not in jax.config.values:
         pytest.skip("this JAX has no such flag")

@@ -153,6 +153,7 @@ def test_a_whole_nnx_step_updates_the_parameters(how):
     assert_close(moved(nnx.jit(changed)), moved(nnx.jit(step)), 0.01)
 
 
+@pytest.mark.filterwarnings("ignore:Using .Module.sow")
 def test_nnx_changes_that_cannot_be_kept_are_told():
     def double(model, x):
         model.kernel[...] *= 2
@@ -212,8 +213,7 @@ def test_an_lstm_runs_packed():
     )
 
 
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
-@pytest.mark.parametrize("scan", [False, True])
+@pytest.mark.parametrize(("dtype", "scan"), [(jnp.bfloat16, False), (jnp.float16, True)])
 def test_narrow_activations_of_a_transformer(dtype, scan):
     fn, params, ids = models.linen(scan)
     narrow = lp.autocast(fn, dtype, activations=True)

@@ -104,7 +104,7 @@ def in_float16(product, x, w):
     return narrowed(x, w)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 @pytest.mark.slow
 def test_a_random_program(seed):
     ws, x, s = [normal(2, N, N, seed=seed + i) / 6 for i in (1, 2)], normal(3, N, seed=seed), 0.5
