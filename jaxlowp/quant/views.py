@@ -46,14 +46,14 @@ def transpose(q: QuantizedArray, order: Axes) -> QuantizedArray:
     leading = max(leading, q.ndim - 2) if spans_matrix(scheme) else leading
     if order[:leading] != tuple(range(leading)):
         raise ValueError(f"{scheme.name} has scales for each trailing matrix; use .mT, not .T.")
-    if isinstance(scheme.block, tuple) and q.ndim > 1:
+    if isinstance(scheme.block, tuple) and order[-1] != q.ndim - 1:
         scheme = dataclasses.replace(scheme, block=scheme.block[::-1])
 
-    def turn(leaf: jax.Array) -> jax.Array:
+    def permute(leaf: jax.Array) -> jax.Array:
         return jnp.transpose(leaf, order)
 
-    turned = with_leaves(q, turn(q.data), stored_scaling(q).map_blocks(turn))
-    return dataclasses.replace(turned, scheme=scheme, axis=order.index(q.axis % q.ndim) - q.ndim)
+    moved = with_leaves(q, permute(q.data), stored_scaling(q).map_blocks(permute))
+    return dataclasses.replace(moved, scheme=scheme, axis=order.index(q.axis % q.ndim) - q.ndim)
 
 
 def untiled(q: QuantizedArray, axis: int) -> QuantizedArray:

@@ -82,3 +82,21 @@ def test_rows_stacked_under_scales_that_span_rows_are_refused(tmp_path):
         lp.dequantize(tiled)
     with pytest.raises(ValueError, match="tensor scale for each row"):
         lp.save(tmp_path / "q", two_level)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((20, 19), -1), ((2, 20, 19), -2)])
+@pytest.mark.parametrize("tile", [(6, 8), (1, 16)])
+def test_oblong_tiles_follow_their_axes(tile, shape, axis):
+    rng, ids = np.random.default_rng(0), np.array([1, 7, 19])
+    rows, columns = np.arange(20) // tile[0], np.arange(19) // tile[1]
+    codes = rng.integers(8, size=shape)
+    scales = rng.integers(1, 99, (*shape[:-2], rows[-1] + 1, columns[-1] + 1)).astype("f4")
+    want = codes * scales[..., rows, :][..., columns]
+    q = lp.QuantizedArray.from_codes(codes, scales, lp.Scheme("int4", tile), axis=axis)
+
+    def look_up(table, ids):
+        return table[..., ids, :], table.mT[..., ids]
+
+    got = jax.jit(lambda q, ids: (*lp.quantized(look_up)(q, ids), q[ids // 10]))(q, ids)
+    for part, right in zip(got, (*look_up(want, ids), want[ids // 10]), strict=True):
+        assert_same(part, right)

@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import numpy as np
 import pytest
@@ -18,6 +20,7 @@ SCHEMES = [
     lp.Scheme("e4m3", (8, 16)),
     lp.Scheme("int8", "tensor"),
     lp.get_scheme("nvfp4", tensor_scale="divide"),
+    lp.Scheme("uint4", (12, 7), zero_point=True),
 ]
 SHAPES = [(6, 16, 40), (96, 40), (6, 640), (2, 3, 16, 40), (6, 4, 4, 5, 8), (1, 6, 16, 40), (3840,)]
 
@@ -64,6 +67,13 @@ def test_heads_merge_and_split(scheme, shape, axis, new):
     q = lp.quantize(normal(*shape), scheme, axis=axis)
     merged = jax.jit(lambda q: views.reshaped(q, new))(q)
     np.testing.assert_array_equal(np.asarray(merged), np.asarray(q).reshape(new))
+
+
+@pytest.mark.parametrize("shape", [(16, 40), (2, 16, 40)])
+def test_every_order_of_axes_in_oblong_tiles(shape):
+    q = lp.quantize(normal(*shape), lp.Scheme("e4m3", (6, 32)))
+    for order in itertools.permutations(range(q.ndim)):
+        np.testing.assert_array_equal(views.transposed(q, order), np.asarray(q).transpose(order))
 
 
 def test_what_would_cut_a_byte_is_declined():
