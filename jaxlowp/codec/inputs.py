@@ -79,6 +79,15 @@ def integer_array(x: ArrayLike, what: str) -> Array:
     return array
 
 
+def int32_indices(x: ArrayLike) -> Array:
+    """Integers as int32. They saturate, since a cast would wrap large ones back into range."""
+    array = integer_array(x, "An index")
+    own, limits = jnp.iinfo(array.dtype), np.iinfo(np.int32)
+    if own.max > limits.max:
+        array = array.clip(*np.array([max(own.min, limits.min), limits.max], array.dtype))
+    return array.astype(np.int32)
+
+
 def accept(x: ArrayLike, what: str = "x") -> Input:
     """Checks an argument, and makes it safe to pass to a jitted function."""
     array = real_array(x, what)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlowp.codec.inputs import int32_indices, real_array
 from jaxlowp.codec.packing import group_size, packed_size, unpack_axis
 from jaxlowp.ops.quantize import dequantize
 from jaxlowp.quant.array import QuantizedArray, scaling_of
@@ -14,16 +15,27 @@ from jaxlowp.quant.elements import decoder
 
 
 def get_item(q: QuantizedArray, index: Any) -> jax.Array:
-    first, *rest = index if isinstance(index, tuple) and index else (index,)
+    index = tuple(map(_narrowed, index if isinstance(index, tuple) else (index,)))
+    first, *rest = index or (...,)
     if all(i is None or i is ... or isinstance(i, slice) for i in rest) and len(q):
         if isinstance(first, slice):
-            return _take_rows(q, np.arange(len(q))[first])[:, *rest]
+            return _take_rows(q, np.arange(*first.indices(len(q)), dtype=np.int32))[:, *rest]
         if isinstance(first, int | np.integer) and not -len(q) <= first < len(q):
             raise IndexError(f"Index {first} is out of range for shape {q.shape}.")
-        is_array = isinstance(first, int | list | np.integer | np.ndarray | jax.Array)
-        if is_array and jnp.issubdtype((ids := jnp.asarray(first)).dtype, jnp.integer):
+        if isinstance(first, int | np.integer | np.ndarray | jax.Array) and jnp.issubdtype(
+            jnp.result_type(first), jnp.integer
+        ):
+            ids = int32_indices(first)
             return _take_rows(q, ids)[(slice(None),) * ids.ndim + tuple(rest)]
     return dequantize(q)[index]
+
+
+def _narrowed(i: Any) -> Any:
+    """One entry of an index, with any array of integers as int32."""
+    if not isinstance(i, list | np.ndarray | jax.Array):
+        return i
+    array = real_array(i, "An index")
+    return int32_indices(array) if jnp.issubdtype(array.dtype, jnp.integer) else array
 
 
 @jax.jit
@@ -44,7 +56,6 @@ def _take_rows(q: QuantizedArray, ids: jax.Array) -> jax.Array:
         return blocks.merge(decode(blocks.split(codes)))[0]
 
     # As in JAX's own indexing, negative ids count from the end and others are clamped.
-    ids = ids.astype(jnp.int32)
     ids = jnp.clip(jnp.where(ids < 0, ids + len(q), ids), 0, len(q) - 1)
     for _ in ids.shape:
         row = jax.vmap(row)

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxlowp._types import ArrayLike, Index
 from jaxlowp.codec.codes import to_dtype
-from jaxlowp.codec.inputs import Input, Words, accept, read
+from jaxlowp.codec.inputs import Input, Words, accept, int32_indices, read
 from jaxlowp.codec.packing import packed_size
 from jaxlowp.ops.quantize import quantize_as
 from jaxlowp.quant.array import QuantizedArray, is_quantized, stored_scaling, validate, with_leaves
@@ -74,7 +74,7 @@ def _integer(i: Any) -> Index:
         getattr(i, "shape", None) == () and jnp.issubdtype(kind, jnp.integer)
     ):
         raise TypeError(f".at takes integers and slices, not {i!r}.")
-    return i.astype(jnp.int32) if isinstance(i, jax.core.Tracer) else operator.index(i)
+    return jnp.asarray(int32_indices(i)) if isinstance(i, jax.core.Tracer) else operator.index(i)
 
 
 def _span(i: Any, size: int, length: int | None, axis: int) -> range | jax.Array:
@@ -93,12 +93,15 @@ def _span(i: Any, size: int, length: int | None, axis: int) -> range | jax.Array
             f"The traced slice on axis {axis} takes no step, and needs an axis in values, "
             "which gives its length."
         )
-    start, stop = (
-        end if v is None else jnp.where(v < 0, jnp.maximum(v + size, 0), v)
-        for v, end in ((start, 0), (stop, size))
-    )
-    places = start + jnp.arange(length, dtype=jnp.int32)
-    return jnp.where(places < stop, places, size)
+    places = _bound(start, 0, size) + jnp.arange(length, dtype=jnp.int32)
+    return jnp.where(places < _bound(stop, size, size), places, size)
+
+
+def _bound(i: Index | None, default: int, size: int) -> Index:
+    """One end of a slice, as a place from 0 to `size`."""
+    if isinstance(i, jax.Array):
+        return jnp.clip(jnp.where(i < 0, i + size, i), 0, size)
+    return default if i is None else slice(i).indices(size)[1]
 
 
 def _check_whole_blocks(span: range | jax.Array, axis: int, blocks: Blocks) -> None:

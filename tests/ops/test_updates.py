@@ -97,3 +97,29 @@ def test_astype_changes_what_it_decodes_to():
     assert_trees_equal(lp.dequantize(narrow), np.asarray(q).astype(jnp.bfloat16))
     with pytest.raises(TypeError, match="float dtype"):
         q.astype(np.int8)
+
+
+@pytest.mark.parametrize(
+    "far",
+    [np.uint32(2**32 - 2), np.uint64(2**64 - 2), np.int64(2**32 + 1), np.int64(1 - 2**40)],
+    ids=str,
+)
+def test_wide_indices_do_not_wrap_into_range(far):
+    q, row = lp.quantize(normal(4, 8), "int8"), np.ones((2, 8), "f4")
+    dense, end = np.asarray(q), -1 if far > 0 else 0
+    for ids in (np.array([far]), [int(far)]):
+        assert_same(q[ids], dense[[end]])
+        assert_same(q[1, ids], dense[1, [end]])
+
+    @jax.jit
+    def use(q, i):
+        return q[i], q[:, i], q.at[i].set(1.0), q.at[i:].set(row) if far > 0 else q.at[:i].set(row)
+
+    jax.config.update("jax_enable_x64", far.itemsize == 8)
+    try:
+        first, second, *written = use(q, far)
+    finally:
+        jax.config.update("jax_enable_x64", False)
+    assert_same(first, dense[end])
+    assert_same(second, dense[:, end])
+    assert_trees_equal(written, [q, q])
