@@ -3,20 +3,26 @@
 import dataclasses
 import functools
 import operator
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxlowp._types import ArrayLike, Index
 from jaxlowp.codec.codes import to_dtype
 from jaxlowp.codec.inputs import Input, Words, accept, int32_indices, read
-from jaxlowp.codec.packing import packed_size
+from jaxlowp.codec.packing import group_size, packed_size
+from jaxlowp.ops.meshes import with_out_types
 from jaxlowp.ops.quantize import quantize_as
 from jaxlowp.quant.array import QuantizedArray, is_quantized, stored_scaling, validate, with_leaves
 from jaxlowp.quant.blocks import Blocks
 from jaxlowp.quant.request import Request
+
+# Along one axis: None for all of it, a scalar for the start of a run, or a vector of places.
+# They are arguments of the compiled update, so that one compilation serves every index.
+Places: TypeAlias = Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,9 +54,10 @@ class Place:
         shape = tuple(len(spans[axis]) for axis in sliced)
         if not _broadcasts(new.shape, shape):
             raise ValueError(f"values has shape {new.shape}, but the index selects {shape}.")
-        fixed = tuple(span if isinstance(span, range) else None for span in spans)
-        traced = [span for span in spans if not isinstance(span, range)]
-        return _set(q, new, traced, fixed, shape)
+        if not all(map(len, spans)):
+            return q
+        places = [_places(span, size) for span, size in zip(spans, q.shape, strict=True)]
+        return _set(q, new, places, tuple(map(len, spans)), shape)
 
 
 def _broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
@@ -119,49 +126,66 @@ def _check_whole_blocks(span: range | jax.Array, axis: int, blocks: Blocks) -> N
         )
 
 
-@functools.partial(jax.jit, static_argnames=("fixed", "shape"))
+def _places(span: range | jax.Array, size: int) -> Places:
+    if not isinstance(span, range):
+        return span
+    if span == range(size):
+        return None
+    return np.int32(span.start) if span.step == 1 else np.array(span, np.int32)
+
+
+@functools.partial(jax.jit, static_argnames=("lengths", "shape"))
 def _set(
     q: QuantizedArray,
     values: Input,
-    traced: list[jax.Array],
-    fixed: tuple,
+    places: list[Places],
+    lengths: tuple[int, ...],
     shape: tuple[int, ...],
 ) -> QuantizedArray:
-    rest, blocks = iter(traced), Blocks(q.shape, q.scheme, q.axis)
-    spans: list[Any] = [next(rest) if span is None else span for span in fixed]
-    if not all(map(len, spans)):
-        return q
+    """`shape` is what the index selects. `lengths` also has a 1 for each integer in it."""
     if isinstance(values, Words) or values.dtype != q.dtype:
         values = to_dtype(read(values), q.dtype)
-    values = jnp.broadcast_to(values, shape).reshape([len(span) for span in spans])
-    tensor_scale: Any = q.tensor_scale
-    for axis in range(0 if tensor_scale is None else tensor_scale.ndim):
-        tensor_scale = jnp.take(tensor_scale, jnp.asarray(spans[axis]), axis, mode="clip")
+    values = jnp.broadcast_to(values, shape).reshape(lengths)
+    return with_out_types(_write, jax.tree.map(jax.typeof, q))(q, values, places)
+
+
+def _write(q: QuantizedArray, values: jax.Array, places: list[Places]) -> QuantizedArray:
+    blocks = Blocks(q.shape, q.scheme, q.axis)
+    tensor_scale = None if q.tensor_scale is None else _take(q.tensor_scale, places, values.shape)
     new = quantize_as(values, Request(q.scheme, q.axis, "nearest_even", tensor_scale=tensor_scale))
 
     # Along a blocked axis, the leaves count bytes and blocks instead of elements.
-    for_data, for_scales = list(spans), list(spans)
-    if blocks.bits != 8:
-        start = packed_size(spans[q.axis].start, blocks.bits)
-        for_data[q.axis] = range(start, start + new.data.shape[q.axis])
+    for_data, for_scales, group = list(places), list(places), group_size(blocks.bits)
+    if places[q.axis] is not None:
+        for_data[q.axis] = places[q.axis] // group * packed_size(group, blocks.bits)
     for axis, size in blocks.sizes.items():
-        if size > 1:
-            start = spans[axis].start // size
-            for_scales[axis] = range(start, start + new.scales.shape[axis])
-    put = functools.partial(_put, spans=for_scales)
+        if places[axis] is not None:
+            for_scales[axis] = places[axis] // size
+    put = functools.partial(_put, places=for_scales)
     scaling = stored_scaling(q).map_blocks(put, stored_scaling(new))
     return with_leaves(q, _put(q.data, new.data, for_data), scaling)
 
 
-def _put(old: jax.Array, part: jax.Array, spans: list[range | jax.Array]) -> jax.Array:
-    """Writes `part`, which has every axis, at all combinations of the spans' places."""
-    index: list[Any] = [
-        slice(s.start, None if s.stop < 0 else s.stop, s.step) if isinstance(s, range) else s
-        for s in spans
-    ]
-    arrays = [axis for axis, i in enumerate(index) if not isinstance(i, slice)]
-    for axis, grid in zip(arrays, jnp.ix_(*(index[a] for a in arrays)), strict=True):
-        index[axis] = grid
-    if any(np.diff(arrays) > 1):  # NumPy's rule: arrays that lie apart come first
-        part = jnp.moveaxis(part, arrays, range(len(arrays)))
-    return old.at[tuple(index)].set(part, mode="drop")
+def _take(x: jax.Array, places: list[Places], lengths: tuple[int, ...]) -> jax.Array:
+    for axis, at in enumerate(places[: x.ndim]):
+        if at is not None:
+            ids = at if at.ndim else at + jnp.arange(lengths[axis], dtype=jnp.int32)
+            x = jnp.take(x, ids, axis, mode="clip")
+    return x
+
+
+def _put(old: jax.Array, part: jax.Array, places: list[Places]) -> jax.Array:
+    """Writes `part`, which has every axis, at all combinations of the places."""
+    starts = {axis: at for axis, at in enumerate(places[: old.ndim]) if at is not None}
+    if not starts:
+        return old.at[...].set(part)
+    listed = tuple(axis for axis, at in starts.items() if at.ndim)
+    starts |= zip(listed, jnp.ix_(*(starts[axis] for axis in listed)), strict=True)
+    indices = jnp.stack(jnp.broadcast_arrays(*starts.values()), -1)
+    numbers = lax.ScatterDimensionNumbers(
+        update_window_dims=tuple(range(len(listed), old.ndim)),
+        inserted_window_dims=listed,
+        scatter_dims_to_operand_dims=tuple(starts),
+    )
+    part = jnp.moveaxis(part, listed, range(len(listed)))
+    return lax.scatter(old, indices, part, numbers, mode="drop")

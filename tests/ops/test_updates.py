@@ -5,7 +5,7 @@ import pytest
 
 import jaxlowp as lp
 
-from helpers import ASYMMETRIC, assert_same, assert_trees_equal, normal
+from helpers import ASYMMETRIC, assert_same, assert_trees_equal, normal, run_sharded
 
 
 def updated(x, index, values, scheme, axis):
@@ -123,3 +123,32 @@ def test_wide_indices_do_not_wrap_into_range(far):
     assert_same(first, dense[end])
     assert_same(second, dense[:, end])
     assert_trees_equal(written, [q, q])
+
+
+def test_eager_calls_compile_once_for_every_index(caplog):
+    x = normal(8, 128)
+    q, indices = (
+        lp.quantize(x, "mxfp4"),
+        lambda i: [i, np.s_[i : i + 2], np.s_[i : i + 4 : 2], np.s_[:, 32 * i : 32 * i + 32]],
+    )
+    for i in range(3):
+        with jax.log_compiles(i > 0):
+            results = [(q.at[index].set(3.0), q[index]) for index in indices(i)]
+    assert "Compiling" not in caplog.text
+    for index, (written, part) in zip(indices(2), results, strict=True):
+        want = np.asarray(q)
+        assert_same(part, want[index])
+        want[index] = 3
+        assert_same(written, want)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_a_sharded_cache_stays_where_it_is(make_mesh, kind):
+    x, token = normal(4, 8, 32), normal(4, 32, seed=1) / 2
+    with jax.set_mesh(make_mesh(kind)):
+        cache = lp.quantize(jax.device_put(x, jax.P("d")), "nvfp4")
+        new, collectives = run_sharded(lambda q, i, v: q.at[:, i].set(v), cache, 2, token)
+    assert new.data.sharding.spec[0] == "d"
+    assert "all-gather" not in collectives
+    assert_trees_equal(new, updated(x, np.s_[:, 2], token, "nvfp4", -1))
