@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxlowp._jax.compat import manual_axes, vary
 from jaxlowp._types import ArrayLike, Index
 from jaxlowp.codec.codes import to_dtype
 from jaxlowp.codec.inputs import Input, Words, accept, int32_indices, read
@@ -19,6 +20,7 @@ from jaxlowp.ops.quantize import quantize_as
 from jaxlowp.quant.array import QuantizedArray, is_quantized, stored_scaling, validate, with_leaves
 from jaxlowp.quant.blocks import Blocks
 from jaxlowp.quant.request import Request
+from jaxlowp.quant.scales import grown_tensor_scale, halved_scales
 
 # Along one axis: None for all of it, a scalar for the start of a run, or a vector of places.
 # They are arguments of the compiled update, so that one compilation serves every index.
@@ -151,7 +153,10 @@ def _set(
 
 def _write(q: QuantizedArray, values: jax.Array, places: list[Places]) -> QuantizedArray:
     blocks = Blocks(q.shape, q.scheme, q.axis)
-    tensor_scale = None if q.tensor_scale is None else _take(q.tensor_scale, places, values.shape)
+    tensor_scale = None
+    if q.tensor_scale is not None:
+        q = _with_room_for(q, values, places)
+        tensor_scale = _take(q.tensor_scale, places, values.shape)
     new = quantize_as(values, Request(q.scheme, q.axis, "nearest_even", tensor_scale=tensor_scale))
 
     # Along a blocked axis, the leaves count bytes and blocks instead of elements.
@@ -166,7 +171,31 @@ def _write(q: QuantizedArray, values: jax.Array, places: list[Places]) -> Quanti
     return with_leaves(q, _put(q.data, new.data, for_data), scaling)
 
 
-def _take(x: jax.Array, places: list[Places], lengths: tuple[int, ...]) -> jax.Array:
+def _with_room_for(q: QuantizedArray, values: jax.Array, places: list[Places]) -> QuantizedArray:
+    """The same values, under tensor scales that will not saturate the new ones."""
+    old, scheme = q.tensor_scale, q.scheme
+    assert old is not None
+    for axis, at in enumerate(places):
+        if at is not None and at.ndim:  # what is dropped needs no room
+            others = [a for a in range(q.ndim) if a != axis]
+            values = jnp.where(lax.expand_dims(at < q.shape[axis], others), values, 0)
+    if old.ndim > max(q.ndim - 2, 0):  # vmap over vectors gives each row a tensor scale
+        values = values[..., None, :]
+    needed = quantize_as(values, Request(scheme, q.axis, "nearest_even")).tensor_scale
+    assert needed is not None
+    tensor_scale, doublings = grown_tensor_scale(old, _put(old, needed, places), scheme)
+
+    def halve(scales: jax.Array) -> jax.Array:
+        return halved_scales(scales, Blocks(q.shape, scheme, q.axis).per_block(doublings), scheme)
+
+    # Growth is rare, and only then are all block scales read.
+    scales = lax.cond(
+        doublings.any(), halve, lambda scales: scales, vary(q.scales, manual_axes(doublings))
+    )
+    return dataclasses.replace(q, scales=scales, tensor_scale=tensor_scale)
+
+
+def _take(x: Any, places: list[Places], lengths: tuple[int, ...]) -> jax.Array:
     for axis, at in enumerate(places[: x.ndim]):
         if at is not None:
             ids = at if at.ndim else at + jnp.arange(lengths[axis], dtype=jnp.int32)

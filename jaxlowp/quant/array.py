@@ -166,9 +166,13 @@ class QuantizedArray(metaclass=_Advising):
 
         The index holds integers and slices that cover whole blocks. They may be traced, except
         along an axis that blocks span. A traced slice takes its length from `values`, and traced
-        places that are out of range are dropped. All other values keep their bits. So the tensor
-        scale stays, and new values saturate under it; NaN, infinity and zero behave as in
-        `quantize`. With donation under jit, it works in place.
+        places that are out of range are dropped. All other values stay as they are. NaN, infinity
+        and zero behave as in `quantize`. With donation under jit, it works in place.
+
+        A tensor scale, as in NVFP4, grows by a power of two when new values would saturate under
+        it, so a cache can start from zeros. That rounds only the old blocks that are some 2**14
+        times smaller than the new values. It never shrinks. To keep it constant, give `quantize`
+        a `tensor_scale` that covers all that is to come.
 
         Examples:
             >>> cache = lp.quantize(jnp.zeros((3, 2)), "mxfp4")

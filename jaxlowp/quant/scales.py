@@ -13,6 +13,7 @@ from jaxlowp.codec.codes import from_codes, to_codes
 from jaxlowp.codec.number import (
     BIAS,
     INF,
+    LEAST_EXPONENT,
     MANTISSA,
     MANTISSA_BITS,
     MIN_EXPONENT,
@@ -20,6 +21,7 @@ from jaxlowp.codec.number import (
     Number,
     as_int,
     binades,
+    bits_of,
     constant,
     exponent_field,
     float_of,
@@ -35,6 +37,7 @@ from jaxlowp.quant.schedule import PLAIN, Schedule
 from jaxlowp.quant.scheme import Scheme, default_rule
 
 E8M0_NAN = E8M0.max_code + 1
+_ROUNDING_SLACK = 16  # float32 steps by which two ways to compute one tensor scale may differ
 
 
 class Extent(NamedTuple):
@@ -104,6 +107,23 @@ def choose_tensor_scale(top: Number, scheme: Scheme) -> jax.Array:
         inverse = nearest_product(nearest_quotient(_number(1), top), span)
         magnitude = jnp.clip(inverse.magnitude, constant(2.0**MIN_EXPONENT), constant(1 / least))
     return to_float32(positive(magnitude, False))
+
+
+def grown_tensor_scale(
+    old: jax.Array, needed: jax.Array, scheme: Scheme
+) -> tuple[jax.Array, jax.Array]:
+    """`old` with its range doubled until it covers that of `needed`, and how many times that is."""
+    sign = 1 if scheme.tensor_scale == "multiply" else -1
+    shortfall = sign * (bits_of(needed) - bits_of(old)) - _ROUNDING_SLACK
+    doublings = jnp.where(old >= 0, jnp.maximum(exponent_field(shortfall + MANTISSA), 0), 0)
+    return float_of(bits_of(old) + sign * binades(doublings)), doublings
+
+
+def halved_scales(scales: jax.Array, times: jax.Array, scheme: Scheme) -> jax.Array:
+    """Block scales after their tensor scale grew. They are exact unless they become subnormal."""
+    assert isinstance(scheme.scale_format, FloatFormat)
+    exponent = jnp.maximum(-times, LEAST_EXPONENT)
+    return to_codes(ldexp(_stored(scales, scheme), exponent), scheme.scale_format, NEAREST)
 
 
 def choose_scales(extent: Extent, tensor_scale: jax.Array | None, scheme: Scheme) -> jax.Array:

@@ -5,7 +5,7 @@ import pytest
 
 import jaxlowp as lp
 
-from helpers import ASYMMETRIC, assert_same, assert_trees_equal, normal, run_sharded
+from helpers import ASYMMETRIC, assert_same, assert_trees_equal, normal, run_sharded, sqnr
 
 
 def updated(x, index, values, scheme, axis):
@@ -33,14 +33,14 @@ def updated(x, index, values, scheme, axis):
 )
 def test_only_the_indexed_blocks_change(scheme, axis, index):
     x = normal(3, 70, 75)
-    values = 3 * normal(*x[index].shape[-2:], seed=1)
+    values = normal(*x[index].shape[-2:], seed=1) * (0.5 if scheme == "nvfp4" else 3)
     got = lp.quantize(x, scheme, axis=axis).at[index].set(values)
     assert_trees_equal(got, updated(x, index, values, scheme, axis))
 
 
 @pytest.mark.parametrize("scheme", ["int8", "nvfp4"])
 def test_traced_integers_and_slices(scheme):
-    x, values = normal(3, 2, 9, 32), normal(2, 4, 32, seed=1)
+    x, values = normal(3, 2, 9, 32), normal(2, 4, 32, seed=1) / 2
     q, write = lp.quantize(x, scheme), jax.jit(lambda q, i, j: q.at[i, :, j : j + 4].set(values))
     for i, j in [(1, 3), (-1, -6)]:
         want = updated(x, np.s_[i, :, j : j + 4], values, scheme, -1)
@@ -57,8 +57,9 @@ def test_special_values_and_a_scalar():
     assert_same(q.at[1].set(0).at[2, :32].set(np.inf), want)
 
 
-def test_a_donated_cache_is_updated_in_place():
-    cache = jax.eval_shape(lambda: lp.quantize(jnp.zeros((8, 4096, 128)), "mxfp4"))
+@pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4"])
+def test_a_donated_cache_is_updated_in_place(scheme):
+    cache = jax.eval_shape(lambda: lp.quantize(jnp.zeros((8, 4096, 128)), scheme))
     write = jax.jit(lambda cache, i, token: cache.at[:, i].set(token), donate_argnums=0)
     memory = write.lower(cache, 0, normal(8, 128)).compile().memory_analysis()
     assert memory.alias_size_in_bytes == cache.nbytes
@@ -152,3 +153,41 @@ def test_a_sharded_cache_stays_where_it_is(make_mesh, kind):
     assert new.data.sharding.spec[0] == "d"
     assert "all-gather" not in collectives
     assert_trees_equal(new, updated(x, np.s_[:, 2], token, "nvfp4", -1))
+
+
+@pytest.mark.parametrize("kind", ["multiply", "divide"])
+def test_a_cache_of_zeros_grows_with_what_is_written(kind):
+    scheme = lp.get_scheme("nvfp4", tensor_scale=kind)
+    sizes = np.float32([[1, 1e-20], [0, 1e-21], [30, 1e-20], [900, 3e-20], [2, 1e-20]])
+    tokens = normal(5, 2, 256) * sizes[..., None]
+
+    def append(cache, entry):
+        cache = cache.at[:, entry[0]].set(entry[1])
+        return cache, lp.dequantize(cache)
+
+    empty = lp.quantize(np.zeros((2, 5, 256), "f4"), scheme)
+    history = np.asarray(jax.lax.scan(append, empty, (np.arange(5), tokens))[1])
+    for i, head in np.ndindex(5, 2):
+        assert not sizes[i, head] or sqnr(tokens[i, head], history[i, head, i]) > 18
+        assert_same(history[-1, head, i], history[i, head, i])
+    assert not history[-1, 0, 1].any()
+
+
+def test_a_tensor_scale_grows_only_when_it_must():
+    q = lp.quantize(normal(4, 32), "nvfp4", tensor_scale=100 / (6 * 448))
+    write = jax.jit(lambda q, i, value: q.at[i].set(value))
+    for i, value, growth in [(1, 100, 1), (1, 101, 2), (1, np.inf, 1), (1, np.nan, 1), (4, 1e9, 1)]:
+        assert write(q, i, np.float32(value)).tensor_scale == growth * q.tensor_scale
+    # Blocks that fall below the range of the scales vanish, and NaN stays.
+    huge = np.asarray(write(write(q, 0, np.float32(np.nan)), 1, np.float32(3e38)))
+    np.testing.assert_allclose(huge[:, 0], [np.nan, 3e38, 0, 0], rtol=0.07)
+
+
+@pytest.mark.slow
+def test_tensor_scales_of_rows_and_of_blocks_along_a_stack_grow():
+    rows = jax.vmap(lambda row: lp.quantize(row, "nvfp4"))(np.zeros((3, 32), "f4"))
+    values = normal(2, 32) * np.float32([[1e-9], [1e9]])
+    for want, got in zip(values, rows.at[1:].set(values)[1:], strict=True):
+        assert sqnr(want, got) > 18
+    stack, values = lp.quantize(np.zeros((32, 2, 4), "f4"), "nvfp4", axis=0), normal(16, 2, 4)
+    assert sqnr(values, stack.at[16:].set(values)[16:]) > 18
