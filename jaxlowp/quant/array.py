@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+import numbers
+import warnings
 from collections.abc import Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn, Self
@@ -209,6 +211,22 @@ class QuantizedArray(metaclass=_Advising):
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __pow__ = __rpow__ = _refuse
     __truediv__ = __rtruediv__ = __neg__ = __abs__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+
+    def __eq__(self, other: object) -> bool:
+        """Identity, which containers and JAX's caches need. Comparing values is refused."""
+        if not isinstance(other, QuantizedArray):
+            if isinstance(other, numbers.Number | list | jax.Array) or hasattr(other, "__array__"):
+                raise TypeError(f"A QuantizedArray cannot be compared with values: {_ADVICE}.")
+            return NotImplemented
+        if other is not self and isinstance(self.data, jax.Array | np.ndarray):
+            warnings.warn(
+                "== tells whether two QuantizedArrays are one object. "
+                "To compare their values, call dequantize.",
+                stacklevel=2,
+            )
+        return other is self
+
+    __hash__ = object.__hash__
 
     def __len__(self) -> int:
         return self.shape[0]

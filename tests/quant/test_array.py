@@ -1,3 +1,5 @@
+import operator
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -100,3 +102,18 @@ def test_oblong_tiles_follow_their_axes(tile, shape, axis):
     got = jax.jit(lambda q, ids: (*lp.quantized(look_up)(q, ids), q[ids // 10]))(q, ids)
     for part, right in zip(got, (*look_up(want, ids), want[ids // 10]), strict=True):
         assert_same(part, right)
+
+
+def test_comparing_values_is_refused_and_identity_works():
+    q, twin = (lp.quantize(normal(2, 8), "int8") for _ in range(2))
+    for other in (0, np.float32(1), np.asarray(q), jnp.zeros((2, 8)), [0.0] * 8):
+        for compare in (operator.eq, operator.ne):
+            for pair in ((q, other), (other, q)):
+                with pytest.raises(TypeError, match="dequantize"):
+                    compare(*pair)
+    with pytest.raises(TypeError, match="dequantize"):
+        jax.jit(operator.eq)(q, np.asarray(q))
+    assert q in [None, "auto", (), q]
+    assert {q: 1, twin: 2}[twin] == 2
+    with pytest.warns(UserWarning, match="dequantize"):
+        assert [twin, q].index(q) == 1
