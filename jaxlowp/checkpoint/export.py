@@ -19,7 +19,7 @@ from jaxlowp.checkpoint.layouts.targets import quantization_config
 from jaxlowp.checkpoint.reading import DTYPES, NEWER_DTYPES
 from jaxlowp.checkpoint.swap import CONFIG, replacing_files
 from jaxlowp.checkpoint.writing import on_host, write_file
-from jaxlowp.quant.array import is_quantized
+from jaxlowp.quant.array import is_quantized, validate
 from jaxlowp.quant.siblings import fused_groups
 
 SHARD_BYTES = 500_000_000
@@ -93,7 +93,8 @@ def write_model(
     for name, weight in weights:
         with blame(name):
             if is_quantized(weight):
-                group, tensors = encode_weight(name, q := jax.tree.map(on_host, weight), widths)
+                q = jax.tree.map(on_host, validate(weight))
+                group, tensors = encode_weight(name, q, widths)
                 if input_peaks is not None:
                     group, tensors = with_activations(name, q, group, tensors, input_peaks)
                 groups.setdefault(json.dumps(group), []).append(name.removesuffix(".weight"))

@@ -300,7 +300,8 @@ def abstract(shape: tuple[int, ...], scheme: Scheme, axis: int, dtype: np.dtype)
 def validate(q: QuantizedArray) -> QuantizedArray:
     """Checks that the leaves fit the scheme and each other."""
     scheme = q.scheme
-    for name, wanted in layout(q.shape, scheme, q.axis)[1]._asdict().items():
+    data, scaling = layout(q.shape, scheme, q.axis)
+    for name, wanted in (scaling._asdict() | {"data": data}).items():
         if ((leaf := getattr(q, name)) is None) != (wanted is None):
             raise ValueError(f"{scheme.name} {'needs' if leaf is None else 'takes no'} {name}.")
         # vmap over vectors gives each row a tensor scale of its own.
@@ -308,6 +309,12 @@ def validate(q: QuantizedArray) -> QuantizedArray:
             raise ValueError(
                 f"{name} has shape {leaf.shape}, but {scheme.name} along axis {q.axis} "
                 f"of shape {q.shape} needs {wanted.shape}."
+            )
+        if leaf is not None and jax.dtypes.canonicalize_dtype(leaf.dtype) != wanted.dtype:
+            raise TypeError(
+                f"{name} has dtype {leaf.dtype}, but {scheme.name} needs {wanted.dtype}. "
+                "A cast of a tree must leave codes and scales alone: use jaxlowp.Policy, or give "
+                "jax.tree.map an is_leaf that stops at a QuantizedArray, whose astype keeps them."
             )
     return q
 

@@ -117,3 +117,26 @@ def test_comparing_values_is_refused_and_identity_works():
     assert {q: 1, twin: 2}[twin] == 2
     with pytest.warns(UserWarning, match="dequantize"):
         assert [twin, q].index(q) == 1
+
+
+@pytest.mark.parametrize("scheme", ["int8", "nvfp4"])
+def test_scales_that_a_cast_of_the_tree_narrowed_are_named(scheme, tmp_path):
+    q = jax.tree.map(
+        lambda x: x.astype(jnp.bfloat16) if x.dtype == np.float32 else x,
+        lp.quantize(normal(8, 32), scheme),
+    )
+    uses = [
+        lp.dequantize,
+        lambda q: q[1],
+        lambda q: q.at[1].set(0.0),
+        lambda q: q @ np.ones(32, "f4"),
+        lambda q: np.ones(32, "f4") @ q.T,
+        lp.quantized(lambda w: jnp.ones(32) @ w.T),
+        lp.quantized(lambda w: w[np.arange(2)]),
+        lp.quantized(lambda w: w.reshape(2, 4, 32) @ jnp.ones(32)),
+        lambda q: lp.save(tmp_path / "q", {"w": q}),
+        lambda q: lp.save_pretrained(tmp_path / "model", {"proj.weight": q}, {}),
+    ]
+    for use in uses:
+        with pytest.raises(TypeError, match=r"scales? has dtype bfloat16.*Policy"):
+            use(q)
