@@ -194,6 +194,21 @@ class QuantizedArray(metaclass=_Advising):
         """
         return dataclasses.replace(self, dtype=float_dtype(dtype))
 
+    def dequantize(self, dtype: DTypeLike | None = None) -> jax.Array:
+        """`jaxlowp.dequantize`: the values, by default in the dtype that was quantized.
+
+        NaN and zero stay as they are. In a narrower dtype, values can overflow to infinity.
+
+        Examples:
+            >>> lp.quantize(jnp.array([0.3, 6.2]), "mxfp4").dequantize().tolist()
+            [0.5, 6.0]
+        """
+        return _operators().dequantize(self, dtype)
+
+    def block_until_ready(self) -> Self:
+        """Waits until the codes and scales are computed, and returns the array."""
+        return jax.block_until_ready(self)
+
     def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError("A QuantizedArray cannot be viewed as floats without a copy.")

@@ -140,3 +140,10 @@ def test_scales_that_a_cast_of_the_tree_narrowed_are_named(scheme, tmp_path):
     for use in uses:
         with pytest.raises(TypeError, match=r"scales? has dtype bfloat16.*Policy"):
             use(q)
+
+
+def test_dequantize_and_block_until_ready():
+    q = lp.QuantizedArray.from_codes(np.array([1, 7]), np.array([128]), "mxfp4")
+    assert q.block_until_ready() is q
+    assert_trees_equal(q.dequantize(), np.float32([1, 12]))
+    assert_trees_equal(q.dequantize("float16"), np.float16([1, 12]))
