@@ -66,6 +66,14 @@ def _comparison(op: Operator) -> Callable[["Minifloat", Any], Any]:
     return method
 
 
+def _rearranging(name: str) -> Callable[..., "Minifloat"]:
+    def method(self: "Minifloat", *args: Any, **kwargs: Any) -> "Minifloat":
+        return dataclasses.replace(self, codes=getattr(self.codes, name)(*args, **kwargs))
+
+    method.__name__, method.__doc__ = name, f"As `jax.Array.{name}`. Every code stays as it is."
+    return method
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Minifloat:
@@ -129,6 +137,42 @@ class Minifloat:
     def shape(self) -> tuple[int, ...]:
         """The array's shape."""
         return self.codes.shape
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return self.codes.ndim
+
+    @property
+    def size(self) -> int:
+        """The number of values."""
+        return self.codes.size
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of the codes, which are one or two a value."""
+        return self.size * self.codes.dtype.itemsize
+
+    @property
+    def T(self) -> "Minifloat":
+        """The array with its axes reversed."""
+        return self.transpose()
+
+    @property
+    def mT(self) -> "Minifloat":
+        """The array with its last two axes swapped."""
+        return dataclasses.replace(self, codes=self.codes.mT)
+
+    reshape, transpose, swapaxes = map(_rearranging, ("reshape", "transpose", "swapaxes"))
+    ravel, flatten, squeeze = map(_rearranging, ("ravel", "flatten", "squeeze"))
+
+    def block_until_ready(self) -> Self:
+        """Waits until the codes are computed, and returns the array."""
+        return jax.block_until_ready(self)
+
+    def tolist(self) -> Any:
+        """The exact values, as Python floats in nested lists."""
+        return np.asarray(self).tolist()
 
     @property
     def fields(self) -> Fields:

@@ -92,3 +92,17 @@ def test_mixing_is_refused():
         x * lp.Minifloat.from_values(1.0, "e5m2", rounding="up")
     with pytest.raises(ValueError, match="float format"):
         lp.Minifloat.from_values(1.0, "int4")
+
+
+def test_rearranging_follows_numpy():
+    values = np.arange(6, dtype="f4").reshape(2, 1, 3)
+    x = lp.Minifloat.from_values(values, "e3m2", rounding="up")
+
+    def moves(a):
+        flat = [a.ravel(), a.flatten(), a.reshape(-1), a.reshape((3, 2), order="F")]
+        return [*flat, a.T, a.mT, a.transpose(1, 2, 0), a.swapaxes(0, 2), a.squeeze(axis=1)]
+
+    for got, want in zip(jax.jit(moves)(x), moves(values), strict=True):
+        assert (got.tolist(), got.format, got.rounding) == (want.tolist(), x.format, "up")
+    assert (x.ndim, x.size, x.nbytes) == (3, 6, 6)
+    assert x.block_until_ready() is x
