@@ -8,7 +8,7 @@ import operator
 import sys
 from collections.abc import Callable, Iterator
 from fractions import Fraction
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
@@ -49,7 +49,7 @@ def _binary(op: Operator, reflected: bool = False) -> Callable[["Minifloat", obj
         elif isinstance(other, Fraction):
             table = _results(op, reflected, other, self.format, self.rounding, self.saturate)
             return dataclasses.replace(self, codes=jnp.asarray(table)[self.codes.astype(jnp.int32)])
-        return _compute(self, other, op, reflected)
+        return _compute(self, _constant(other), op, reflected)
 
     return method
 
@@ -81,6 +81,7 @@ class Minifloat:
 
     The other operand is a `Minifloat` with the same settings, or a Python number, taken exactly.
     NaN, infinity, signed zero and comparisons follow IEEE 754, and overflow is as in `encode`.
+    It holds integer codes, so differentiating through it is an error: use `round_to`.
 
     Attributes:
         codes: The bit patterns, as uint8 or uint16.
@@ -130,7 +131,7 @@ class Minifloat:
         """Rounds numbers, or another `Minifloat`, as `encode` does."""
         mode = choose("deterministic rounding mode", rounding, DETERMINISTIC)
         x = x.astype(jnp.float32) if isinstance(x, Minifloat) else x
-        codes = encode_input(accept(x), get_format(fmt), mode, bool(saturate))
+        codes = encode_input(_constant(accept(x)), get_format(fmt), mode, bool(saturate))
         return cls.from_codes(codes, fmt, rounding=mode, saturate=saturate)
 
     @property
@@ -230,6 +231,24 @@ class Minifloat:
         return (
             f"Minifloat({values}, {self.format.name}{settings}{', saturate=True' * self.saturate})"
         )
+
+
+@jax.custom_jvp
+def _without_derivative(x: jax.Array) -> jax.Array:
+    return x
+
+
+@_without_derivative.defjvp
+def _refuse_derivative(primals: tuple, tangents: tuple) -> NoReturn:
+    raise TypeError(
+        "A Minifloat holds integer codes, so no gradient passes through it. Use jaxlowp.round_to, "
+        "whose gradient passes straight through, or apply jax.lax.stop_gradient to the input."
+    )
+
+
+def _constant(x: Any) -> Any:
+    """`x`, which raises if it is differentiated. Its gradient would silently be zero."""
+    return _without_derivative(x) if isinstance(x, jax.core.Tracer) and is_float(x.dtype) else x
 
 
 def _operand(x: Minifloat, other: object) -> Any:

@@ -106,3 +106,18 @@ def test_rearranging_follows_numpy():
         assert (got.tolist(), got.format, got.rounding) == (want.tolist(), x.format, "up")
     assert (x.ndim, x.size, x.nbytes) == (3, 6, 6)
     assert x.block_until_ready() is x
+
+
+def test_a_gradient_is_refused_unless_it_was_stopped():
+    def rounded(x):
+        return lp.Minifloat.from_values(x, "e4m3").astype(jnp.float32)
+
+    def scaled(x):
+        return (lp.Minifloat.from_values(2.0, "e4m3") * x).astype(jnp.float32)
+
+    for fn in (rounded, jax.jit(rounded), scaled):
+        for derivative in (jax.grad, jax.jacfwd):
+            with pytest.raises(TypeError, match="round_to"):
+                derivative(fn)(1.1)
+    assert jax.grad(jax.jit(lambda x: x * rounded(jax.lax.stop_gradient(x))))(1.1) == 1.125
+    assert jax.grad(jax.jit(lambda w, x: w * rounded(x)))(3.0, 1.1) == 1.125
