@@ -24,7 +24,7 @@ from jaxlowp.training.leaves import (
     typed_like,
     update_dtype,
 )
-from jaxlowp.training.updates import told_of_params
+from jaxlowp.training.updates import with_original_params
 
 WINDOW = 100
 Scalar = float | np.number | jax.Array
@@ -120,7 +120,7 @@ def dynamic_loss_scale(
     def step(
         grads: Tree, state: LossScaleState, params: Tree, extra: dict, again: list[str]
     ) -> tuple[Tree, LossScaleState]:
-        extra = told_of_params(state.inner_state, params, extra)
+        extra = with_original_params(state.inner_state, params, extra)
         params = retype(params, update_dtype)
         # Lookahead's parameters are two copies, of which the gradients belong to one.
         own = params.fast if isinstance(params, optax.LookaheadParams) else params

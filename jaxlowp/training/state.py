@@ -27,7 +27,7 @@ from jaxlowp.training.leaves import (
     typed_like,
     update_dtype,
 )
-from jaxlowp.training.updates import rounds_stochastically, told_of_params
+from jaxlowp.training.updates import rounds_stochastically, with_original_params
 from jaxlowp.transform.dependence import depends
 from jaxlowp.transform.flax_state import is_flax_variable
 
@@ -121,7 +121,7 @@ def quantize_state(
         old = _boxed_like(grads, old)
         wide_grads, wide_params = retype((grads, params), at_least_float32)
         updates, new = inner.update(
-            wide_grads, old, wide_params, **told_of_params(old, params, extra)
+            wide_grads, old, wide_params, **with_original_params(old, params, extra)
         )
         if not rounds_stochastically(old) and named_leaves(updates)[2] == named_leaves(grads)[2]:
             updates = jax.tree.map(_narrow, updates, grads)

@@ -59,7 +59,7 @@ class StochasticUpdatesState(NamedTuple):
 _STORED = "jaxlowp_stored_params"
 
 
-def told_of_params(state: Tree, params: Tree, extra: dict[str, Any]) -> dict[str, Any]:
+def with_original_params(state: Tree, params: Tree, extra: dict[str, Any]) -> dict[str, Any]:
     """Extra arguments that show any `stochastic_updates` in `state` the unwidened parameters."""
     return {_STORED: params} | extra if rounds_stochastically(state) else extra
 
