@@ -55,8 +55,9 @@ def load(path: str | os.PathLike, like: Tree = None) -> Tree:
         path: The file.
         like: A tree, which may be abstract, whose structure and shardings the result takes. A
             different path, shape, dtype or scheme is refused. A quantized array keeps the axis
-            that it was saved with. Without `like`, dicts, lists and tuples come back as they were,
-            and other containers as dicts.
+            that it was saved with, and bfloat16 state inside a loss scaler widens to float32.
+            Without `like`, dicts, lists and tuples come back as they were, and other containers
+            as dicts.
 
     Examples:
         >>> lp.save("weights.safetensors", [lp.quantize(jnp.ones((2, 32)), "mxfp4"), 7])

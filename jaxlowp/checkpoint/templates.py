@@ -17,16 +17,37 @@ def load_like(stored: dict[Keys, Stored], like: Tree) -> Tree:
     for keys in sorted(set(paths) ^ set(stored)):
         there, absent = ("the file", "like") if keys in stored else ("like", "the file")
         raise ValueError(f"{'/'.join(keys)} is in {there}, but not in {absent}.")
+    widened = set[Keys]()
     for keys, template in zip(paths, templates, strict=True):
         found, wanted = _signature(stored[keys].spec), _signature(template)
         # A counter is often a Python number before the first step, and an array after it.
         numbers = "a Python value" in (found, wanted) and all(
             getattr(x, "shape", ()) == () for x in (stored[keys].spec, template)
         )
-        if found != wanted and not numbers and not _is_stored_otherwise(keys, stored, template):
+        if _is_narrow_state(keys, stored, template):
+            widened.add(keys)
+        elif found != wanted and not numbers and not _is_stored_otherwise(keys, stored, template):
             raise ValueError(f"{'/'.join(keys)} is {found} in the file, but {wanted} in like.")
-    return structure.unflatten(
-        [_place(stored[k].read(), t) for k, t in zip(paths, templates, strict=True)]
+    leaves = (
+        stored[k].read().astype("float32") if k in widened else stored[k].read() for k in paths
+    )
+    return structure.unflatten([_place(x, t) for x, t in zip(leaves, templates, strict=True)])
+
+
+def _is_inside(keys: Keys, stored: dict[Keys, Stored], field: str) -> bool:
+    """Whether a leaf belongs to the optimizer that a state with this field wraps."""
+    return any(
+        name == "inner_state" and (*keys[:i], field) in stored for i, name in enumerate(keys)
+    )
+
+
+def _is_narrow_state(keys: Keys, stored: dict[Keys, Stored], template: Leaf) -> bool:
+    """A file may hold a loss scaler's inner state in bfloat16, which widens exactly."""
+    spec = stored[keys].spec
+    return (
+        _is_inside(keys, stored, "clean_steps")
+        and _signature(spec).startswith("bfloat16[")
+        and _signature(template) == f"float32{list(spec.shape)}"
     )
 
 
@@ -35,9 +56,7 @@ def _is_stored_otherwise(keys: Keys, stored: dict[Keys, Stored], template: Leaf)
 
     It goes on with each leaf as it finds it.
     """
-    inside = any(
-        name == "inner_state" and (*keys[:i], "steps") in stored for i, name in enumerate(keys)
-    )
+    inside = _is_inside(keys, stored, "steps")
     pair = stored[keys].spec, template
     kinds = {(getattr(x, "shape", None), getattr(x, "dtype", None)) for x in pair}
     return (

@@ -1,6 +1,7 @@
 """Dynamic loss scaling as an optax transformation."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from jax import lax
 
 from jaxlowp._types import Array, AxisNames, Leaf, Tree
 from jaxlowp.quant.array import is_quantized
+from jaxlowp.quant.paths import leaves_with_paths
 from jaxlowp.training.finite import peak
 from jaxlowp.training.frozen import with_frozen_zeros, without_frozen
 from jaxlowp.training.leaves import (
@@ -24,7 +26,7 @@ from jaxlowp.training.leaves import (
     typed_like,
     update_dtype,
 )
-from jaxlowp.training.updates import with_original_params
+from jaxlowp.training.updates import narrowed, with_original_params
 
 WINDOW = 100
 Scalar = float | np.number | jax.Array
@@ -65,7 +67,8 @@ def dynamic_loss_scale(
     """Unscales gradients, skips the steps on which any is NaN or infinite, and adapts the scale.
 
     Gradients are unscaled in float32 and leave in their parameter's dtype, except that float16
-    widens to float32. A gradient that is not finite is never applied, however many come.
+    widens to float32. `inner` computes, and keeps its state, in float32 or wider, since slow
+    averages stall in 16 bits. A gradient that is not finite is never applied, however many come.
     A `QuantizedArray` among the parameters is frozen: `inner` never sees it.
 
     Args:
@@ -96,9 +99,8 @@ def dynamic_loss_scale(
 
     def init(params: Tree) -> LossScaleState:
         scale = jnp.clip(schedule.init_scale, schedule.min_scale, schedule.max_scale)
-        inner_state = (
-            None if wrapped is None else wrapped.init(retype(without_frozen(params), update_dtype))
-        )
+        wide = retype(without_frozen(params), at_least_float32)
+        inner_state = None if wrapped is None else wrapped.init(wide)
         # Separate arrays, since one buffer cannot be donated twice.
         clean, steps, total, run = (jnp.zeros((), jnp.int32) for _ in range(4))
         return LossScaleState(scale, clean, jnp.zeros(WINDOW, bool), steps, total, run, inner_state)
@@ -106,6 +108,7 @@ def dynamic_loss_scale(
     def update(
         grads: Tree, state: LossScaleState, params: Tree = None, **extra: Any
     ) -> tuple[Tree, LossScaleState]:
+        _warn_of_stalled_moments(state.inner_state)
         # A state that was saved with entries for quantized arrays goes on with them.
         kept = any(
             is_quantized(x) and x.data is None
@@ -121,12 +124,11 @@ def dynamic_loss_scale(
         grads: Tree, state: LossScaleState, params: Tree, extra: dict, again: list[str]
     ) -> tuple[Tree, LossScaleState]:
         extra = with_original_params(state.inner_state, params, extra)
-        params = retype(params, update_dtype)
         # Lookahead's parameters are two copies, of which the gradients belong to one.
         own = params.fast if isinstance(params, optax.LookaheadParams) else params
 
         def unscale(tree: Tree) -> Tree:
-            like = retype(grads, update_dtype) if own is None else own
+            like = retype(grads if own is None else own, update_dtype)
             divide = functools.partial(_unscale, state.scale)
             return jax.tree.map(divide, tree, like, is_leaf=lambda x: x is None)
 
@@ -139,9 +141,10 @@ def dynamic_loss_scale(
         def run() -> tuple[Tree, Tree]:
             assert wrapped is not None
             true = unscale(grads)
-            given = extra | dict.fromkeys(again, true)
-            updates, new = wrapped.update(true, state.inner_state, params, **given)
-            return updates, typed_like(new, state.inner_state)
+            wide_grads, wide_params = retype((true, params), at_least_float32)
+            given = extra | dict.fromkeys(again, wide_grads)
+            updates, new = wrapped.update(wide_grads, state.inner_state, wide_params, **given)
+            return narrowed(updates, true, new), typed_like(new, state.inner_state)
 
         def skip() -> tuple[Tree, Tree]:
             return jax.tree.map(_zeros, jax.eval_shape(run)[0]), state.inner_state
@@ -160,6 +163,18 @@ def dynamic_loss_scale(
 
 
 _peak = jax.jit(peak)
+
+
+def _warn_of_stalled_moments(state: Tree) -> None:
+    """A state may come from a pickle. It must keep its dtypes, to be carried through a loop."""
+    for path, leaf in zip(*leaves_with_paths(state)[:2], strict=True):
+        if "nu" in path and getattr(leaf, "dtype", None) == jnp.bfloat16:
+            warnings.warn(
+                "The optimizer's second moment is bfloat16, in which a slow decay rounds away. "
+                "Cast the state to the dtypes that init gives.",
+                stacklevel=3,
+            )
+            return
 
 
 def _unscale(scale: jax.Array, grad: Leaf, param: Leaf) -> Leaf:

@@ -21,13 +21,10 @@ from jaxlowp.training.leaves import (
     Optimizer,
     as_transformation,
     at_least_float32,
-    dtype_of,
-    is_inexact,
     retype,
     typed_like,
-    update_dtype,
 )
-from jaxlowp.training.updates import rounds_stochastically, with_original_params
+from jaxlowp.training.updates import narrowed, with_original_params
 from jaxlowp.transform.dependence import depends
 from jaxlowp.transform.flax_state import is_flax_variable
 
@@ -123,8 +120,7 @@ def quantize_state(
         updates, new = inner.update(
             wide_grads, old, wide_params, **with_original_params(old, params, extra)
         )
-        if not rounds_stochastically(old) and named_leaves(updates)[2] == named_leaves(grads)[2]:
-            updates = jax.tree.map(_narrow, updates, grads)
+        updates = narrowed(updates, grads, old)
         steps, leaves = state.steps + 1, named_leaves(typed_like(new, old))[1]
         return updates, QuantizedState(steps, store(structure.unflatten(leaves), layouts, steps))
 
@@ -170,10 +166,6 @@ def _boxed_like(grads: Tree, state: Tree) -> Tree:
         return node.variable.unflatten([node.value]) if boxed else node.value
 
     return jax.tree.map(restore, state, is_leaf=lambda node: isinstance(node, Slot))
-
-
-def _narrow(update: Leaf, grad: Leaf) -> Leaf:
-    return update.astype(update_dtype(dtype_of(grad))) if is_inexact(grad) else update
 
 
 def _kind(path: str) -> str:

@@ -11,7 +11,7 @@ from jaxlowp._types import Key, Leaf, Tree
 from jaxlowp.codec.stochastic import check_key
 from jaxlowp.ops.convert import cast
 from jaxlowp.quant.array import is_quantized
-from jaxlowp.training.leaves import at_least_float32, dtype_of, is_inexact
+from jaxlowp.training.leaves import at_least_float32, dtype_of, is_inexact, update_dtype
 
 
 def apply_updates(params: Tree, updates: Tree, *, key: Key | None = None) -> Tree:
@@ -62,6 +62,20 @@ _STORED = "jaxlowp_stored_params"
 def with_original_params(state: Tree, params: Tree, extra: dict[str, Any]) -> dict[str, Any]:
     """Extra arguments that show any `stochastic_updates` in `state` the unwidened parameters."""
     return {_STORED: params} | extra if rounds_stochastically(state) else extra
+
+
+def narrowed(updates: Tree, grads: Tree, state: Tree) -> Tree:
+    """Updates that were computed from widened gradients, in the dtypes that suit `grads`.
+
+    Those of a `stochastic_updates` in `state` are exact steps, and stay as they are.
+    """
+    if isinstance(updates, optax.LookaheadParams):
+        grads = optax.LookaheadParams(grads, grads)
+    if rounds_stochastically(state) or len({jax.tree.structure(x) for x in (updates, grads)}) > 1:
+        return updates
+    return jax.tree.map(
+        lambda u, g: u.astype(update_dtype(dtype_of(g))) if is_inexact(g) else u, updates, grads
+    )
 
 
 def rounds_stochastically(state: Tree) -> bool:

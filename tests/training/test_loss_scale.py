@@ -141,13 +141,14 @@ def test_a_gradient_that_overflows_on_unscaling_is_skipped():
 def test_dtypes(dtype, wide):
     tx, params = lp.dynamic_loss_scale(optax.adam(0.1), init_scale=8), jnp.ones(4, dtype)
     (new, state), _ = run(tx, params, [1, INF, 1])
-    assert (new.dtype, state.inner_state[0].nu.dtype) == (dtype, wide)
+    assert (new.dtype, state.inner_state[0].nu.dtype) == (dtype, "float32")
     assert (
         lp.dynamic_loss_scale().update(params, lp.dynamic_loss_scale().init(params))[0].dtype
         == wide
     )
     abstract = tx.init(jax.ShapeDtypeStruct((4,), dtype))
-    assert abstract.inner_state[0].nu.dtype == wide
+    assert abstract.inner_state[0].nu.dtype == "float32"
+    assert tx.update(params, state, params)[0].dtype == wide
 
 
 @pytest.mark.parametrize("inner", [None, optax.identity()], ids=["flat", "wrapping"])
@@ -301,3 +302,27 @@ def test_weight_decay_leaves_quantized_parameters_alone(apply):
     new = apply(params, tx.update(grads, state, params)[0])
     np.testing.assert_array_equal(lp.dequantize(new["base"]), 1)
     np.testing.assert_allclose(new["x"], 0.85, rtol=1e-5)
+
+
+@pytest.mark.usefixtures("standard_promotion")
+@pytest.mark.parametrize("adam", [optax.adam, optax.inject_hyperparams(optax.adam)])
+def test_the_second_moment_of_bfloat16_parameters_decays(adam):
+    tx, params = lp.dynamic_loss_scale(adam(0.0), max_scale=4), jnp.full(2, 0.5, jnp.bfloat16)
+    (_, state), _ = run(tx, params, [1] * 1000 + [0] * 5000)
+    np.testing.assert_allclose(optax.tree.get(state, "nu"), (1 - 0.999**1000) * 0.999**5000, 1e-3)
+
+
+@pytest.mark.usefixtures("standard_promotion")
+def test_a_stored_bfloat16_state_goes_on(tmp_path):
+    inner, params = optax.MultiSteps(optax.adam(0.25), 2), jnp.ones(2, jnp.bfloat16)
+    tx = lp.dynamic_loss_scale(inner, init_scale=4)
+    like = params, tx.init(params)
+    narrow = params, like[1]._replace(inner_state=inner.init(params))
+    with pytest.warns(UserWarning, match="second moment"):
+        narrow, _ = jax.lax.scan(make_step(tx), narrow, jnp.ones(2))
+    assert_same(narrow[0], [0.75, 0.75])
+    lp.save(tmp_path / "run", narrow)
+    want = jax.tree.map(lambda x, wide: x.astype(wide.dtype), narrow, like)
+    assert_trees_equal(lp.load(tmp_path / "run", like=like), want)
+    with pytest.raises(ValueError, match=r"is bfloat16\[2\] in the file"):
+        lp.load(tmp_path / "run", like=(jnp.ones(2), like[1]))
