@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxlowp._types import Tree
+from jaxlowp.training import statistics
 from jaxlowp.training.frozen import without_frozen
 from jaxlowp.training.leaves import Optimizer, as_transformation, is_inexact
 from jaxlowp.training.loss_scale import dynamic_loss_scale
-from jaxlowp.training.step import scaled_value_and_grad, scalers, unless_skipped
+from jaxlowp.training.step import scaled_value_and_grad, scalers
 from jaxlowp.training.updates import apply_updates
 from jaxlowp.transform.flax_state import is_flax_state
 
@@ -32,7 +33,8 @@ def scaled_training(
     """A pure training step that scales the loss, and wraps the optimizer in the scaler itself.
 
     A step with a NaN or infinite gradient leaves the parameters, the optimizer and the statistics
-    of NNX's BatchNorm as they were. Quantized arrays and leaves that are no floats do not train.
+    of NNX's BatchNorm as they were, and an `eqx.nn.State` in `aux` is then the one that went in.
+    Quantized arrays, such state and leaves that are no floats do not train.
 
     Args:
         loss_fn: `loss_fn(params, *batch)`. `params` is any pytree, or an NNX or Equinox model.
@@ -54,16 +56,14 @@ def scaled_training(
         return state
 
     def step(params: Tree, state: Tree, *args: Any, **kwargs: Any) -> tuple[Tree, Tree, Any]:
-        new = jax.tree.map(lambda x: x, params)  # the forward pass changes NNX's state in place
+        given, new = statistics.equinox_states((params, args, kwargs)), statistics.copied(params)
         out, grads = scaled_value_and_grad(loss_fn, state, has_aux)(new, *args, **kwargs)
-        updates, state = tx.update(_trainable(grads), state, _trainable(params))
-
-        def statistics(changed: Tree, old: Tree) -> Tree:
-            is_float = is_flax_state(old) and is_inexact(jax.tree.leaves(old)[0])
-            return unless_skipped(state, changed, old) if is_float else changed
-
-        new = jax.tree.map(statistics, new, params, is_leaf=is_flax_state)
-        return apply_updates(new, updates), state, out
+        grads = statistics.without_equinox_state(_trainable(grads))
+        updates, state = tx.update(grads, state, _trainable(params))
+        new = statistics.with_flax_state(params, new, state)
+        if has_aux:
+            out = out[0], statistics.with_equinox_state(out[1], given, state)
+        return apply_updates(new, statistics.without_equinox_state(updates)), state, out
 
     return ScaledTraining(init, step)
 

@@ -193,3 +193,45 @@ def test_scaled_training_leaves_a_quantized_equinox_layer_frozen():
     assert (new.layers[1].weight != model.layers[1].weight).all()
     with pytest.raises(ValueError, match="adds its own"):
         lp.scaled_training(loss, scaler()).init(model)
+
+
+@pytest.mark.parametrize("inside", [False, True], ids=["argument", "in_params"])
+def test_scaled_training_keeps_equinox_state_through_a_skipped_step(inside):
+    model, first = eqx.nn.make_with_state(eqx.nn.BatchNorm)(32, "batch", mode="ema")
+
+    def loss(model, state, x):
+        y, state = jax.vmap(model, (0, None), (0, None), "batch")(x, state)
+        return (y**3).mean(), {"state": state}
+
+    fn = (lambda params, x: loss(*params, x)) if inside else loss
+    init, step = lp.scaled_training(fn, optax.adamw(0.1, weight_decay=0.5), has_aux=True)
+    step, state = eqx.filter_jit(step), first
+    opt_state = init((model, state) if inside else model)
+    for x in SPOILED[:3]:
+        if inside:
+            (model, same), opt_state, (_, aux) = step((model, state), opt_state, x)
+            assert_trees_equal(same, state)
+        else:
+            model, opt_state, (_, aux) = step(model, opt_state, state, x)
+        state = aux["state"]
+    assert lp.loss_scale_stats(opt_state).total_skipped == 1
+    for x in CLEAN[:2]:
+        first = loss(model, first, x)[1]["state"]
+    for got, want in zip(*map(jax.tree.leaves, (state, first)), strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-5)
+
+
+def test_equinox_states_of_one_layout_are_paired_in_order():
+    counter = eqx.nn.StateIndex(jnp.float32(0))
+
+    def run(returned):
+        def loss(w, *states):
+            return w * np.inf, [state.set(counter, np.float32(9)) for state in states[:returned]]
+
+        states = [eqx.nn.State(counter).set(counter, np.float32(n)) for n in (1, 2)]
+        init, step = lp.scaled_training(loss, optax.sgd(0.1), has_aux=True)
+        return [state.get(counter) for state in step(1.0, init(1.0), *states)[2][1]]
+
+    assert run(2) == [1, 2]
+    with pytest.warns(UserWarning, match="cannot restore"):
+        run(1)
