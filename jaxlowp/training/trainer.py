@@ -4,13 +4,21 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from jaxlowp._types import Tree
 from jaxlowp.training import statistics
-from jaxlowp.training.frozen import without_frozen
-from jaxlowp.training.leaves import Optimizer, as_transformation, is_inexact
+from jaxlowp.training.frozen import merged, without_frozen
+from jaxlowp.training.leaves import (
+    Optimizer,
+    as_transformation,
+    at_least_float32,
+    is_inexact,
+    retype,
+    typed_like,
+)
 from jaxlowp.training.loss_scale import dynamic_loss_scale
-from jaxlowp.training.step import scaled_value_and_grad, scalers
+from jaxlowp.training.step import loss_scale_stats, scaled_value_and_grad, scalers
 from jaxlowp.training.updates import apply_updates
 from jaxlowp.transform.flax_state import is_flax_state
 
@@ -38,7 +46,8 @@ def scaled_training(
 
     Args:
         loss_fn: `loss_fn(params, *batch)`. `params` is any pytree, or an NNX or Equinox model.
-        optimizer: An optax transformation without a loss scaler.
+        optimizer: An optax transformation without a loss scaler. It is given the unscaled `value`,
+            `grad` and `value_fn`, which `reduce_on_plateau` and line searches need.
         has_aux: Whether `loss_fn` returns a pair `(loss, aux)`.
         **scaler: Settings for `dynamic_loss_scale`.
 
@@ -55,17 +64,51 @@ def scaled_training(
             raise ValueError("optimizer holds a loss scaler, and scaled_training adds its own.")
         return state
 
-    def step(params: Tree, state: Tree, *args: Any, **kwargs: Any) -> tuple[Tree, Tree, Any]:
-        given, new = statistics.equinox_states((params, args, kwargs)), statistics.copied(params)
+    def evaluate(params: Tree, state: Tree, args: tuple, kwargs: dict) -> tuple[Any, Tree, Tree]:
+        """What `loss_fn` returns, the scaled gradients, and `params` after the forward pass."""
+        new = statistics.copied(params)
         out, grads = scaled_value_and_grad(loss_fn, state, has_aux)(new, *args, **kwargs)
-        grads = statistics.without_equinox_state(_trainable(grads))
-        updates, state = tx.update(grads, state, _trainable(params))
-        new = statistics.with_flax_state(params, new, state)
+        return out, statistics.without_equinox_state(_trainable(grads)), new
+
+    def step(params: Tree, state: Tree, *args: Any, **kwargs: Any) -> tuple[Tree, Tree, Any]:
+        given = statistics.equinox_states((params, args, kwargs))
+        batch, trainable = statistics.copied((args, kwargs)), _trainable(params)
+        out, grads, new = evaluate(params, state, args, kwargs)
+
+        def loss_of(out: Any) -> jax.Array:
+            return retype(out[0] if has_aux else out, at_least_float32)
+
+        def at_trial(trial: Tree) -> tuple[jax.Array, Tree]:
+            whole = merged(typed_like(trial, trainable), params)
+            out, grads, _ = evaluate(whole, state, *statistics.copied(batch))
+            scale = loss_scale_stats(state).scale
+            wide = retype(grads, at_least_float32)
+            return loss_of(out), jax.tree.map(lambda g: g / scale.astype(g.dtype), wide)
+
+        extra = {"value": loss_of(out), "grad": grads, "value_fn": _differentiable(at_trial)}
+        updates, new_state = tx.update(grads, state, trainable, **extra)
+        new = statistics.with_flax_state(params, new, new_state)
         if has_aux:
-            out = out[0], statistics.with_equinox_state(out[1], given, state)
-        return apply_updates(new, statistics.without_equinox_state(updates)), state, out
+            out = out[0], statistics.with_equinox_state(out[1], given, new_state)
+        return apply_updates(new, statistics.without_equinox_state(updates)), new_state, out
 
     return ScaledTraining(init, step)
+
+
+def _differentiable(value_and_grad: Callable) -> Callable:
+    """The value alone, with the given gradient. A line search's own would not be scaled."""
+
+    @jax.custom_jvp
+    def value(params: Tree) -> jax.Array:
+        return value_and_grad(params)[0]
+
+    @value.defjvp
+    def jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+        loss, grads = value_and_grad(*primals)
+        terms = jax.tree.map(lambda g, t: (g * t).real.sum().astype(loss.dtype), grads, *tangents)
+        return loss, sum(jax.tree.leaves(terms), jnp.zeros_like(loss))
+
+    return lambda params: value(params)  # optax reads the signature
 
 
 def _trainable(tree: Tree) -> Tree:
