@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxlowp._types import Tree
+from jaxlowp.training import replicas
 from jaxlowp.training.leaves import is_inexact
 from jaxlowp.training.step import unless_skipped
 from jaxlowp.transform.flax_state import is_flax_state
@@ -38,12 +39,14 @@ def without_equinox_state(tree: Tree) -> Tree:
     )
 
 
-def with_flax_state(params: Tree, changed: Tree, opt_state: Tree) -> Tree:
+def with_flax_state(params: Tree, changed: Tree, opt_state: Tree, axes: tuple) -> Tree:
     """`params` with the NNX state of its `changed` copy. A skipped step keeps the old floats."""
 
     def choose(old: Tree, new: Tree) -> Tree:
         if not is_flax_state(old):
             return old
+        if _is_instance(old, "flax.nnx", "BatchStat"):
+            new = replicas.mean(new, axes, old)
         is_float = is_inexact(jax.tree.leaves(old)[0])
         return unless_skipped(opt_state, new, old) if is_float else new
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxlowp._types import Tree
-from jaxlowp.training import statistics
+from jaxlowp._types import AxisNames, Tree
+from jaxlowp.training import replicas, statistics
 from jaxlowp.training.frozen import merged, without_frozen
 from jaxlowp.training.leaves import (
     Optimizer,
@@ -36,7 +36,12 @@ class ScaledTraining(NamedTuple):
 
 
 def scaled_training(
-    loss_fn: Callable, optimizer: Optimizer, *, has_aux: bool = False, **scaler: Any
+    loss_fn: Callable,
+    optimizer: Optimizer,
+    *,
+    has_aux: bool = False,
+    average_over: AxisNames = None,
+    **scaler: Any,
 ) -> ScaledTraining:
     """A pure training step that scales the loss, and wraps the optimizer in the scaler itself.
 
@@ -49,6 +54,9 @@ def scaled_training(
         optimizer: An optax transformation without a loss scaler. It is given the unscaled `value`,
             `grad` and `value_fn`, which `reduce_on_plateau` and line searches need.
         has_aux: Whether `loss_fn` returns a pair `(loss, aux)`.
+        average_over: In `pmap` or `shard_map`, the axis or axes along which replicas hold the same
+            parameters. The loss, its gradients and NNX's BatchNorm statistics are averaged over
+            it, once, and all replicas skip together. `aux` stays each replica's own.
         **scaler: Settings for `dynamic_loss_scale`.
 
     Examples:
@@ -57,7 +65,18 @@ def scaled_training(
         >>> float(params), float(loss)
         (0.5, 1.0)
     """
-    tx = dynamic_loss_scale(as_transformation(optimizer), **scaler)
+    axes = replicas.names(average_over, "average_over")
+    skipping = dict.fromkeys(axes + replicas.names(scaler.pop("axis_name", None), "axis_name"))
+    tx = dynamic_loss_scale(
+        as_transformation(optimizer), axis_name=tuple(skipping) or None, **scaler
+    )
+
+    def with_loss(change: Callable, out: Any) -> Any:
+        is_pair = isinstance(out, tuple | list) and len(out) == 2
+        return (change(out[0], axes), out[1]) if is_pair else change(out, axes)
+
+    def local_loss(*args: Any, **kwargs: Any) -> Any:
+        return with_loss(replicas.local, loss_fn(*args, **kwargs))
 
     def init(params: Tree) -> Tree:
         if len(scalers(state := tx.init(_trainable(params)))) > 1:
@@ -66,11 +85,13 @@ def scaled_training(
 
     def evaluate(params: Tree, state: Tree, args: tuple, kwargs: dict) -> tuple[Any, Tree, Tree]:
         """What `loss_fn` returns, the scaled gradients, and `params` after the forward pass."""
-        new = statistics.copied(params)
-        out, grads = scaled_value_and_grad(loss_fn, state, has_aux)(new, *args, **kwargs)
-        return out, statistics.without_equinox_state(_trainable(grads)), new
+        new = merged(replicas.local(_trainable(params), axes), params)
+        out, grads = scaled_value_and_grad(local_loss, state, has_aux)(new, *args, **kwargs)
+        grads = statistics.without_equinox_state(_trainable(grads))
+        return with_loss(replicas.mean, out), replicas.mean(grads, axes, _trainable(params)), new
 
     def step(params: Tree, state: Tree, *args: Any, **kwargs: Any) -> tuple[Tree, Tree, Any]:
+        replicas.check_rounding(params, state, axes)
         given = statistics.equinox_states((params, args, kwargs))
         batch, trainable = statistics.copied((args, kwargs)), _trainable(params)
         out, grads, new = evaluate(params, state, args, kwargs)
@@ -87,7 +108,7 @@ def scaled_training(
 
         extra = {"value": loss_of(out), "grad": grads, "value_fn": _differentiable(at_trial)}
         updates, new_state = tx.update(grads, state, trainable, **extra)
-        new = statistics.with_flax_state(params, new, new_state)
+        new = statistics.with_flax_state(params, new, new_state, axes)
         if has_aux:
             out = out[0], statistics.with_equinox_state(out[1], given, new_state)
         return apply_updates(new, statistics.without_equinox_state(updates)), new_state, out
