@@ -11,6 +11,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxlowp._jax.jaxprs import operand_types, operation
 from jaxlowp._types import Array, Axes, Index
+from jaxlowp.codec.inputs import int32_indices
 from jaxlowp.quant.contraction import inverse
 
 _IDENTITIES = {
@@ -105,7 +106,7 @@ def _slices(
             ids = start + stride * np.arange(size, dtype=np.int32)
             moves += [Transpose(order), Take(ids), Transpose(inverse(order))]
         elif isinstance(start, jax.core.Tracer):
-            moves.append(Slice(axis, jnp.clip(start.astype(np.int32), 0, shape[axis] - size), size))
+            moves.append(Slice(axis, jnp.clip(int32_indices(start), 0, shape[axis] - size), size))
         else:
             moves.append(Slice(axis, min(max(int(start), 0), shape[axis] - size), size))
     return moves
@@ -118,7 +119,7 @@ def _gather(shape: tuple[int, ...], indices: Any, params: dict) -> list[list[Mov
     indexed = len(cut) == 1 and sizes[cut[0]] == 1 and cut[0] in numbers.start_index_map
     if not indexed or numbers.operand_batching_dims:
         return None
-    indices = indices.astype(np.int32)
+    indices = int32_indices(indices)
     room = np.array([shape[a] - sizes[a] for a in numbers.start_index_map], np.int32)
     inside = indices.clip(0, room.reshape((1,) * (indices.ndim - 1) + (-1,)))
     fills = params["mode"] == lax.GatherScatterMode.FILL_OR_DROP

@@ -142,6 +142,13 @@ def test_ids_out_of_range(w, options):
     np.testing.assert_array_equal(jax.jit(lp.quantized(fn))(q, ids), fn(np.asarray(q), ids))
 
 
+def test_unsigned_ids_do_not_wrap():
+    def fn(w, i):
+        return jnp.take(w, i[None], 0, mode="clip"), lax.dynamic_index_in_dim(w, i)
+
+    check(fn, lp.quantize(W, "mxfp4"), np.uint32(2**31 + 5))
+
+
 @pytest.mark.parametrize("sizes", [[3, 0, 8], [0, 0, 11], [1, 2, 3], [0, 0, 0], [9, 9, 9]], ids=str)
 @pytest.mark.slow
 def test_routed_experts_and_their_gradient(sizes):
