@@ -73,6 +73,16 @@ def compilations():
     seen += _COMPILED[start:]
 
 
+@contextlib.contextmanager
+def flag_set(flag, value):
+    before = jax.config.values[flag]
+    jax.config.update(flag, value)
+    try:
+        yield
+    finally:
+        jax.config.update(flag, before)
+
+
 def read_header(path):
     data = path.read_bytes()
     end = 8 + int.from_bytes(data[:8], "little")

@@ -11,6 +11,7 @@ jobs:
         include:
           - { part: newest, python: "3.12" }
           - { part: colab, python: "3.13" }
+          - { part: coming, python: "3.12" }
           - { part: readers, python: "3.11" }
           - { part: cuda, python: "3.12" }
     steps:

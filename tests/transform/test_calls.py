@@ -1,6 +1,5 @@
 """Each kind of call is entered, or named in a warning. Nothing here needs Flax."""
 
-import contextlib
 import gc
 import weakref
 
@@ -16,7 +15,7 @@ import jaxlowp as lp
 from jaxlowp.transform.plan import Run
 from jaxlowp.transform.rules.capture import FlatProgram
 
-from helpers import assert_close, compilations, normal
+from helpers import assert_close, compilations, flag_set, normal
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 X, W = normal(4, 64), normal(64, 64, seed=1)
@@ -55,16 +54,6 @@ def named(w, x):
 
 def scanned(w, x):
     return lax.scan(lambda y, w: (y + x @ w / 2, None), jnp.zeros_like(x), jnp.stack([w, w]))[0]
-
-
-@contextlib.contextmanager
-def flag_set(flag, value):
-    before = jax.config.values[flag]
-    jax.config.update(flag, value)
-    try:
-        yield
-    finally:
-        jax.config.update(flag, before)
 
 
 def check(fn):

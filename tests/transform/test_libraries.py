@@ -11,7 +11,7 @@ from flax import nnx
 import jaxlowp as lp
 
 import models
-from helpers import assert_close, normal
+from helpers import assert_close, flag_set, normal
 from models import IDS, KEY, MODELS
 
 pytestmark = [
@@ -73,6 +73,22 @@ def test_autocast(name):
         assert operands.count("xf16>") == 2, line
         assert "f32>" in result, line
     assert_close(half.compile()(arrays), gradient(fn)(arrays), 5e-3)
+
+
+@pytest.mark.parametrize("flag", ["remat3", "scan3", "custom_jvp3", "custom_vjp3"])
+def test_the_coming_defaults_quantize_the_same_leaves(flag):
+    if f"jax_{flag}" not in jax.config.values:
+        pytest.skip("this JAX has no such flag")
+    fn, params, ids = models.linen()
+
+    def leaves():
+        small = jax.eval_shape(lambda p: lp.quantize_model(fn, p, ids, "int8"), params)
+        return [(row["scheme"], row["decodes"]) for row in lp.explain(fn, small, ids).rows]
+
+    want = leaves()
+    with flag_set(f"jax_{flag}", True):
+        assert leaves() == want
+    assert want.count(("int8", [])) == 7
 
 
 def test_a_decode_loop():

@@ -14,7 +14,6 @@ from helpers import assert_close, normal
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 N = 32  # one block
-HAS_REVERSE_SCAN = not jax.config.values.get("jax_scan3")
 
 # Each makes an (N, N) matrix of a stack of two, with its rows still the rows.
 VIEWS = [
@@ -56,8 +55,7 @@ def program(seed, multiply=lambda product, x, w: product(x, w)):
 
     for _ in range(2):
         fn = functools.partial(layer, pick(VIEWS), pick(PRODUCTS), pick(FUNCTIONS))
-        calls = CALLS if HAS_REVERSE_SCAN else CALLS[:4]
-        layers.append(pick(calls)(pick(calls)(fn)))
+        layers.append(pick(CALLS)(pick(CALLS)(fn)))
 
     def run(ws, x, s):
         for fn, w in zip(layers, ws, strict=True):
