@@ -114,7 +114,8 @@ def is_in_linear_algebra(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name == "custom_linear_solve":  # which may hold the user's own products
         return False
     traceback = eqn.source_info.traceback
-    for code in traceback.raw_frames()[0] if traceback else ():  # the innermost first
+    frames: list[Any] = traceback.raw_frames()[0] if traceback else []
+    for code in frames:  # the innermost first
         if not _JAX_FILE.search(code.co_filename):
             break
         if _LINEAR_ALGEBRA.search(code.co_filename) and code.co_name not in _PLAIN_PRODUCTS:

@@ -32,7 +32,11 @@ class _Job:
 def traced_once(call: HigherOrder, rules: Hashable, fn: Callable[[Tree], Tree], x: Tree) -> Tree:
     """`fn(x)`, where `fn` depends only on `call` and `rules`. Under an outer jit it is inlined."""
     jitted = _JITTED.setdefault(opened(call.body), {})
-    key = rules, type(call), *(_weakly(getattr(call, f.name)) for f in dataclasses.fields(call))
+    key: Any = (
+        rules,
+        type(call),
+        *(_weakly(getattr(call, f.name)) for f in dataclasses.fields(call)),
+    )
     if key not in jitted:
         jitted[key] = jax.jit(lambda job, x: job.fn(x), static_argnames="job", inline=INLINE)
     job = _Job(fn)

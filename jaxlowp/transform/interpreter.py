@@ -25,7 +25,7 @@ from jaxlowp._jax.jaxprs import (
 from jaxlowp._types import Mesh, Tree
 from jaxlowp.transform import custom_rules
 from jaxlowp.transform.caching import traced_once
-from jaxlowp.transform.notes import Located, Note, Opaque
+from jaxlowp.transform.notes import Note, Opaque, Stop
 from jaxlowp.transform.tracing import Traced, trace
 from jaxlowp.transform.values import Value, is_box
 
@@ -279,8 +279,9 @@ class Interpreter:
 
 def _with_line(note: Note, call: JaxprEqn) -> Note:
     """What happens inside one of JAX's own functions is put at the line that calls it."""
-    unplaced = isinstance(note, Located) and not note.line
-    return dataclasses.replace(note, line=source_line(call)) if unplaced else note  # type: ignore[call-arg]
+    if isinstance(note, Stop | Opaque) and not note.line:
+        return dataclasses.replace(note, line=source_line(call))
+    return note
 
 
 def _unchanged(body: AnyJaxpr, carry: Sequence[int]) -> list[bool]:

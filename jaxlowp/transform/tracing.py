@@ -48,7 +48,7 @@ def trace(
     def flat(*arrays: jax.Array) -> list[Leaf]:
         given = dict(zip(places, arrays, strict=True))
         copy = jax.tree.unflatten(structure, [given.get(i, x) for i, x in enumerate(leaves)])
-        result, changes = flax_state.run_on_copy(fn, variables, *copy, is_flax_variable)
+        result, changes = flax_state.run_on_copy(fn, variables, copy[0], copy[1], is_flax_variable)
         outputs, seen["structure"] = jax.tree.flatten((result, changes))
         seen["changed"] = {id(x) for x in jax.tree.leaves([variables[i] for i in changes], is_leaf)}
         seen["static"] = [None if _is_array(x) else x for x in outputs]

@@ -127,9 +127,8 @@ def multiply(
         a, b = a.astype(operands), b.astype(operands)
         return lax.dot_general(a, b, *settings, out_sharding=sharding).astype(dtype)
     varying = frozenset().union(*map(manual_axes, jax.tree.leaves((a, b))))
-    a, b, a_floats, b_floats = (
-        v if v is None or is_quantized(v) else vary(v, varying) for v in (a, b, a_floats, b_floats)
-    )
+    a, b = (v if is_quantized(v) else vary(v, varying) for v in (a, b))
+    a_floats, b_floats = (v if v is None else vary(v, varying) for v in (a_floats, b_floats))
     product = Product(axes, precision, dtype)
     if is_quantized(b) and not (is_quantized(a) and _is_larger(a, b)):
         return bind_product(Operands(a, b, a_floats, b_floats), product, sharding)

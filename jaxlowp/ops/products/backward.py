@@ -104,6 +104,31 @@ def _multiply(
     return with_out_types(multiply, like)(a, b)
 
 
+@jax.custom_jvp
+def _witness(*arrays: jax.Array) -> jax.Array:
+    """A zero that is differentiated whenever one of the arrays is. It can be saved for them."""
+    return vary(jnp.zeros((), jnp.float32), manual_axes(arrays[0]))
+
+
+@_witness.defjvp
+def _witness_jvp(arrays: tuple, tangents: tuple) -> tuple:
+    return _witness(*arrays), sum(t.sum(dtype=jnp.float32) for t in tangents)
+
+
+@jax.custom_jvp
+def _first_order_only(gradient: jax.Array, *sources: jax.Array) -> jax.Array:
+    """Refuses to be differentiated. Rounding would give a derivative of zero, in silence."""
+    return gradient
+
+
+@_first_order_only.defjvp
+def _refuse(*_: Any) -> NoReturn:
+    raise NotImplementedError(
+        "A product with quantized gradients cannot be differentiated twice. For second "
+        "derivatives, such as a gradient penalty, use a Recipe without gradients."
+    )
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnames=("layer", "types"))
 def _product(layer: Layer, types: tuple, *operands: Any) -> jax.Array:
     return forward_product(*operands, layer)
@@ -162,28 +187,3 @@ def _round_gradient(operand: Operand, axis: int, saved: tuple, g: jax.Array) -> 
 with_rounded_gradient.defvjp(
     lambda y, *_: (y, (fold_in_checksums(None, y), _witness(y))), _round_gradient
 )
-
-
-@jax.custom_jvp
-def _witness(*arrays: jax.Array) -> jax.Array:
-    """A zero that is differentiated whenever one of the arrays is. It can be saved for them."""
-    return vary(jnp.zeros((), jnp.float32), manual_axes(arrays[0]))
-
-
-@_witness.defjvp
-def _witness_jvp(arrays: tuple, tangents: tuple) -> tuple:
-    return _witness(*arrays), sum(t.sum(dtype=jnp.float32) for t in tangents)
-
-
-@jax.custom_jvp
-def _first_order_only(gradient: jax.Array, *sources: jax.Array) -> jax.Array:
-    """Refuses to be differentiated. Rounding would give a derivative of zero, in silence."""
-    return gradient
-
-
-@_first_order_only.defjvp
-def _refuse(*_: Any) -> NoReturn:
-    raise NotImplementedError(
-        "A product with quantized gradients cannot be differentiated twice. For second "
-        "derivatives, such as a gradient penalty, use a Recipe without gradients."
-    )

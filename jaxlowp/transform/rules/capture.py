@@ -187,7 +187,7 @@ class Capture(Follow):
 
 def _located(key: int, x: jax.Array) -> Weight:
     """As views, its coordinates take no memory until a reshape has to copy them."""
-    grids = np.int32(key), *np.indices(x.shape, np.int32, sparse=True)
+    grids = np.array(key, np.int32), *np.indices(x.shape, np.int32, sparse=True)
     return Weight.of(key, x).replace(coordinates=tuple(np.broadcast_to(g, x.shape) for g in grids))
 
 
