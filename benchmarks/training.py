@@ -3,6 +3,7 @@
 import argparse
 import functools
 import re
+import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from jaxlowp.transform.models import packed_if_quantized
 
 from transformer import Transformer
 
+warnings.filterwarnings("ignore", "Activations in nvfp4")  # as in the published recipe
 MODEL, CONTEXT, BATCH, POINTS = Transformer(256, 64, 2, 4), 32, 16, 8
 # Averaging a loss over 2**14 times as many tokens shrinks each token's gradient like this.
 LARGE_BATCH = 2.0**-14

@@ -16,6 +16,9 @@ from jaxlowp._types import Tree
 _JITTED: weakref.WeakKeyDictionary[Any, dict[Hashable, Callable]] = weakref.WeakKeyDictionary()
 
 
+_constant = jax.jit(lambda: 0)  # gives a tracer only while a jaxpr is being built
+
+
 class _Job:
     """A static argument that equals any other. It is emptied, or jit's cache would hold a jaxpr."""
 
@@ -32,13 +35,12 @@ class _Job:
 def traced_once(call: HigherOrder, rules: Hashable, fn: Callable[[Tree], Tree], x: Tree) -> Tree:
     """`fn(x)`, where `fn` depends only on `call` and `rules`. Under an outer jit it is inlined."""
     jitted = _JITTED.setdefault(opened(call.body), {})
-    key: Any = (
-        rules,
-        type(call),
-        *(_weakly(getattr(call, f.name)) for f in dataclasses.fields(call)),
-    )
+    # On JAX 0.7.2, an eager gradient would inline it too, and compile the backward pass each time.
+    inline = INLINE if isinstance(_constant(), jax.core.Tracer) else False
+    fields = (_weakly(getattr(call, field.name)) for field in dataclasses.fields(call))
+    key: Any = rules, inline, type(call), *fields
     if key not in jitted:
-        jitted[key] = jax.jit(lambda job, x: job.fn(x), static_argnames="job", inline=INLINE)
+        jitted[key] = jax.jit(lambda job, x: job.fn(x), static_argnames="job", inline=inline)
     job = _Job(fn)
     try:
         return jitted[key](job, x)
