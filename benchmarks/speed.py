@@ -103,6 +103,15 @@ def products(w):
     return results.table()
 
 
+def vectors(w):
+    results, vector = Results("A vector times 4-bit weights"), normal(len(w))
+    for axis, product in [(-2, lambda x, w: x @ w), (-1, lambda x, w: w @ x)]:
+        for name in ("mxfp4", "nvfp4", "int4"):
+            job = Job(product, vector, lp.quantize(w, name, axis=axis))
+            results.add(f"{name} along axis {axis}", job, "float32", Job(product, vector, w))
+    return results.table()
+
+
 def growth(x):
     rows = []
     large = jnp.tile(x, (10, 1))
@@ -161,7 +170,7 @@ def bandwidth(x):
     return Table("Share of the copy bandwidth", columns, rows)
 
 
-SECTIONS = {f.__name__: f for f in (codecs, schemes, products, growth, scaler, bandwidth)}
+SECTIONS = {f.__name__: f for f in (codecs, schemes, products, vectors, growth, scaler, bandwidth)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

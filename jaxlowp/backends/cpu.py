@@ -14,6 +14,7 @@ from jax.export import is_symbolic_dim
 
 from jaxlowp._jax.compat import CPU_DROPS_BARRIERS, CPU_MULTIPLIES_INT8, manual_axes, vary
 from jaxlowp._types import Axes, Index
+from jaxlowp.backends import cpu_vectors
 from jaxlowp.backends.xla import Xla, opaque_ones_like, sum_dtype
 from jaxlowp.codec.codes import code_dtype
 from jaxlowp.codec.floats import fits_float16
@@ -163,6 +164,9 @@ class Cpu(Xla):
         return self._tiled(super().bare_product, x, q, product)
 
     def block_product(self, x: jax.Array, q: QuantizedArray, product: Product) -> jax.Array:
+        wide = x.astype(sum_dtype(x.dtype, product))
+        if self.unsharded and cpu_vectors.applies(wide, q, product):
+            return cpu_vectors.vector_product(wide, q, product, self).astype(product.dtype)
         return self._tiled(super().block_product, x, q, product)
 
     def _tiled(

@@ -5,13 +5,15 @@ import functools
 import pathlib
 import warnings
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxlowp._checks import blame
 from jaxlowp._jax.compat import outermost_jit
-from jaxlowp._types import Leaf, Settings
+from jaxlowp._types import Index, Leaf, Settings
+from jaxlowp.backends import cpu_vectors
 from jaxlowp.checkpoint.pretrained import Model
 from jaxlowp.checkpoint.reading import Stored
 from jaxlowp.models import llama
@@ -46,7 +48,20 @@ class LanguageModel:
     @functools.cached_property
     def _held(self) -> list[llama.Weights]:
         layers = map(self.read_layer, range(self.config.layers))
-        return [{name: _for_many_uses(w) for name, w in layer.items()} for layer in layers]
+        return [{name: _for_decoding(w) for name, w in layer.items()} for layer in layers]
+
+
+class _Transposed(NamedTuple):
+    """A weight that is held as `(in, out)`."""
+
+    held: Leaf
+
+
+def _for_decoding(w: Leaf) -> Leaf:
+    """A CPU multiplies one token by 4-bit weights fastest if their blocks run down the columns."""
+    if jax.default_backend() == "cpu" and is_quantized(w) and cpu_vectors.suits(held := w.T):
+        return _Transposed(held)
+    return _for_many_uses(w)
 
 
 def _for_many_uses(w: Leaf) -> Leaf:
@@ -83,9 +98,20 @@ def _declares_activations(settings: Settings) -> bool:
     return "activation_scheme" in settings or any(g.get("input_activations") for g in groups)
 
 
+def _layer(
+    config: Config,
+    w: llama.Weights,
+    x: jax.Array,
+    cache: llama.Cache | None = None,
+    start: Index = 0,
+) -> tuple:
+    w = {name: v.held.T if isinstance(v, _Transposed) else v for name, v in w.items()}
+    return llama.layer(config, w, x, cache, start)
+
+
 # The three parts of the forward pass, on weights that may be packed.
 embed = jax.jit(packed_if_quantized(llama.embed))
 head = outermost_jit(packed_if_quantized(llama.head), static_argnames="config")
 layer = outermost_jit(
-    packed_if_quantized(llama.layer), static_argnames="config", donate_argnames="cache"
+    packed_if_quantized(_layer), static_argnames="config", donate_argnames="cache"
 )

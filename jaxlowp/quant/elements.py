@@ -206,9 +206,7 @@ def quick_decoder(
     """`decoder` for a product, which would flush subnormals anyway, and may widen to `operands`."""
     factor = schedule.spread(float_scale(scaling, scheme, schedule), axes)
     operands = dtype if operands is None else operands
-    exact = dtype.itemsize >= 4 or (
-        dtype == jnp.bfloat16 and scheme.scale_format == E8M0 and holds(BFLOAT16, scheme.element)
-    )
+    exact = decodes_without_rounding(scheme, dtype)
 
     def decode(codes: jax.Array) -> jax.Array:
         value = element_values(codes, scaling, axes, scheme, schedule) * factor
@@ -218,6 +216,13 @@ def quick_decoder(
         return to_dtype(from_float32(value), dtype).astype(operands)
 
     return decode
+
+
+def decodes_without_rounding(scheme: Scheme, dtype: np.dtype) -> bool:
+    """Whether `dtype` holds the float32 product of an element and its scale."""
+    return dtype.itemsize >= 4 or (
+        dtype == jnp.bfloat16 and scheme.scale_format == E8M0 and holds(BFLOAT16, scheme.element)
+    )
 
 
 def normal_decoder(

@@ -1,0 +1,76 @@
+"""A vector times 4-bit weights on a CPU, in one elementwise loop that stores no decoded value.
+
+The loop runs along the weight's rows, so blocks must run down its columns.
+"""
+
+import functools
+import operator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.export import is_symbolic_dim
+
+from jaxlowp.codec.floats import fits_float16, in_float16
+from jaxlowp.formats import FLOAT16, FloatFormat, Format, IntFormat
+from jaxlowp.quant.array import QuantizedArray, scaling_of
+from jaxlowp.quant.contraction import Product
+from jaxlowp.quant.elements import decodes_without_rounding
+from jaxlowp.quant.scales import float_scale
+from jaxlowp.quant.schedule import Schedule
+
+_BYTE_ROWS = 8  # that one expression reads. More would evict each other from the cache
+_SMALLEST = 1 << 16  # weight that is worth the long expression's compile time
+_HUGE, _SHRINK = 2.0**100, 2.0**-14
+
+
+def suits(q: QuantizedArray) -> bool:
+    """Whether whole blocks run down its columns, with scales that can wait for their sums."""
+    scheme, fmt = q.scheme, q.scheme.element
+    if (q.ndim, q.axis) != (2, -2) or is_symbolic_dim(q.size) or not isinstance(scheme.block, int):
+        return False
+    return (
+        q.size >= _SMALLEST
+        and fmt.bits == 4
+        and (fits_float16(fmt) if isinstance(fmt, FloatFormat) else isinstance(fmt, IntFormat))
+        and not scheme.zero_point
+        and scheme.block % (2 * _BYTE_ROWS) == len(q) % scheme.block == 0
+        and decodes_without_rounding(scheme, q.dtype)
+    )
+
+
+def applies(x: jax.Array, q: QuantizedArray, product: Product) -> bool:
+    """Whether one float32 vector is summed along the blocks of such a matrix."""
+    along_blocks = (product.axes.summed[1], product.axes.batch[1]) == ((0,), ())
+    return suits(q) and along_blocks and (x.size, x.dtype) == (len(q), np.float32)
+
+
+def vector_product(
+    x: jax.Array, q: QuantizedArray, product: Product, schedule: Schedule
+) -> jax.Array:
+    """The float32 sums."""
+    fmt = q.scheme.element
+    unit = 2.0 ** (FLOAT16.bias - fmt.bias) if isinstance(fmt, FloatFormat) else 1
+    # A sum must not overflow before a small scale brings it back.
+    gain = jnp.where(jnp.abs(x).max() < _HUGE, np.float32(1), np.float32(_SHRINK))
+    scales = float_scale(scaling_of(q), q.scheme, schedule)
+    data = q.data.reshape(len(scales), -1, _BYTE_ROWS, q.shape[1])
+    inputs = schedule.once(x * (gain * unit)).reshape(*data.shape[:2], 2 * _BYTE_ROWS, 1)
+    # Each row is widened where it is read. XLA would store a widened copy of them all.
+    terms = [
+        inputs[:, :, i] * _values(data[:, :, i // 2].astype(jnp.int16) >> (4 * (i % 2)), fmt)
+        for i in range(2 * _BYTE_ROWS)
+    ]
+    sums = schedule.once(functools.reduce(operator.add, terms) * scales[:, None])
+    sums = sums.reshape(-1, q.shape[1])
+    total = jnp.ones(len(sums), jnp.float32) @ sums  # XLA's own reduction is slower
+    free = [x.shape[axis] for axis in product.axes.free(0)]
+    return (total / gain).reshape(*free, -1)
+
+
+def _values(codes: jax.Array, fmt: Format) -> jax.Array:
+    """Of the low four bits of int16s. A float's come out smaller by a power of two."""
+    if isinstance(fmt, FloatFormat):
+        return in_float16(codes, fmt).astype(jnp.float32)
+    spare = 16 - fmt.bits
+    return ((codes << spare) >> spare if fmt.min < 0 else codes & 15).astype(jnp.float32)
