@@ -48,9 +48,11 @@ class Follow(Interpreter):
 
     Attributes:
         activations: The variables that derive from a layer's output. What meets them is a bias.
+        matrices: Those that are made of weights alone, as LoRA's `a @ b`. What meets them is none.
     """
 
     activations: set[Var] = dataclasses.field(default_factory=set, compare=False, kw_only=True)
+    matrices: set[Var] = dataclasses.field(default_factory=set, compare=False, kw_only=True)
 
     def product(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value] | None:
         """A product, ragged product or convolution, of weights that have no factor."""
@@ -60,12 +62,18 @@ class Follow(Interpreter):
         return any(map(is_weight, inputs))
 
     def equation(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
+        if operation(eqn) in _BIAS_OPERATIONS and len(inputs) > 1 and all(map(is_weight, inputs)):
+            self.matrices.update(var for var in eqn.invars if isinstance(var, Var))
         start = len(self.notes)
         outputs = super().equation(eqn, inputs)
-        used = any(isinstance(n, Use) and n.gives_activations for n in self.notes[start:])
-        if used or self._reads_activations(eqn):
-            pairs = zip(eqn.outvars, outputs, strict=True)
-            self.activations.update(var for var, x in pairs if not is_weight(x))
+        uses = {note.gives_activations for note in self.notes[start:] if isinstance(note, Use)}
+        for var, x in zip(eqn.outvars, outputs, strict=True):
+            if is_weight(x):
+                continue
+            if True in uses or _reads(eqn, self.activations):
+                self.activations.add(var)
+            elif uses or _reads(eqn, self.matrices):
+                self.matrices.add(var)
         return outputs
 
     def apply(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value] | None:
@@ -136,9 +144,6 @@ class Follow(Interpreter):
     def for_custom_rule(self, x: Value, eqn: JaxprEqn) -> Value:
         return self.decoded(x, eqn) if is_weight(x) and x.factor is not None else x
 
-    def _reads_activations(self, eqn: JaxprEqn) -> bool:
-        return any(isinstance(var, Var) and var in self.activations for var in eqn.invars)
-
     def _note_stop(self, w: Weight, eqn: JaxprEqn | None) -> None:
         shape, place = w.type.shape, (operation(eqn), source_line(eqn)) if eqn else ("a result", "")
         for source in w.sources:
@@ -148,7 +153,8 @@ class Follow(Interpreter):
                 repeated = not all(origins) or (
                     operation(eqn) != "concatenate" and result_types(eqn)[0].shape != shape
                 )
-                as_bias = as_bias or repeated or self._reads_activations(eqn)
+                repeated = repeated and not _reads(eqn, self.matrices)
+                as_bias = as_bias or repeated or _reads(eqn, self.activations)
             self.notes.append(Stop(*place, source.leaf, shape, w.packed is not None, as_bias))
 
     def _scaled_product(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value] | None:
@@ -288,6 +294,10 @@ def are_floats(eqn: JaxprEqn) -> bool:
     """Whether the first two operands and the results are floats of 16 bits or more."""
     types: list[ArrayType] = operand_types(eqn)[:2] + result_types(eqn)
     return all(is_float(kind.dtype) and kind.dtype.itemsize > 1 for kind in types)
+
+
+def _reads(eqn: JaxprEqn, variables: set[Var]) -> bool:
+    return any(isinstance(var, Var) and var in variables for var in eqn.invars)
 
 
 def _holds(wide: np.dtype, narrow: np.dtype) -> bool:

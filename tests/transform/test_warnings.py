@@ -24,6 +24,8 @@ def traced(fn, *args):
     ("change", "reason"),
     [
         (lambda w, p, x: w + p["other"] @ p["other"], "stopped by add at .*test_warnings.py"),
+        (lambda w, p, x: (w[None] + (p["other"] @ p["other"])[None])[0], "stopped by add at"),
+        (lambda w, p, x: (w[None] + p["other"][None])[0], "stopped by add at"),
         (lambda w, p, x: w / jnp.sqrt((w * w).sum(0, keepdims=True)), "stopped by mul at"),
         (lambda w, p, x: w * (x[0, 0] > jnp.ones((64, 64))).astype(w.dtype), "stopped by mul at"),
         (
