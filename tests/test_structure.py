@@ -65,7 +65,8 @@ def test_no_files_form_a_cycle():
 @pytest.mark.parametrize(
     ("pattern", "places"),
     [
-        (r"lax\.optimization_barrier|import pallas", "backends"),
+        (r"lax\.optimization_barrier", "backends"),
+        (r"import pallas|experimental\.pallas", "backends.kernels"),
         ("platform_dependent", "ops.choose"),
         (r"\.eqns|module_context|\"(call|body|cond)_jaxpr\"", "_jax"),
         ("__version_info__", "_jax"),
@@ -77,9 +78,16 @@ def test_each_mechanism_has_one_place(pattern, places):
     assert all(module.startswith(f"jaxlowp.{places}") for module in users), users
 
 
-def test_importing_needs_no_more_than_jax_and_optax():
+def test_a_cpu_needs_no_more_than_jax_and_optax_and_no_pallas():
     others = ["rich", "safetensors", "filelock", "regex", "matplotlib", "huggingface_hub", "flax"]
-    code = f"import sys; sys.modules.update(dict.fromkeys({others})); import jaxlowp"
+    others += ["jax.experimental.pallas"]
+    code = f"""
+import sys; sys.modules.update(dict.fromkeys({others}))
+import jax, jaxlowp as lp
+if jax.default_backend() == "cpu":
+    work = jax.jit(lambda w: w[:8] @ lp.quantize(w, "mxfp4", axis=0))
+    work.lower(jax.ShapeDtypeStruct((256, 256), "float32"))
+"""
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib.util
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -29,11 +28,9 @@ SCAN_MIXES_MESHES = jax.__version_info__ < (0, 12, 0)
 # Inlines a jitted function while it is traced, which True no longer does.
 INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 
-# Pallas's Triton backend is deprecated since 0.11, and gone in 0.12.2.
-_TRITON = "jax.experimental.pallas.triton"
-triton: Any = importlib.import_module(_TRITON) if importlib.util.find_spec(_TRITON) else None
-# Our GPU kernels are checked from 0.11 on. On 0.7.2 they cannot be compiled without a card.
-GPU_KERNELS = triton is not None and jax.__version_info__ >= (0, 11, 0)
+# Our GPU kernels use Pallas's Triton backend, which is gone in 0.12.2. They are checked from 0.11
+# on: on 0.7.2 they cannot be compiled without a card.
+GPU_KERNELS = (0, 11, 0) <= jax.__version_info__ < (0, 12, 2)
 
 
 def outermost_jit(fn: Callable, **options: Any) -> Callable:

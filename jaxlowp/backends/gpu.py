@@ -1,6 +1,7 @@
-"""Forms for NVIDIA GPUs, which have bandwidth to spare before they have integer arithmetic."""
+"""Implementations for NVIDIA GPUs, which run out of integer arithmetic before bandwidth."""
 
 import dataclasses
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,6 @@ import numpy as np
 from jax import lax
 
 from jaxlowp._types import Axes
-from jaxlowp.backends import gpu_kernels
 from jaxlowp.backends.matrices import (
     as_matrices,
     flattened,
@@ -31,7 +31,14 @@ from jaxlowp.quant.request import Request
 
 KINDS = r"\b(A100|L4|H100|H200)\b"  # those for which the kernels are compiled in CI
 _FLOATS = (jnp.bfloat16, np.float16, np.float32)
+_MOST_ROWS = 64  # with more, decoding the weight once and for all is faster
 _MOST_MATRICES = 65535  # in a CUDA grid
+
+
+def _kernels() -> ModuleType:
+    from jaxlowp.backends.kernels import gpu
+
+    return gpu
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +64,7 @@ class Gpu(Xla):
             and x.shape[axis] % int(scheme.block) == 0  # type: ignore[arg-type]
         ):
             assert isinstance(x, jax.Array)
-            return gpu_kernels.quantize(x, request, self, self.interpret)
+            return _kernels().quantize(x, request, self, self.interpret)
         # Down the columns, only a barrier lets a tensor scale share the blocks' pass over `x`.
         holds = bool(scheme.tensor_scale) and axis != -1
         return Xla.quantize(dataclasses.replace(self, holds_maxima=holds), x, request)
@@ -98,8 +105,8 @@ class Gpu(Xla):
             has_plain_blocks(strips.shape, strips.scheme, strips.axis)
             and strips.axis == summed
             and all(dtype in _FLOATS for dtype in (x.dtype, q.dtype, product.dtype))
-            and rows.shape[1] <= gpu_kernels.MOST_ROWS
+            and rows.shape[1] <= _MOST_ROWS
             and rows.shape[0] <= _MOST_MATRICES
         ):
-            return restore(gpu_kernels.product(rows, strips, product.dtype, self, self.interpret))
+            return restore(_kernels().product(rows, strips, product.dtype, self, self.interpret))
         return super().block_product(x, q, product)

@@ -1,6 +1,7 @@
-"""Forms for TPUs, where XLA writes to memory whatever it has to interleave or turn."""
+"""Implementations for TPUs, where XLA writes to memory whatever it interleaves or transposes."""
 
 import dataclasses
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -10,7 +11,6 @@ from jax import lax
 from jax.export import is_symbolic_dim
 
 from jaxlowp._jax.compat import TPU_STORES_BROADCASTS
-from jaxlowp.backends import tpu_kernels
 from jaxlowp.backends.matrices import (
     as_matrices,
     flattened,
@@ -34,6 +34,12 @@ from jaxlowp.quant.scheme import Scheme
 KINDS = r"TPU (v5 lite|v5e|v6 lite|v6e)"  # those for which the kernels are compiled in CI
 _FLOATS = (jnp.bfloat16, np.float32)
 _LONGEST_STRIP = 256  # interleaving one takes a square matrix of this size
+
+
+def _kernels() -> ModuleType:
+    from jaxlowp.backends.kernels import tpu
+
+    return tpu
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +87,7 @@ class Tpu(Xla):
         if scheme.tensor_scale and request.tensor_scale is None:
             own = self.tensor_scale(x, Blocks(x.shape, scheme, axis), scheme)
             request = dataclasses.replace(request, tensor_scale=own)
-        return tpu_kernels.quantize(x, request, **self._launch("quantize"))
+        return _kernels().quantize(x, request, **self._launch("quantize"))
 
     def tensor_scale(self, x: Input, blocks: Blocks, scheme: Scheme) -> jax.Array:
         if scheme.zero_point:
@@ -93,7 +99,7 @@ class Tpu(Xla):
     def dequantize(self, q: QuantizedArray, dtype: np.dtype) -> jax.Array:
         strips = in_strips(q, -2)
         if self._has_kernel(strips.shape, strips.scheme, strips.axis, dtype):
-            return tpu_kernels.dequantize(strips, dtype, **self._launch("dequantize"))
+            return _kernels().dequantize(strips, dtype, **self._launch("dequantize"))
         return super().dequantize(q, dtype)
 
     def block_product(self, x: jax.Array, q: QuantizedArray, product: Product) -> jax.Array:
@@ -105,7 +111,7 @@ class Tpu(Xla):
             return self._nibble_product(x, q, product)
         along_blocks = product.axes.summed[1] == (w.ndim + w.axis,)
         (rows, restore), launch = as_matrices(x, product.axes), self._launch("product")
-        return restore(tpu_kernels.product(rows, w, along_blocks, product.dtype, **launch))
+        return restore(_kernels().product(rows, w, along_blocks, product.dtype, **launch))
 
     def _nibble_product(self, x: jax.Array, q: QuantizedArray, product: Product) -> jax.Array:
         """Even inputs times the low nibbles, plus odd ones times the high: nothing interleaves."""

@@ -1,5 +1,7 @@
 """Runs each backend's forms here, with kernels interpreted, against the oracle."""
 
+import importlib.util
+
 import jax
 import ml_dtypes
 import numpy as np
@@ -7,7 +9,6 @@ import optax
 import pytest
 
 import jaxlowp as lp
-from jaxlowp._jax.compat import triton
 from jaxlowp.backends.cpu import Cpu
 from jaxlowp.backends.gpu import Gpu
 from jaxlowp.backends.tpu import Tpu
@@ -24,7 +25,7 @@ KERNELS = {
     "tpu kernels": Tpu(True, interpret=PLATFORM != "tpu"),
     "gpu kernels": Gpu(True, interpret=PLATFORM != "gpu"),
 }
-if triton is None:
+if importlib.util.find_spec("jax.experimental.pallas.triton") is None:
     del KERNELS["gpu kernels"]
 BACKENDS = {"cpu": Cpu(True), "xla": Xla(), "tpu": Tpu(False), "gpu": Gpu(False), **KERNELS}
 

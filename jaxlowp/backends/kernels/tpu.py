@@ -1,7 +1,7 @@
 """Pallas kernels for TPUs: the element code of `quant/`, a tile at a time.
 
 In a tile, blocks run down the rows. There a block is whole vectors, and two rows share a word, so
-codes pack and unpack for nothing. An array blocked along its last axis is turned piece by piece.
+codes pack and unpack for nothing. An array blocked along its last axis is transposed in pieces.
 """
 
 import functools
@@ -41,7 +41,7 @@ class Tiles(NamedTuple):
     """How a stack of matrices is cut. Tiles may hang over the edges, and read anything there."""
 
     scheme: Scheme
-    turned: bool
+    transposed: bool
     others: tuple[int, ...]  # the array's shape, without the blocked axis
     stack: int
     length: int  # along the blocks
@@ -71,10 +71,10 @@ class Tiles(NamedTuple):
 
     def ordered(self, down: T, across: T) -> tuple[T, T]:
         """A pair in the order of the stored array's axes."""
-        return (across, down) if self.turned else (down, across)
+        return (across, down) if self.transposed else (down, across)
 
-    def turn(self, x: jax.Array) -> jax.Array:
-        return x.mT if self.turned else x
+    def transpose(self, x: jax.Array) -> jax.Array:
+        return x.mT if self.transposed else x
 
     def stacked(self, x: jax.Array) -> jax.Array:
         return x.reshape(self.stack, -1, x.shape[-1])
@@ -100,7 +100,7 @@ class Tiles(NamedTuple):
 
     def operands(self, q: QuantizedArray, index: IndexMap) -> tuple[Tree, Tree]:
         """The arrays from which `decode` reads, and their specs."""
-        scaling = stored_scaling(q).map_blocks(lambda x: self.turn(self.stacked(x)))
+        scaling = stored_scaling(q).map_blocks(lambda x: self.transpose(self.stacked(x)))
         scaling = scaling._replace(tensor_scale=jax.tree.map(self.row, q.tensor_scale))
         specs = scaling.map_blocks(functools.partial(self.scales_spec, index))
         specs = specs._replace(tensor_scale=self.row_spec(index) if q.scheme.tensor_scale else None)
@@ -117,7 +117,7 @@ class Tiles(NamedTuple):
     ) -> jax.Array:
         """The values of a piece, through `decoder` or `quick_decoder`."""
         data, scaling = refs
-        codes = self.turn(as_int(data[self.ordered(*piece.at(8 // self.scheme.element.bits))]))
+        codes = self.transpose(as_int(data[self.ordered(*piece.at(8 // self.scheme.element.bits))]))
         if self.scheme.element.bits == 4:
             codes = as_int(pltpu.bitcast(codes | (codes << 12), jnp.int16))
         scaling = scaling.map_blocks(lambda ref: _widened(ref[piece.at(self.block)]))
@@ -211,7 +211,9 @@ def dequantize(q: QuantizedArray, dtype: np.dtype, **launch: Any) -> jax.Array:
 
     def kernel(refs: tuple[Ref, Scaling], out: Ref) -> None:
         for piece in tiles.pieces():
-            out[tiles.ordered(*piece.at())] = tiles.turn(tiles.decode(decoder, refs, piece, dtype))
+            out[tiles.ordered(*piece.at())] = tiles.transpose(
+                tiles.decode(decoder, refs, piece, dtype)
+            )
 
     return _call(
         kernel,
@@ -232,7 +234,7 @@ def quantize(x: jax.Array, request: Request, **launch: Any) -> QuantizedArray:
         matrix, down, across = map(pl.program_id, range(3))
         for piece in tiles.pieces():
             own = jax.tree.map(lambda ref, at=piece.columns: ref[:, at], rows)
-            part, random = tiles.turn(values[tiles.ordered(*piece.at())]), None
+            part, random = tiles.transpose(values[tiles.ordered(*piece.at())]), None
             top = down * tiles.tile_length + piece.row
             if tiles.length % tiles.block:
                 part = _trimmed(part, 0, top, tiles.length)
@@ -242,7 +244,7 @@ def quantize(x: jax.Array, request: Request, **launch: Any) -> QuantizedArray:
                 index = (matrix * x.shape[-2] + row) * x.shape[-1] + column
                 random = keyed_hash(as_uint(index), *(word[:1] for word in own.noise))
             codes, scaling = _encode(part, random, own)
-            data[tiles.ordered(*piece.at(8 // bits))] = tiles.turn(codes).astype(jnp.uint8)
+            data[tiles.ordered(*piece.at(8 // bits))] = tiles.transpose(codes).astype(jnp.uint8)
             for ref, leaf in zip(per_block, scaling, strict=True):
                 ref[piece.at(tiles.block)] = leaf
 
@@ -264,7 +266,7 @@ def quantize(x: jax.Array, request: Request, **launch: Any) -> QuantizedArray:
         ],
         **launch,
     )(tiles.stacked(x), rows)
-    scales, points, *_ = *(tiles.turn(v).reshape(like.scales.shape) for v in results), None
+    scales, points, *_ = *(tiles.transpose(v).reshape(like.scales.shape) for v in results), None
     scaling = Scaling(scales, request.tensor_scale, points)
     return with_leaves(like, data.reshape(like.data.shape), scaling)
 

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton
 
-from jaxlowp._jax.compat import kernel_output, triton
+from jaxlowp._jax.compat import kernel_output
 from jaxlowp._types import Index, Ref, Tree
 from jaxlowp.codec.number import as_int, as_uint
 from jaxlowp.codec.stochastic import keyed_hash
@@ -18,7 +19,6 @@ from jaxlowp.quant.leaves import Scaling
 from jaxlowp.quant.request import Request, encode_blocks
 from jaxlowp.quant.schedule import Schedule
 
-MOST_ROWS = 64  # with more, decoding the weight once and for all is faster
 _LENGTH, _WIDTH = 256, 64  # of a tile of the weight, along its blocks and across them
 _PROGRAMS = 512  # that keep the device busy
 _WARPS, _STAGES = 4, 3
@@ -29,8 +29,12 @@ def product(
     x: jax.Array, q: QuantizedArray, dtype: np.dtype, schedule: Schedule, interpret: bool
 ) -> jax.Array:
     """Matrices `x` times those of `q`, summing along its blocks."""
-    (stack, rows, length), scheme, turned = x.shape, q.scheme, q.axis == -2
-    width, block, per_byte = q.shape[-1 if turned else -2], scheme.block, 8 // scheme.element.bits
+    (stack, rows, length), scheme, transposed = x.shape, q.scheme, q.axis == -2
+    width, block, per_byte = (
+        q.shape[-1 if transposed else -2],
+        scheme.block,
+        8 // scheme.element.bits,
+    )
     assert isinstance(block, int)
     tile_rows = max(pl.next_power_of_2(rows), 16)
     # Wide operands take shorter tiles, so that all stages fit in shared memory.
@@ -41,30 +45,32 @@ def product(
     steps = pl.cdiv(tiles, parts)
     span = steps * tile_length
 
-    def load(ref: Ref, at: tuple, per: int, first: Index, end: int, turn: bool) -> jax.Array:
+    def load(ref: Ref, at: tuple, per: int, first: Index, end: int, transpose: bool) -> jax.Array:
         """A tile with the summed axis last, and `per` elements to an entry. Past the edges, 0."""
-        (part, step), size, others = at, tile_length // per, ref.shape[turn]
+        (part, step), size, others = at, tile_length // per, ref.shape[transpose]
         start = part * (span // per) + step * size
         mask = None
         if parts * span != length:
-            mask = _inside(start, size, pl.cdiv(length, per), not turn)
+            mask = _inside(start, size, pl.cdiv(length, per), not transpose)
         if end % others:
-            beside = _inside(first, others, end, turn)
+            beside = _inside(first, others, end, transpose)
             mask = beside if mask is None else mask & beside
         along = pl.ds(step * size, size)
-        view = ref.at[along, :] if turn else ref.at[:, along]
+        view = ref.at[along, :] if transpose else ref.at[:, along]
         tile = view[...] if mask is None else triton.load(view, mask=mask, other=0)
-        return tile.T if turn else tile
+        return tile.T if transpose else tile
 
     def kernel(inputs: Ref, data: Ref, scaling: Scaling, out: Ref) -> None:
         left, part = pl.program_id(0) * _WIDTH, pl.program_id(1)
         refs = scaling._replace(tensor_scale=jax.tree.map(lambda r: r[...], scaling.tensor_scale))
 
         def add(step: Index, total: jax.Array) -> jax.Array:
-            codes = as_int(load(data, (part, step), per_byte, left, width, turned))
+            codes = as_int(load(data, (part, step), per_byte, left, width, transposed))
             if per_byte == 2:
                 codes = jnp.concatenate([codes[..., None], (codes >> 4)[..., None]], -1)
-            own = refs.map_blocks(lambda ref: load(ref, (part, step), block, left, width, turned))
+            own = refs.map_blocks(
+                lambda ref: load(ref, (part, step), block, left, width, transposed)
+            )
             decode = quick_decoder(own, (2,), scheme, q.dtype, schedule, x.dtype)
             w = decode(codes.reshape(_WIDTH, -1, block)).reshape(_WIDTH, -1)
             a = load(inputs, (part, step), 1, 0, rows, False)
@@ -75,7 +81,7 @@ def product(
         triton.store(out, total.astype(out.dtype), mask=mask)
 
     def strip(per: int) -> pl.BlockSpec:
-        if turned:
+        if transposed:
             return pl.BlockSpec((None, span // per, _WIDTH), lambda j, k, m: (m, k, j))
         return pl.BlockSpec((None, _WIDTH, span // per), lambda j, k, m: (m, j, k))
 
