@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.experimental
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -31,6 +33,18 @@ INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 # Our GPU kernels use Pallas's Triton backend, which is gone in 0.12.2. They are checked from 0.11
 # on: on 0.7.2 they cannot be compiled without a card.
 GPU_KERNELS = (0, 11, 0) <= jax.__version_info__ < (0, 12, 2)
+
+enable_x64: Any = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
+
+
+def versions(device: jax.Device) -> str:
+    """Of all that compiles for a device, for a bug report."""
+    ours = ", ".join(f"{name} {_version(name)}" for name in ("jaxlowp", "jax", "jaxlib"))
+    return f"{ours}, runtime {' '.join(device.client.platform_version.split())}"
+
+
+def _version(package: str) -> str:
+    return sys.modules[package].__version__  # all three are imported, perhaps from a checkout
 
 
 def outermost_jit(fn: Callable, **options: Any) -> Callable:

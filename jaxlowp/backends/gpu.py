@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxlowp._types import Axes
+from jaxlowp.backends.accelerator import Accelerator
 from jaxlowp.backends.matrices import (
     as_matrices,
     flattened,
@@ -42,12 +43,16 @@ def _kernels() -> ModuleType:
 
 
 @dataclasses.dataclass(frozen=True)
-class Gpu(Xla):
-    """With `interpret`, the kernels run on any device."""
-
-    kernels: bool
-    interpret: bool = False
+class Gpu(Accelerator):
     holds_maxima: bool = False
+
+    def quantize_kernel(self, x: jax.Array, request: Request) -> QuantizedArray:
+        return _kernels().quantize(x, request, self, self.interpret)
+
+    def product_kernel(
+        self, x: jax.Array, q: QuantizedArray, summed: int, dtype: np.dtype
+    ) -> jax.Array:
+        return _kernels().product(x, q, dtype, self, self.interpret)
 
     def largest(self, magnitude: jax.Array, axes: Axes, least: int) -> jax.Array:
         top = super().largest(magnitude, axes, least)
@@ -62,9 +67,9 @@ class Gpu(Xla):
             and x.dtype in _FLOATS
             and not scheme.tensor_scale  # with so much work for each block, XLA is faster
             and x.shape[axis] % int(scheme.block) == 0  # type: ignore[arg-type]
+            and (q := self.run_kernel("quantize", x, request)) is not None
         ):
-            assert isinstance(x, jax.Array)
-            return _kernels().quantize(x, request, self, self.interpret)
+            return q
         # Down the columns, only a barrier lets a tensor scale share the blocks' pass over `x`.
         holds = bool(scheme.tensor_scale) and axis != -1
         return Xla.quantize(dataclasses.replace(self, holds_maxima=holds), x, request)
@@ -95,18 +100,26 @@ class Gpu(Xla):
         return lax.optimization_barrier(super().output_scale(q, axes, side))
 
     def block_product(self, x: jax.Array, q: QuantizedArray, product: Product) -> jax.Array:
-        if self.kernels and (flat := flattened(x, q, product)):
+        if self.kernels and (result := self._kernel_product(x, q, product)) is not None:
+            return result
+        return super().block_product(x, q, product)
+
+    def _kernel_product(
+        self, x: jax.Array, q: QuantizedArray, product: Product
+    ) -> jax.Array | None:
+        if flat := flattened(x, q, product):
             return self.block_product(*flat[0]).reshape(flat[1])
-        if not (self.kernels and is_matrix_product(x, product)):
-            return super().block_product(x, q, product)
+        if not is_matrix_product(x, product):
+            return None
         summed = product.axes.summed[1][0] - q.ndim
         strips, (rows, restore) = in_strips(q, summed), as_matrices(x, product.axes)
-        if (
+        if not (
             has_plain_blocks(strips.shape, strips.scheme, strips.axis)
             and strips.axis == summed
             and all(dtype in _FLOATS for dtype in (x.dtype, q.dtype, product.dtype))
             and rows.shape[1] <= _MOST_ROWS
             and rows.shape[0] <= _MOST_MATRICES
         ):
-            return restore(_kernels().product(rows, strips, product.dtype, self, self.interpret))
-        return super().block_product(x, q, product)
+            return None
+        result = self.run_kernel("product", rows, strips, summed=summed, dtype=product.dtype)
+        return None if result is None else restore(result)

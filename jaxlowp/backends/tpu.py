@@ -11,6 +11,7 @@ from jax import lax
 from jax.export import is_symbolic_dim
 
 from jaxlowp._jax.compat import TPU_STORES_BROADCASTS
+from jaxlowp.backends.accelerator import Accelerator
 from jaxlowp.backends.matrices import (
     as_matrices,
     flattened,
@@ -19,7 +20,7 @@ from jaxlowp.backends.matrices import (
     is_matrix_product,
     is_one_pass,
 )
-from jaxlowp.backends.xla import Xla, finite_part
+from jaxlowp.backends.xla import finite_part
 from jaxlowp.codec.inputs import Input, read
 from jaxlowp.codec.number import constant, normalize, positive
 from jaxlowp.codec.packing import merge_axis, split_axis
@@ -43,11 +44,7 @@ def _kernels() -> ModuleType:
 
 
 @dataclasses.dataclass(frozen=True)
-class Tpu(Xla):
-    """With `interpret`, the kernels run on any device."""
-
-    kernels: bool
-    interpret: bool = False
+class Tpu(Accelerator):
     label: str = ""
 
     def _has_kernel(
@@ -80,10 +77,12 @@ class Tpu(Xla):
         return {"name": f"jaxlowp_{name}_{self.label}".rstrip("_"), "interpret": self.interpret}
 
     def quantize(self, x: Input, request: Request) -> QuantizedArray:
+        fits = self._has_kernel(x.shape, request.scheme, request.axis, x.dtype)
+        q = self.run_kernel("quantize", x, request) if fits and is_one_pass(request) else None
+        return super().quantize(x, request) if q is None else q
+
+    def quantize_kernel(self, x: jax.Array, request: Request) -> QuantizedArray:
         scheme, axis = request.scheme, request.axis
-        if not (is_one_pass(request) and self._has_kernel(x.shape, scheme, axis, x.dtype)):
-            return super().quantize(x, request)
-        assert isinstance(x, jax.Array)
         if scheme.tensor_scale and request.tensor_scale is None:
             own = self.tensor_scale(x, Blocks(x.shape, scheme, axis), scheme)
             request = dataclasses.replace(request, tensor_scale=own)
@@ -98,20 +97,31 @@ class Tpu(Xla):
 
     def dequantize(self, q: QuantizedArray, dtype: np.dtype) -> jax.Array:
         strips = in_strips(q, -2)
-        if self._has_kernel(strips.shape, strips.scheme, strips.axis, dtype):
-            return _kernels().dequantize(strips, dtype, **self._launch("dequantize"))
-        return super().dequantize(q, dtype)
+        fits = self._has_kernel(strips.shape, strips.scheme, strips.axis, dtype)
+        values = self.run_kernel("dequantize", strips, dtype=dtype) if fits else None
+        return super().dequantize(q, dtype) if values is None else values
+
+    def dequantize_kernel(self, q: QuantizedArray, dtype: np.dtype) -> jax.Array:
+        return _kernels().dequantize(q, dtype, **self._launch("dequantize"))
 
     def block_product(self, x: jax.Array, q: QuantizedArray, product: Product) -> jax.Array:
         if self.kernels and (flat := flattened(x, q, product)):
             return self.block_product(*flat[0]).reshape(flat[1])
         w = in_strips(q, -2)
         fits = self._has_kernel(w.shape, w.scheme, w.axis, x.dtype, w.dtype, product.dtype)
-        if not (fits and is_matrix_product(x, product)):
-            return self._nibble_product(x, q, product)
-        along_blocks = product.axes.summed[1] == (w.ndim + w.axis,)
-        (rows, restore), launch = as_matrices(x, product.axes), self._launch("product")
-        return restore(_kernels().product(rows, w, along_blocks, product.dtype, **launch))
+        if fits and is_matrix_product(x, product):
+            (rows, restore), (summed,) = as_matrices(x, product.axes), product.axes.summed[1]
+            result = self.run_kernel(
+                "product", rows, w, summed=summed - w.ndim, dtype=product.dtype
+            )
+            if result is not None:
+                return restore(result)
+        return self._nibble_product(x, q, product)
+
+    def product_kernel(
+        self, x: jax.Array, q: QuantizedArray, summed: int, dtype: np.dtype
+    ) -> jax.Array:
+        return _kernels().product(x, q, summed == q.axis, dtype, **self._launch("product"))
 
     def _nibble_product(self, x: jax.Array, q: QuantizedArray, product: Product) -> jax.Array:
         """Even inputs times the low nibbles, plus odd ones times the high: nothing interleaves."""

@@ -14,10 +14,10 @@ from jaxlowp._jax import lowering
 from jaxlowp._jax.compat import GPU_KERNELS
 from jaxlowp._types import Tree
 from jaxlowp.backends import cpu, gpu, tpu
+from jaxlowp.backends.kernels.trial import SWITCH
 from jaxlowp.backends.xla import Xla
 from jaxlowp.codec.scaling import divide_magnitudes
 
-SWITCH = "JAXLOWP_KERNELS"
 _SETTINGS = {"1": True, "on": True, "true": True, "0": False, "off": False, "false": False}
 
 
@@ -29,9 +29,9 @@ def backend_for(platform: str, unsharded: bool, exported: bool = False) -> Xla:
     # An exported program may run on any device of its platform. Kernels index in 32 bits.
     allowed = switched_on and unsharded and not exported and not jax.config.jax_enable_x64
     if platform == "tpu":
-        return tpu.Tpu(allowed and _devices_are(tpu.KINDS))
+        return tpu.Tpu(allowed and _devices_are(tpu.KINDS), device=_attached())
     if platform == "cuda":
-        return gpu.Gpu(allowed and _devices_are(gpu.KINDS) and GPU_KERNELS)
+        return gpu.Gpu(allowed and _devices_are(gpu.KINDS) and GPU_KERNELS, device=_attached())
     return Xla()
 
 
@@ -39,6 +39,15 @@ def _devices() -> Sequence[jax.Device | jax.sharding.AbstractDevice]:
     """The device that the program says it is for, or else those that it could run on."""
     described = jax.sharding.get_abstract_mesh().abstract_device
     return [described] if described else jax.local_devices()
+
+
+def _attached() -> jax.Device | None:
+    """A device of the kind that the program is for, unless that is only described.
+
+    A mesh of real devices describes them too, so only the kind tells the two apart.
+    """
+    kind = _devices()[0].device_kind
+    return next((device for device in jax.local_devices() if device.device_kind == kind), None)
 
 
 def _devices_are(kinds: str) -> bool:
