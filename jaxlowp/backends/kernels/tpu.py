@@ -56,7 +56,9 @@ class Tiles(NamedTuple):
         stack = math.prod(q.shape[:-2]) if stacked or q.axis == -2 else 1
         length, width = q.shape[q.axis], math.prod(others) // stack
         # The scales of a tile must fill whole vectors, unless it is the only one down its matrix.
-        usual = max(_LENGTH, int(q.scheme.block) * _vector_rows(q.scales))  # type: ignore[arg-type]
+        # So must its zero points.
+        blocks = max(map(_vector_rows, jax.tree.leaves((q.scales, q.zero_points))))
+        usual = max(_LENGTH, int(q.scheme.block) * blocks)  # type: ignore[arg-type]
         down = _round_up(length, _PIECE) if length < 2 * usual else usual
         across = _round_up(min(widest * _LENGTH // down, width), _LANES)
         return cls(q.scheme, q.axis == -1, others, stack, length, width, down, across)
