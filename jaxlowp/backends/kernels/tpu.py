@@ -31,6 +31,7 @@ _LANES = 128
 _LENGTH, _WIDTH = 1024, 256  # of a tile: enough work to hide a step of the grid
 _PIECE = 256  # rows of a tile that are worked on together; more would spill from the registers
 _ROWS = 1024  # of the other operand, which share each decoded tile
+_VMEM = 12 << 20  # that a product may declare, of the 16 MiB that a v5e gives a kernel
 _INSIDE = (1,)  # the axis of a split piece that runs inside its blocks
 
 IndexMap = Callable[..., tuple[Index, ...]]  # from the grid to a matrix, and a tile down and across
@@ -146,6 +147,16 @@ def _round_up(size: int, unit: int) -> int:
 
 def _vector_rows(x: Shaped) -> int:
     return 32 // x.dtype.itemsize
+
+
+def _tile_bytes(arrays: Tree, specs: Tree) -> int:
+    """Of one tile of each array, padded to whole vectors."""
+
+    def size(x: jax.Array, spec: Any) -> int:
+        _, rows, columns = spec.block_shape
+        return _round_up(rows, _vector_rows(x)) * _round_up(columns, _LANES) * x.dtype.itemsize
+
+    return sum(jax.tree.leaves(jax.tree.map(size, arrays, specs)))
 
 
 def _widened(x: jax.Array) -> jax.Array:
@@ -281,7 +292,16 @@ def product(
     tiles = Tiles.of(q, stacked=True, widest=2 * _WIDTH)
     summed, kept = (0, 1) if along_blocks else (1, 0)  # the axes of a decoded tile
     sizes, tile = (tiles.length, tiles.width), (tiles.tile_length, tiles.tile_width)
-    most = _ROWS * _LENGTH * 2 // (max(tile) * max(x.dtype.itemsize, dtype.itemsize)) // 16 * 16
+
+    def index(matrix: Index, _: Index, column: Index, step: Index) -> tuple[Index, Index, Index]:
+        return (matrix, step, column) if along_blocks else (matrix, column, step)
+
+    arrays, specs = tiles.operands(q, index)
+    # Operands and the result have two buffers each. The total and the partial sum are float32.
+    weight_bytes = 2 * _tile_bytes(arrays, specs) + 2 * math.prod(tile)
+    row_bytes = 2 * tile[summed] * x.dtype.itemsize + 2 * tile[kept] * (dtype.itemsize + 4)
+    most = _ROWS * _LENGTH * 2 // (max(tile) * max(x.dtype.itemsize, dtype.itemsize))
+    most = min(most, (_VMEM - 1 - weight_bytes) // row_bytes) // 16 * 16
     tile_rows = rows if rows <= most else _round_up(pl.cdiv(rows, pl.cdiv(rows, most)), 16)
     steps = tiles.counts[summed]
 
@@ -298,10 +318,6 @@ def product(
             total[...] = part = part + jnp.where(step > 0, total[...], 0)
         out[...] = part.astype(dtype)
 
-    def index(matrix: Index, _: Index, column: Index, step: Index) -> tuple[Index, Index, Index]:
-        return (matrix, step, column) if along_blocks else (matrix, column, step)
-
-    arrays, specs = tiles.operands(q, index)
     return _call(
         kernel,
         kernel_output((tiles.stack, rows, sizes[kept]), dtype, x),
