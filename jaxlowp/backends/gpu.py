@@ -30,7 +30,8 @@ from jaxlowp.quant.elements import decoder
 from jaxlowp.quant.leaves import Scaling
 from jaxlowp.quant.request import Request
 
-KINDS = r"\b(A100|L4|H100|H200)\b"  # those for which the kernels are compiled in CI
+# Those for which CI compiles the kernels, by the names that Pallas knows: not "GRID A100-40C".
+KINDS = r"\bNVIDIA (A100|L4|H100|H200)\b"
 _FLOATS = (jnp.bfloat16, np.float16, np.float32)
 _MOST_ROWS = 64  # with more, decoding the weight once and for all is faster
 _MOST_MATRICES = 65535  # in a CUDA grid
