@@ -41,10 +41,13 @@ def is_transposed(value: Any) -> bool:
 def for_any_libtpu(ctx: Any) -> Any:
     """A lowering context in which TPU kernels are written as for an export, in an older format.
 
-    Otherwise, away from a TPU, 0.12.2 writes one that its own libtpu cannot read.
+    Otherwise, away from a TPU, 0.12.2 writes one that its own libtpu cannot read. On a TPU, JAX
+    asks the installed libtpu which format it reads.
     """
     module = ctx.module_context
     if jax.__version_info__ < (0, 12, 2) or "tpu" not in module.platforms:
+        return ctx
+    if jax.default_backend() == "tpu":
         return ctx
     settings = dataclasses.replace(module.lowering_parameters, for_export=True)
     return ctx.replace(module_context=module.replace(lowering_parameters=settings))

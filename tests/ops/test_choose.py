@@ -10,6 +10,7 @@ import pytest
 from jax import export
 
 import jaxlowp as lp
+from jaxlowp._jax import lowering
 from jaxlowp._jax.compat import GPU_KERNELS
 from jaxlowp.ops import choose
 
@@ -45,6 +46,21 @@ def test_kernels_need_a_known_device_and_whole_operands(monkeypatch, platform, k
     monkeypatch.setenv("JAXLOWP_KERNELS", "maybe")
     with pytest.raises(ValueError, match="JAXLOWP_KERNELS"):
         choose.backend_for(platform, unsharded=True)
+
+
+@pytest.mark.parametrize("attached", ["cpu", "tpu"])
+def test_only_a_described_tpu_gets_the_format_of_an_export(monkeypatch, attached):
+    def spy(ctx):
+        with monkeypatch.context() as patch:
+            patch.setattr(jax, "__version_info__", (0, 12, 2))
+            patch.setattr(jax, "default_backend", lambda: attached)
+            exported.append(lowering.is_exported(lowering.for_any_libtpu(ctx)))
+        return ctx
+
+    exported, q = [], lp.quantize(normal(2, 2), "int8")
+    monkeypatch.setattr("jaxlowp.ops.primitives.for_any_libtpu", spy)
+    jax.jit(lambda q: lp.dequantize(q)).trace(q).lower(lowering_platforms=("tpu",))
+    assert exported == [attached == "cpu"]
 
 
 def served(fn, *args):
