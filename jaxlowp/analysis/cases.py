@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlowp._types import Key
 from jaxlowp.analysis import reference
+from jaxlowp.backends.kernels.samples import OPERAND_ERROR
 from jaxlowp.codec.convert import decode
-from jaxlowp.codec.rounding import DETERMINISTIC
+from jaxlowp.codec.rounding import DETERMINISTIC, Mode
 from jaxlowp.formats import E8M0, Format
 from jaxlowp.ops.convert import encode
 from jaxlowp.ops.products.api import dot_general
@@ -95,39 +97,73 @@ def rule_cases(scheme: Scheme) -> Iterator[Case]:
         yield f"round trip ({rule})", x, got, reference.mx_round_trip(x, scheme.element, rule)
 
 
-def matrix_cases(scheme: Scheme) -> Iterator[Case]:
-    rng, shape = np.random.default_rng(0), (384, 512)
-    w, x = (rng.standard_normal(s, np.float32).astype(jnp.bfloat16) for s in (shape, (8, 512)))
-    varied = (
-        rng.standard_normal(shape, np.float32) * 2 ** np.linspace(-60, 60, 384, dtype="f4")[:, None]
-    )
+def matrix_cases(scheme: Scheme, has_kernels: bool) -> Iterator[Case]:
+    """For kernels, the matrix hangs over its last tiles, and both sums take several steps."""
+    rng, shape = np.random.default_rng(0), (520, 2176) if has_kernels else (264, 640)
+    w, varied = rng.standard_normal((2, *shape), np.float32)
+    x = rng.standard_normal((8, shape[1]), np.float32).astype(jnp.bfloat16)
+    varied *= 2 ** np.linspace(-60, 60, len(varied), dtype="f4")[:, None]
     varied[128], varied[0, 0], varied[-1, -1] = 0, np.nan, -np.inf
+    want = reference.round_trip(varied, scheme)
+    # A kernel's code depends on both the axis and the dtype.
+    variants = [(0, "bfloat16"), (1, "float32"), (1, "bfloat16"), (0, "float32")]
+    for axis, dtype in variants if has_kernels else variants[:2]:
+        where, rows, weight = f"({dtype}, axis {axis})", x.astype(dtype), w.astype(dtype)
+        key = jax.random.key(0) if dtype == "float32" else None
+        run = jax.jit(functools.partial(_on_device, scheme=scheme, axis=axis))
+        got, decoded, products = jax.device_get(run(varied, weight, rows, key))
+        yield f"round trip (axis {axis})", varied, got, want
+        if key is None:
+            yield f"round trip {where}", weight, decoded, reference.round_trip(weight, scheme)
+        else:
+            yield from _stochastic_cases(where, weight, decoded, scheme)
+        yield from _product_cases(where, rows, decoded, products, scheme)
+
+
+def _on_device(
+    varied: jax.Array, w: jax.Array, x: jax.Array, key: Key | None, scheme: Scheme, axis: int
+) -> tuple:
+    def oriented(v: jax.Array) -> jax.Array:
+        return v if axis else v.T
+
+    small = quantize(oriented(varied), scheme, axis=axis)
+    mode: Mode = "nearest_even" if key is None else "stochastic"
+    q = quantize(oriented(w), scheme, axis=axis, rounding=mode, key=key)
+    operands = (x, axis), (x[:, : len(w)], 1 - axis), (quantize(x, scheme), axis)
+    products = [dot_general(v, q, (((1,), (a,)), ((), ())), None, "f4") for v, a in operands]
+    return oriented(dequantize(small)), oriented(dequantize(q, "f4")), products
+
+
+def _stochastic_cases(where: str, x: np.ndarray, got: np.ndarray, scheme: Scheme) -> Iterator[Case]:
+    """Each value goes to one of its neighbours, and the nearer it is, the more often."""
+    low, high = reference.round_trip(x, scheme, "down"), reference.round_trip(x, scheme, "up")
+    yield f"stochastic rounding {where}", x, got, np.where(got == low, low, high)
+    between = low < high
+    chance, went_up = ((x - low) / (high - low))[between], (got == high)[between]
+    quarter = np.clip(4 * chance, 0, 3).astype(int)
+    count, mean, variance = (
+        np.bincount(quarter, v) for v in (went_up, chance, chance * (1 - chance))
+    )
+    want = np.where(np.abs(count - mean) <= 6 * np.sqrt(variance), count, mean)
+    yield f"roundings up {where} in the quarter step", np.arange(4), count, want
+
+
+def _product_cases(
+    where: str, x: np.ndarray, exact: np.ndarray, products: list[np.ndarray], scheme: Scheme
+) -> Iterator[Case]:
+    """`exact` is the weight in float32."""
     scales_sums = scheme.block == "axis"  # and then the weights are never rounded to bfloat16
-    exact = reference.round_trip(w, scheme)
-    rounded = exact.astype(jnp.bfloat16)
-
-    @functools.partial(jax.jit, static_argnames="axis")
-    def on_device(varied: jax.Array, w: jax.Array, x: jax.Array, axis: int) -> tuple:
-        small, q = (quantize(v if axis else v.T, scheme, axis=axis) for v in (varied, w))
-        operands = (x, axis), (x[:, :384], 1 - axis), (quantize(x, scheme), axis)
-        products = [dot_general(v, q, (((1,), (a,)), ((), ())), None, "f4") for v, a in operands]
-        return dequantize(small), products
-
-    both = reference.round_trip(x, scheme)
+    rounded, both = exact.astype(x.dtype), reference.round_trip(x, scheme)
     pairs = {
         "product": (x, exact.T if scales_sums else rounded.T),
-        "product across the blocks": (x[:, :384], rounded),
+        "product across the blocks": (x[:, : len(exact)], rounded),
         "quantized product": (both, exact.T) if scales_sums else (both.astype(x.dtype), rounded.T),
     }
-    for axis in (0, 1):
-        got, products = jax.device_get(on_device(varied, w, x, axis))
-        want = reference.round_trip(varied, scheme)
-        yield f"round trip (axis {axis})", varied, got if axis else got.T, want
-        for (name, operands), got in zip(pairs.items(), products, strict=True):
-            a, b = (v.astype(np.float64) for v in operands)
-            in_fp8 = name == "quantized product" and scheme == PRESETS["fp8"]
-            close = np.abs(got - a @ b) <= (_FP8_SUM_ERROR if in_fp8 else _SUM_ERROR) * (
-                np.abs(a) @ np.abs(b)
-            )
-            places = np.moveaxis(np.indices(got.shape), 0, -1)
-            yield f"{name} (axis {axis})", places, got, np.where(close, got, a @ b)
+    for (name, operands), got in zip(pairs.items(), products, strict=True):
+        a, b = (v.astype(np.float64) for v in operands)
+        in_fp8 = name == "quantized product" and scheme == PRESETS["fp8"]
+        tolerance = (_FP8_SUM_ERROR if in_fp8 else _SUM_ERROR) * (np.abs(a) @ np.abs(b))
+        if x.dtype == np.float32 and jax.default_backend() != "cpu":
+            tolerance += OPERAND_ERROR * np.sqrt(a**2 @ b**2)
+        places, want = np.moveaxis(np.indices(got.shape), 0, -1), a @ b
+        yield f"{name} {where}", places, got, np.where(np.abs(got - want) <= tolerance, got, want)

@@ -124,7 +124,9 @@ def nearest(x: np.ndarray, fmt: Format) -> np.ndarray:
     return y
 
 
-def mx_round_trip(x: np.ndarray, fmt: Format, rule: ScaleRule) -> np.ndarray:
+def mx_round_trip(
+    x: np.ndarray, fmt: Format, rule: ScaleRule, mode: DeterministicMode = "nearest_even"
+) -> np.ndarray:
     """Quantizes and decodes rows of 32 values."""
     point = 6 if isinstance(fmt, IntFormat) else 0
     top, precision = limits(fmt)[1] / 2**point, getattr(fmt, "mantissa_bits", point)
@@ -138,18 +140,23 @@ def mx_round_trip(x: np.ndarray, fmt: Format, rule: ScaleRule) -> np.ndarray:
         "rceil": fraction > top_fraction,
     }[rule]
     scale = 2.0 ** (np.clip(exponent - top_exponent + step, -127, 127) - point)
-    y = rounded(x / scale, fmt, "nearest_even", True) * scale
+    y = rounded(x / scale, fmt, mode, True) * scale
     return np.where(np.isfinite(x).all(-1, keepdims=True), y, np.nan)
 
 
-def round_trip(x: np.ndarray, scheme: Scheme) -> np.ndarray:
+def round_trip(
+    x: np.ndarray, scheme: Scheme, mode: DeterministicMode = "nearest_even"
+) -> np.ndarray:
     """Quantizes and decodes a matrix in a preset, along its last axis. Sizes are ordinary ones."""
     x, fmt, f32 = x.astype(np.float32), scheme.element, np.float32
     if scheme.scale_format == E8M0:
-        return mx_round_trip(x.reshape(-1, 32), fmt, scheme.scale_rule).astype(f32).reshape(x.shape)
+        y = mx_round_trip(x.reshape(-1, 32), fmt, scheme.scale_rule, mode)
+        return y.astype(f32).reshape(x.shape)
     block = x.shape[1] if isinstance(scheme.block, str) else scheme.block
     rows, columns = block if isinstance(block, tuple) else (1, block)
-    tiles = x.reshape(-1, min(rows, len(x)), x.shape[1] // columns, columns)
+    tiles = np.pad(x, [(0, -len(x) % rows), (0, 0)]).reshape(
+        -1, rows, x.shape[1] // columns, columns
+    )
     top = np.abs(tiles).max((1, 3), keepdims=True)
     lowest, highest = limits(fmt)
     scale = np.maximum(top / f32((highest - lowest) / 2), f32(2.0**-100))
@@ -159,5 +166,5 @@ def round_trip(x: np.ndarray, scheme: Scheme) -> np.ndarray:
         own = np.maximum(scale / whole, f32(values(scheme.scale_format)[1]))
         own = rounded(own, scheme.scale_format, "nearest_even", True).astype(f32)
         scale, ratio = whole * own, tiles * (f32(1) / whole / own)
-    y = rounded(ratio, fmt, "nearest_even", True).astype(f32) * scale
-    return np.where(np.isfinite(top), y, np.nan).reshape(x.shape)
+    y = rounded(ratio, fmt, mode, True).astype(f32) * scale
+    return np.where(np.isfinite(top), y, np.nan).reshape(-1, x.shape[1])[: len(x)]

@@ -17,12 +17,13 @@ from jaxlowp.analysis.cases import (
     rule_cases,
     sweep_cases,
 )
+from jaxlowp.backends.kernels import trial
 from jaxlowp.formats import FORMATS, FormatLike, get_format
 from jaxlowp.quant.scheme import PRESETS
 
 
 class Check(NamedTuple):
-    """The outcome for one format or scheme."""
+    """The outcome for one format or scheme, or a kernel that failed its trial."""
 
     name: str
     values: int
@@ -63,8 +64,9 @@ def verify(
 
     The inputs are every value and midpoint with their neighbours, subnormals, infinities, NaN and
     random bits, in every deterministic mode. Signs of zero count; NaN payloads do not.
-    Presets are tried along both axes of a matrix, which uses the device's kernels if it has any.
-    A product may differ by the rounding of its sum.
+    Presets are tried along both axes of a matrix, in bfloat16 and float32 and with stochastic
+    rounding. That uses the device's kernels, and one that failed its trial counts as a mismatch.
+    A product may differ by the rounding of its sum, and of float32 operands on a GPU or TPU.
 
     Args:
         formats: The built-in formats to check, with the presets that use them. By default, all.
@@ -88,10 +90,12 @@ def verify(
             checks.append(_tally(fmt.name, itertools.chain(format_cases(fmt), sweep)))
             advance()
         for scheme in schemes:
-            checks.append(
-                _tally(scheme.name, itertools.chain(rule_cases(scheme), matrix_cases(scheme)))
-            )
+            cases = rule_cases(scheme), matrix_cases(scheme, jax.default_backend() != "cpu")
+            checks.append(_tally(scheme.name, itertools.chain(*cases)))
             advance()
+    # XLA stood in for these, so the checks above say nothing of them.
+    failed = [failure for failure in trial.failures() if failure.scheme.element in chosen]
+    checks += [Check(f.kernel, 1, 1, f"failed its trial: {f.cause}") for f in failed]
     return Verification(device_name(), tuple(checks))
 
 

@@ -22,6 +22,9 @@ from jaxlowp.quant.scheme import Scheme
 # At least this many elements and blocks, and this width, take several tiles in each direction.
 _LENGTH, _BLOCKS, _WIDTH = 2048, 64, 520
 _SUM_ERROR = 2.0**-18  # of the sum of the terms' magnitudes
+# At the default precision, a device may round float32 operands to bfloat16. Those errors have
+# random signs, so this is a share of the root of the sum of the terms' squares: about 6 deviations.
+OPERAND_ERROR = 2.0**-6
 
 
 class Expected(NamedTuple):
@@ -130,10 +133,10 @@ class Multiplying(NamedTuple):
         args = x.astype(self.operands), q
         result, w = (np.asarray(v) for v in run(*args))
         w = np.moveaxis(w.astype(np.float32), self.summed, 1)
-        # At the default precision, a device may round float32 to as few bits as bfloat16's. Such
-        # errors have random signs, and this allows over four times their standard deviation.
         rounded = np.where(w == w.astype(jnp.bfloat16).astype(np.float32), 0, w)
-        tolerance = _SUM_ERROR * (np.abs(x) @ np.abs(w)) + 2.0**-6 * np.sqrt(x**2 @ rounded**2)
+        tolerance = _SUM_ERROR * (np.abs(x) @ np.abs(w)) + OPERAND_ERROR * np.sqrt(
+            x**2 @ rounded**2
+        )
         last_place = float(jnp.finfo(self.dtype).eps) * np.abs(result.astype(np.float32))
         return Expected(args, result, tolerance + last_place)
 
