@@ -2,28 +2,22 @@
 
 import functools
 import importlib.util
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
 import jaxlowp as lp
+from jaxlowp.analysis import bench
+from jaxlowp.analysis.bench import FEW, SCHEMES, Call
 from jaxlowp.cli import demo
 from jaxlowp.models import byte_model
 
 import smollm
 
-SIZE, FEW, MANY = 8192, 8, 4096
-SCHEMES = ["mxfp4", "nvfp4", "int4", "mxfp8", "int8"]
-
-
-class Call(NamedTuple):
-    """A function, and one that makes its arguments from a key."""
-
-    fn: Any
-    make: Any
-    donate: tuple = ()
+SIZE, MANY = 8192, 4096
+ON = bench.Weights(SIZE)
 
 
 class Row(NamedTuple):
@@ -34,21 +28,9 @@ class Row(NamedTuple):
     qwix: Call | None = None
 
 
-def _normal(key, rows=SIZE, dtype=jnp.bfloat16):
-    return jax.random.normal(key, (rows, SIZE), dtype)
-
-
-def _on_weight(fn, prepare=lambda w: w):
-    return Call(fn, lambda key: (prepare(_normal(key)),))
-
-
-def _product(rows, fn, prepare=lambda w: w):
-    return Call(fn, lambda key: (_normal(key, rows), prepare(_normal(key))))
-
-
 def _qwix_calls(scheme, axis):
     if importlib.util.find_spec("qwix") is None:
-        return [None] * 4
+        return {}
     import qwix
 
     axis, block = axis % 2, lp.get_scheme(scheme).block
@@ -60,8 +42,8 @@ def _qwix_calls(scheme, axis):
     def times(x, q):
         return qwix.dot_general(x, q, (((1,), (axis,)), ((), ())))
 
-    products = [_product(rows, times, pack) for rows in (FEW, MANY)]
-    return _on_weight(pack), _on_weight(qwix.dequantize, pack), *products
+    products = {f"{rows} rows @": ON.product(rows, times, pack) for rows in (FEW, MANY)}
+    return {"quantize": ON.alone(pack), "dequantize": ON.alone(qwix.dequantize, pack), **products}
 
 
 def _adamw(wrap):
@@ -83,32 +65,23 @@ def _layer(dot):
         y, back = jax.vjp(lambda x, w: dot(x, w, (((1,), (0,)), ((), ()))), x, w)
         return y, back(gradient)
 
-    return Call(there_and_back, lambda key: (_normal(key, MANY), _normal(key), _normal(key, MANY)))
+    return Call(
+        there_and_back, lambda key: (ON.normal(key, MANY), ON.normal(key), ON.normal(key, MANY))
+    )
 
 
 def operations():
     """Calls on one bfloat16 matrix."""
-    narrow = "narrowing", _on_weight(lambda w: (w.view(jnp.uint16) >> 8).astype(jnp.uint8))
-    widen = "widening", _on_weight(lambda c: c.astype(jnp.uint16) << 8, narrow[1].fn)
-    few, many = (("bfloat16", _product(rows, jnp.matmul)) for rows in (FEW, MANY))
-    yield Row("encode e4m3", _on_weight(lambda w: lp.encode(w, "e4m3")), *narrow)
-    for scheme in SCHEMES:
-        for axis in (-2, -1):
-            name, theirs = f"{scheme}, axis {axis}", _qwix_calls(scheme, axis)
-            pack = functools.partial(lp.quantize, scheme=scheme, axis=axis)
-            times = lp.matmul if axis == -2 else lambda x, q: x @ q.T
-            yield Row(f"quantize {name}", _on_weight(pack), *narrow, theirs[0])
-            yield Row(f"dequantize {name}", _on_weight(lp.dequantize, pack), *widen, theirs[1])
-            yield Row(f"{FEW} rows @ {name}", _product(FEW, times, pack), *few, theirs[2])
-            if axis == -2 and scheme in ("mxfp4", "int8"):
-                yield Row(f"{MANY} rows @ {name}", _product(MANY, times, pack), *many, theirs[3])
-    for scheme in ("int8", "fp8"):
-        pack = functools.partial(lp.quantize, scheme=scheme, axis=0)
-        both = _product(MANY, lambda x, q: lp.quantize(x, q.scheme) @ q, pack)
-        yield Row(f"{MANY} {scheme} rows @ {scheme}", both, *many)
-    yield Row(
-        "fake_quantize mxfp4", _on_weight(lambda w: lp.fake_quantize(w, "mxfp4", axis=0)), *narrow
-    )
+    theirs = {
+        f"{work} {scheme}, axis {axis}": call
+        for scheme in SCHEMES
+        for axis in (-2, -1)
+        for work, call in _qwix_calls(scheme, axis).items()
+    }
+    rows = [Row(*row, theirs.get(row.name)) for row in bench.operations(SIZE)]
+    yield from rows
+    fake = ON.alone(lambda w: lp.fake_quantize(w, "mxfp4", axis=0))
+    yield rows[0]._replace(name="fake_quantize mxfp4", ours=fake)  # beside the same narrowing
     for recipe in ("int8", "fp8"):
         layer = _layer(lp.quantized_dot_general(recipe))
         yield Row(

@@ -88,7 +88,9 @@ def test_it_runs_and_shows_what_it_says(path, tmp_path):
     assert "UserWarning" not in text
     match path.name[0]:
         case "1":
-            assert re.search(r"verify: all \d+ formats.*8 rows @ nvfp4", text, re.DOTALL)
+            assert re.search(
+                r"verify: all \d+ formats.*8 rows @ nvfp4, axis -2 +XLA", text, re.DOTALL
+            )
         case "2":
             plain, aware = figures(text, r"MXFP4: ([\d.]+)")
             assert aware < plain

@@ -38,6 +38,11 @@ def is_transposed(value: Any) -> bool:
     return [*leading, column, row] == list(range(len(leading) + 2))
 
 
+def has_kernel(program: jax.stages.Lowered) -> bool:
+    """Whether it calls Pallas, on any platform. JAX names each operation after its primitive."""
+    return 'pallas_call"' in program.as_text(debug_info=True)
+
+
 def for_any_libtpu(ctx: Any) -> Any:
     """A lowering context in which TPU kernels are written as for an export, in an older format.
 

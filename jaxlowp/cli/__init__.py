@@ -10,9 +10,20 @@ from collections.abc import Sequence
 
 import jaxlowp
 from jaxlowp._display import printable
-from jaxlowp.cli import compare, demo, evaluate, formats, generate, inspect, quantize, show, verify
+from jaxlowp.cli import (
+    bench,
+    compare,
+    demo,
+    evaluate,
+    formats,
+    generate,
+    inspect,
+    quantize,
+    show,
+    verify,
+)
 
-_COMMANDS = demo, formats, show, verify, quantize, evaluate, generate, inspect, compare
+_COMMANDS = demo, formats, show, verify, bench, quantize, evaluate, generate, inspect, compare
 _SIGPIPE = 13  # which Windows does not name
 
 

@@ -1,9 +1,11 @@
 """The one chooser: which backend computes an operation, and whether it may use kernels."""
 
+import contextlib
+import contextvars
 import functools
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 from jax import lax
@@ -19,6 +21,17 @@ from jaxlowp.backends.xla import Xla
 from jaxlowp.codec.scaling import divide_magnitudes
 
 _SETTINGS = {"1": True, "on": True, "true": True, "0": False, "off": False, "false": False}
+_suspended = contextvars.ContextVar("suspended", default=False)
+
+
+@contextlib.contextmanager
+def without_kernels() -> Iterator[None]:
+    """For the programs that are lowered inside it. JAX keeps those that it has already lowered."""
+    token = _suspended.set(True)
+    try:
+        yield
+    finally:
+        _suspended.reset(token)
 
 
 def backend_for(platform: str, unsharded: bool, exported: bool = False) -> Xla:
@@ -28,6 +41,7 @@ def backend_for(platform: str, unsharded: bool, exported: bool = False) -> Xla:
     switched_on = _SETTINGS[choose(SWITCH, os.environ.get(SWITCH) or "1", _SETTINGS)]
     # An exported program may run on any device of its platform. Kernels index in 32 bits.
     allowed = switched_on and unsharded and not exported and not jax.config.jax_enable_x64
+    allowed = allowed and not _suspended.get()
     if platform == "tpu":
         return tpu.Tpu(allowed and _devices_are(tpu.KINDS), device=_attached())
     if platform == "cuda":

@@ -1,15 +1,22 @@
+import dataclasses
 import re
 import subprocess
 import sys
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jaxlowp as lp
-from jaxlowp.analysis import cases
+from jaxlowp.analysis import bench, cases, reference
+from jaxlowp.backends import tpu
+from jaxlowp.backends.kernels import trial
 from jaxlowp.cli import main
 from jaxlowp.formats import FORMATS
+from jaxlowp.ops import choose
+
+from helpers import normal
 
 
 @pytest.mark.slow
@@ -34,6 +41,9 @@ def test_errors_are_one_line(tmp_path, capsys):
         (["demo", "--text", str(tmp_path / "missing")], "missing"),
         (["show", "0,1"], "not a number"),
         (["verify", "e4m4"], "Did you mean"),
+        (["bench", "mxfp5"], "matches no operation"),
+        (["bench", "("], "not a regular expression"),
+        (["bench", "--size", "0"], "at least 2"),
     ]:
         assert main(words) == 2
         (line,) = capsys.readouterr().err.splitlines()
@@ -78,7 +88,47 @@ def test_verify_catches_a_product_that_drops_a_term(monkeypatch, capsys):
 
     monkeypatch.setattr(cases, "dot_general", faulty)
     assert main(["verify", "int4"]) == 1
-    assert "product (axis 0) of [0, 0]" in capsys.readouterr().out
+    assert "product (bfloat16, axis 0) of [0, " in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("fault", ["nearest", "far"])
+def test_verify_catches_stochastic_rounding_that_is_not(fault):
+    x, scheme = normal(64, 128), lp.get_scheme("int4")
+    got = reference.round_trip(x, scheme) * (1 if fault == "nearest" else 2)
+    with np.errstate(all="ignore"):
+        neighbours, shares = (c[2] != c[3] for c in cases._stochastic_cases("", x, got, scheme))
+    assert (neighbours.any(), shares.any()) == (fault == "far", True)
+
+
+def test_verify_reports_a_kernel_that_failed_its_trial(monkeypatch, capsys):
+    failure = trial.Failure("product kernel", lp.Scheme("int2", 32), "out of VMEM")
+    monkeypatch.setattr(trial, "_failures", {"kind": failure})
+    assert main(["verify", "int2"]) == 1
+    assert re.search("product kernel +failed its trial: out of VMEM", capsys.readouterr().out)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the device may have kernels")
+def test_bench_times_a_kernel_beside_xla_and_the_baseline(monkeypatch, capsys):
+    def as_on_a_tpu(_, *settings):
+        return dataclasses.replace(backend_for("tpu", *settings), interpret=True, device=None)
+
+    backend_for = choose.backend_for
+    monkeypatch.setattr(choose, "backend_for", as_on_a_tpu)
+    monkeypatch.setattr(tpu, "KINDS", "cpu")
+    timed, seconds = [], bench._seconds
+
+    def spy(call, make, program, *counts):
+        timed.append("jaxlowp_dequantize" in program.as_text())
+        return seconds(call, make, program, *counts)
+
+    monkeypatch.setattr(bench, "_seconds", spy)
+    assert main(["bench", "dequantize mxfp4, axis -2", "--size", "256"]) == 0
+    jax.clear_caches()
+    out = capsys.readouterr().out
+    assert f"jaxlowp {lp.__version__}, jax {jax.__version__}" in out
+    assert re.search(r"axis -2 +kernel +widening( +[\d,]+){3} +[\d.]+×", out)
+    assert timed == [False, True, False]
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ import pytest
 from jax import NamedSharding, P
 
 import jaxlowp as lp
+from jaxlowp._jax.lowering import has_kernel
 
 import chips
 import workloads
@@ -143,9 +144,11 @@ def test_the_switch(monkeypatch, setting):
     monkeypatch.setenv("JAXLOWP_KERNELS", setting)
     jax.clear_caches()
     fn = functools.partial(round_trip_and_product, scheme="mxfp4", axis=-2)
-    _, compiled = chips.compile_for(MAIN, fn, array(8, 512), array(512, 512))
+    traced, compiled = chips.compile_for(MAIN, fn, array(8, 512), array(512, 512))
+    with chips.described(MAIN, chips.mesh(MAIN)):
+        seen_by_bench = has_kernel(traced.lower())
     jax.clear_caches()
-    assert bool(kernels(compiled)) == (setting == "1")
+    assert bool(kernels(compiled)) == seen_by_bench == (setting == "1")
 
 
 def test_64_bit_programs_take_no_kernel(x64):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxlowp as lp
+from jaxlowp.analysis import bench
 
 import chips
 from notebooks import definitions
@@ -22,10 +23,8 @@ def array(*shape, dtype=jnp.int32):
 
 
 def formats(n):
-    x, w = array(8, 8192, dtype=jnp.bfloat16), array(8192, 8192, dtype=jnp.bfloat16)
-    for _, fn, scheme, _ in n["speed_rows"]():
-        pack = functools.partial(lp.quantize, scheme=scheme, axis=0)
-        yield fn, x, jax.eval_shape(pack, w) if scheme else w
+    for row in bench.matching(bench.operations(8192), n["TIMED"]):
+        yield row.ours.fn, *jax.eval_shape(row.ours.make, KEY)
 
 
 def training(n):
