@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jaxlowp as lp
+from jaxlowp._jax.lowering import has_kernel
 from jaxlowp.analysis import bench, cases, reference
 from jaxlowp.backends import tpu
 from jaxlowp.backends.kernels import trial
@@ -116,13 +117,14 @@ def test_bench_times_a_kernel_beside_xla_and_the_baseline(monkeypatch, capsys):
     backend_for = choose.backend_for
     monkeypatch.setattr(choose, "backend_for", as_on_a_tpu)
     monkeypatch.setattr(tpu, "KINDS", "cpu")
-    timed, seconds = [], bench._seconds
+    timed, lowered = [], bench._lowered
 
-    def spy(call, make, program, *counts):
-        timed.append("jaxlowp_dequantize" in program.as_text())
-        return seconds(call, make, program, *counts)
+    def spy(*args):
+        make, *programs = lowered(*args)
+        timed.extend(map(has_kernel, programs))
+        return make, *programs
 
-    monkeypatch.setattr(bench, "_seconds", spy)
+    monkeypatch.setattr(bench, "_lowered", spy)
     assert main(["bench", "dequantize mxfp4, axis -2", "--size", "256"]) == 0
     jax.clear_caches()
     out = capsys.readouterr().out
