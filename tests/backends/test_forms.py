@@ -9,6 +9,7 @@ import optax
 import pytest
 
 import jaxlowp as lp
+from jaxlowp._jax.lowering import has_kernel
 from jaxlowp.backends.cpu import Cpu
 from jaxlowp.backends.gpu import Gpu
 from jaxlowp.backends.tpu import Tpu
@@ -40,8 +41,8 @@ def backend(request, use_backend):
 
 def run(fn, *args):
     """The result under jit, and whether a kernel took part."""
-    traced = jax.jit(fn).trace(*args)
-    return jax.device_get(traced.lower().compile()(*args)), "pallas_call" in str(traced.jaxpr)
+    lowered = jax.jit(fn).lower(*args)
+    return jax.device_get(lowered.compile()(*args)), has_kernel(lowered)
 
 
 def awkward(length, width, axis, dtype=np.float32):

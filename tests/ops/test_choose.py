@@ -14,6 +14,7 @@ from jaxlowp._jax import lowering
 from jaxlowp._jax.compat import GPU_KERNELS
 from jaxlowp.ops import choose
 
+import chips
 from helpers import assert_trees_equal, normal
 
 
@@ -92,7 +93,7 @@ def test_exporting_on_an_accelerator_leaves_the_kernels_out(monkeypatch):
     x, q = normal(8, 512), lp.quantize(normal(512, 512), "mxfp4", axis=0)
     attach(monkeypatch, "TPU v5 lite")
     jax.clear_caches()
-    assert "pallas_call" in str(jax.make_jaxpr(lp.matmul)(x, q))
+    assert lowering.has_kernel(chips.lower_for_v5e(lp.matmul, x, q))
     assert "custom_call" not in served(lp.matmul, x, q).mlir_module()
     jax.clear_caches()
 
