@@ -1,14 +1,17 @@
 """Implementations for NVIDIA GPUs, which run out of integer arithmetic before bandwidth."""
 
 import dataclasses
+import math
 from types import ModuleType
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.export import is_symbolic_dim
 
 from jaxlowp._types import Axes
+from jaxlowp.backends import gpu_rows
 from jaxlowp.backends.accelerator import Accelerator
 from jaxlowp.backends.matrices import (
     as_matrices,
@@ -33,7 +36,7 @@ from jaxlowp.quant.request import Request
 # Those for which CI compiles the kernels, by the names that Pallas knows: not "GRID A100-40C".
 KINDS = r"\bNVIDIA (A100|L4|H100|H200)\b"
 _FLOATS = (jnp.bfloat16, np.float16, np.float32)
-_MOST_ROWS = 64  # with more, decoding the weight once and for all is faster
+_MOST_ROWS = 64  # of the kernel. With more, decoding the weight once and for all is faster
 _MOST_MATRICES = 65535  # in a CUDA grid
 
 
@@ -45,7 +48,10 @@ def _kernels() -> ModuleType:
 
 @dataclasses.dataclass(frozen=True)
 class Gpu(Accelerator):
+    """Without a kernel, products of up to `few_rows` rows are sums that XLA fuses."""
+
     holds_maxima: bool = False
+    few_rows: int = 0
 
     def quantize_kernel(self, x: jax.Array, request: Request) -> QuantizedArray:
         return _kernels().quantize(x, request, self, self.interpret)
@@ -101,13 +107,16 @@ class Gpu(Accelerator):
         return lax.optimization_barrier(super().output_scale(q, axes, side))
 
     def block_product(self, x: jax.Array, q: QuantizedArray, product: Product) -> jax.Array:
-        if self.kernels and (result := self._kernel_product(x, q, product)) is not None:
+        rows = math.prod(x.shape[axis] for axis in product.axes.free(0))
+        few = not is_symbolic_dim(rows) and rows <= (_MOST_ROWS if self.kernels else self.few_rows)
+        if few and (result := self._one_pass_product(x, q, product)) is not None:
             return result
         return super().block_product(x, q, product)
 
-    def _kernel_product(
+    def _one_pass_product(
         self, x: jax.Array, q: QuantizedArray, product: Product
     ) -> jax.Array | None:
+        """Reads the packed weight once and never stores it decoded, by a kernel or by XLA."""
         if flat := flattened(x, q, product):
             return self.block_product(*flat[0]).reshape(flat[1])
         if not is_matrix_product(x, product):
@@ -118,9 +127,12 @@ class Gpu(Accelerator):
             has_plain_blocks(strips.shape, strips.scheme, strips.axis)
             and strips.axis == summed
             and all(dtype in _FLOATS for dtype in (x.dtype, q.dtype, product.dtype))
-            and rows.shape[1] <= _MOST_ROWS
-            and rows.shape[0] <= _MOST_MATRICES
         ):
             return None
-        result = self.run_kernel("product", rows, strips, summed=summed, dtype=product.dtype)
+        result = None
+        if self.kernels and rows.shape[0] <= _MOST_MATRICES:
+            result = self.run_kernel("product", rows, strips, summed=summed, dtype=product.dtype)
+        whole_blocks = rows.shape[2] % int(strips.scheme.block) == 0  # type: ignore[arg-type]
+        if result is None and rows.shape[1] <= self.few_rows and whole_blocks:
+            result = gpu_rows.product(rows, strips, product.dtype, self)
         return None if result is None else restore(result)

@@ -15,7 +15,7 @@ from jaxlowp._checks import choose
 from jaxlowp._jax import lowering
 from jaxlowp._jax.compat import GPU_KERNELS
 from jaxlowp._types import Tree
-from jaxlowp.backends import cpu, gpu, tpu
+from jaxlowp.backends import cpu, gpu, gpu_rows, tpu
 from jaxlowp.backends.kernels.trial import SWITCH
 from jaxlowp.backends.xla import Xla
 from jaxlowp.codec.scaling import divide_magnitudes
@@ -45,7 +45,10 @@ def backend_for(platform: str, unsharded: bool, exported: bool = False) -> Xla:
     if platform == "tpu":
         return tpu.Tpu(allowed and _devices_are(tpu.KINDS), device=_attached())
     if platform == "cuda":
-        return gpu.Gpu(allowed and _devices_are(gpu.KINDS) and GPU_KERNELS, device=_attached())
+        kernels = allowed and _devices_are(gpu.KINDS) and GPU_KERNELS
+        # Splitting the sum of a sharded weight into parts could make XLA gather it.
+        few_rows = gpu_rows.most_rows(_devices()[0].device_kind) if unsharded else 0
+        return gpu.Gpu(kernels, device=_attached(), few_rows=few_rows)
     return Xla()
 
 

@@ -28,7 +28,13 @@ KERNELS = {
 }
 if importlib.util.find_spec("jax.experimental.pallas.triton") is None:
     del KERNELS["gpu kernels"]
-BACKENDS = {"cpu": Cpu(True), "xla": Xla(), "tpu": Tpu(False), "gpu": Gpu(False), **KERNELS}
+BACKENDS = {
+    "cpu": Cpu(True),
+    "xla": Xla(),
+    "tpu": Tpu(False),
+    "gpu": Gpu(False, few_rows=8),
+    **KERNELS,
+}
 
 
 @pytest.fixture(params=BACKENDS)
@@ -140,6 +146,7 @@ def whole_numbers(*shape):
         ("mxfp8_e5m2", 8, (128, 256), -1, BF16),
         ("nf4", 2, (256, 200), -2, BF16),
         ("int4", 5, (130, 320), -1, BF16),
+        ("int4", 3, (2, 130, 384), -1, np.float32),
         ("fp8_block", 5, (300, 260), -1, BF16),
         (ASYMMETRIC, 4, (256, 128), -2, BF16),
     ],
@@ -171,6 +178,13 @@ def test_a_product_reads_every_code(backend, name):
     np.testing.assert_array_equal(
         got.astype("f4"), np.asarray(q, "f4").sum(1).astype(BF16).astype("f4")
     )
+
+
+def test_a_few_rows_read_float16_subnormals(use_backend):
+    q = lp.quantize((normal(256, 128) * 5e-5).astype("f2"), "int4", axis=0)
+    want, x = np.asarray(q, "f4")[:3], np.eye(3, 256, dtype="f4")
+    use_backend(BACKENDS["gpu"])
+    np.testing.assert_array_equal(run(lp.matmul, x, q)[0], want)
 
 
 def test_many_rows_and_the_gradient(backend):

@@ -162,6 +162,15 @@ def test_a_transposed_weight_is_not_moved():
     assert compiled.memory_analysis().temp_size_in_bytes < q.nbytes / 4
 
 
+@pytest.mark.skipif(ON_TPU, reason="for GPUs without a kernel")
+@pytest.mark.parametrize(("scheme", "axis"), [("mxfp4", -2), ("nvfp4", -1), ("mxfp8", -2)])
+def test_a_few_rows_on_a_t4_store_no_decoded_weight(scheme, axis):
+    q = packed(array(8192, 8192, dtype=jnp.float16), scheme, axis)
+    _, compiled = chips.compile_for("t4", times(axis), array(8, 8192, dtype=jnp.float16), q)
+    assert not kernels(compiled)
+    assert compiled.memory_analysis().temp_size_in_bytes < q.nbytes / 4
+
+
 def operand_types(compiled):
     """The type of the first operand of each product."""
     lines = [line for line in compiled.as_text().splitlines() if " = " in line]

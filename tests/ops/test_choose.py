@@ -12,6 +12,7 @@ from jax import export
 import jaxlowp as lp
 from jaxlowp._jax import lowering
 from jaxlowp._jax.compat import GPU_KERNELS
+from jaxlowp.backends import gpu_rows
 from jaxlowp.ops import choose
 
 import chips
@@ -109,3 +110,9 @@ def test_our_states_and_minifloats_serialize():
     grads = jnp.asarray(normal(4, 64))
     args = grads, tx.init(grads), lp.Minifloat.from_values([1.5], "e3m2", rounding="up")
     assert_trees_equal(served(step, *args).call(*args), jax.jit(step)(*args))
+
+
+def test_the_most_rows_follow_the_card():
+    kinds = "Tesla T4", "NVIDIA A100-SXM4-40GB", "NVIDIA H100 80GB HBM3", "NVIDIA L4", "NVIDIA L40S"
+    assert list(map(gpu_rows.most_rows, kinds)) == [14, 5, 11, 16, 5]
+    assert not choose.backend_for("cuda", unsharded=False).few_rows
