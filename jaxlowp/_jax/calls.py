@@ -227,6 +227,8 @@ def inner_jaxprs(eqn: JaxprEqn) -> Sequence[AnyJaxpr]:
     """Those of any equation, also of one that the table does not list."""
     if call := as_call(eqn):
         return call.jaxprs
+    if eqn.primitive.name.startswith("jaxlowp_"):  # theirs only shows the likely implementation
+        return ()
     params = (p for v in eqn.params.values() for p in (v if isinstance(v, tuple) else [v]))
     return [p for p in params if isinstance(p, Jaxpr | ClosedJaxpr)]
 

@@ -28,7 +28,7 @@ def operation(
     """A primitive for `bind`. `rewrite` sees the lowered operands, and may replace `impl`."""
     primitive = Primitive(name)
     primitive.multiple_results = True
-    primitive.def_abstract_eval(lambda *_, types, **__: types)
+    primitive.def_abstract_eval(lambda *_, likely, **__: likely.out_avals)
 
     @primitive.def_impl
     def run_eagerly(*leaves: jax.Array, **params: Any) -> list[jax.Array]:
@@ -62,7 +62,7 @@ def bind(primitive: Primitive, impl: Implementation, *args: Tree, **params: Any)
 
     guess = functools.partial(flat, likely_backend(leaves))
     likely, result = jax.make_jaxpr(guess, return_shape=True)(*leaves)
-    outputs = primitive.bind(*leaves, impl=flat, types=tuple(likely.out_avals), **params)
+    outputs = primitive.bind(*leaves, impl=flat, likely=likely, **params)
     return jax.tree.unflatten(jax.tree.structure(result), outputs)
 
 
