@@ -15,9 +15,7 @@ gc.set_threshold(100_000, 50, 100)  # by default, scanning JAX's caches takes a 
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--half", type=int, choices=[1, 2], help="run only this half of the slow cases"
-    )
+    parser.addoption("--half", type=int, choices=[1, 2], help="run only this half of the cases")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -28,7 +26,7 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [
             item
             for item in items
-            if not item.get_closest_marker("slow")
+            if item.get_closest_marker("notebooks")
             or hashlib.sha256(item.nodeid.encode()).digest()[0] % 2 == half - 1
         ]
 
