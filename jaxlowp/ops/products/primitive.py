@@ -1,16 +1,19 @@
 """The product as a JAX primitive, with its gradient, its vmap and its lowering."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.export import is_symbolic_dim
 from jax.interpreters import ad, batching
 from jax.tree_util import PyTreeDef
 
 from jaxlowp._jax.lowering import is_transposed
+from jaxlowp._jax.propagation import sharded_by_use, sharded_like
 from jaxlowp._types import Leaf
 from jaxlowp.backends.xla import Xla, operand_dtype
 from jaxlowp.ops.meshes import is_explicit, reordered, result_type, with_out_types
@@ -55,16 +58,34 @@ def bind_swapped(
 def _multiply(
     backend: Xla, operands: Operands, product: Product, sharding: jax.NamedSharding | None
 ) -> jax.Array:
-    def reference(*operands: AnyArray) -> jax.Array:
+    def reference(*operands: AnyArray, sharding: jax.NamedSharding | None = None) -> jax.Array:
         a, b = (
             Xla().weights(v, product.dtype) if is_quantized(v) else v.astype(product.dtype)
             for v in operands
         )
         return lax.dot_general(a, b, product.axes.numbers, out_sharding=sharding)
 
+    def multiply(*pair: Any) -> jax.Array:
+        if (side := _side_to_send(pair, product)) is None:
+            return backend.product(pair[0], pair[1], product)
+        # XLA would decode each shard where it lies, and gather the floats.
+        x, q = (sharded_by_use(v) if i == side else v for i, v in enumerate(pair))
+        return sharded_like(backend.product(x, q, product), reference, *pair)
+
     x, q = operands.x, operands.q
-    like = result_type(reference, x, q) if is_explicit(x, q) else None
-    return with_out_types(functools.partial(backend.product, product=product), like)(x, q)
+    typed = functools.partial(reference, sharding=sharding)
+    return with_out_types(multiply, result_type(typed, x, q) if is_explicit(x, q) else None)(x, q)
+
+
+def _side_to_send(pair: Sequence[AnyArray], product: Product) -> int | None:
+    """The quantized operand that costs less to gather than the other, or the result, as floats."""
+    if any(is_symbolic_dim(v.size) for v in pair):
+        return None
+    side, axes = int(not is_quantized(pair[0]) or pair[1].size <= pair[0].size), product.axes
+    sent, other = pair[side], pair[1 - side]
+    kept = [other.shape[a] for a in axes.batch[1 - side] + axes.free(1 - side)]
+    result_size = math.prod(kept + [sent.shape[a] for a in axes.free(side)])
+    return side if sent.nbytes < min(other.size, result_size) * product.dtype.itemsize else None
 
 
 def _fold_transpose(

@@ -1,0 +1,62 @@
+"""Steers how the compiler propagates shardings. Where it partitions nothing, these do nothing."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import sdy
+from jax.interpreters import mlir
+
+from jaxlowp._jax.lowering import is_exported, is_unsharded
+from jaxlowp._types import Tree
+
+_BACKWARD = 2  # in Shardy's `PropagationDirection`
+
+
+def sharded_by_use(tree: Tree) -> Tree:
+    """The same arrays, resharded here to what their uses need, whatever sharding they came with."""
+    return jax.tree.map(_BY_USE.bind, tree)
+
+
+def sharded_like(y: jax.Array, model: Callable[..., jax.Array], *args: Tree) -> jax.Array:
+    """`y`, sharded as `model(*args)` would be, which is not computed."""
+    leaves, structure = jax.tree.flatten(args)
+    return _LIKE.bind(y, *leaves, model=lambda *leaves: model(*structure.unflatten(leaves)))
+
+
+def _propagates(ctx: mlir.LoweringRuleContext) -> bool:
+    return jax.config.jax_use_shardy_partitioner and not (is_unsharded(ctx) or is_exported(ctx))
+
+
+def _lower_by_use(ctx: mlir.LoweringRuleContext, x: Any) -> list:
+    if not _propagates(ctx):
+        return [x]
+    direction = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), _BACKWARD)
+    return [sdy.PropagationBarrierOp(x, direction).result]
+
+
+def _lower_like(ctx: mlir.LoweringRuleContext, y: Any, *leaves: Any, model: Callable) -> Any:
+    def select(y: jax.Array, *leaves: jax.Array) -> jax.Array:
+        # XLA sees the constant only after it has propagated, and then drops the model.
+        # `shard_alike` would also tie together all the calls of one jitted function.
+        return lax.select(sharded_by_use(np.True_), y, model(*leaves))
+
+    return (
+        mlir.lower_fun(select, multiple_results=False)(ctx, y, *leaves) if _propagates(ctx) else [y]
+    )
+
+
+def _identity(name: str, lower: Callable) -> Primitive:
+    """Only for use while another primitive is lowered, so it needs no other rules."""
+    primitive = Primitive(name)
+    primitive.def_abstract_eval(lambda x, *_, **__: x)
+    mlir.register_lowering(primitive, lower, cacheable=False)
+    return primitive
+
+
+_BY_USE = _identity("jaxlowp_sharded_by_use", _lower_by_use)
+_LIKE = _identity("jaxlowp_sharded_like", _lower_like)
