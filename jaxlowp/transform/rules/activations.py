@@ -84,7 +84,9 @@ class NarrowActivations(Autocast):
     def as_written(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
         outputs = super().as_written(eqn, inputs)
         pairs = zip(outputs, result_types(eqn), strict=True)
-        return [self.argument(y) if _stays_wide(eqn, inputs, like) else y for y, like in pairs]
+        return [
+            self.argument(_array(y)) if _stays_wide(eqn, inputs, like) else y for y, like in pairs
+        ]
 
     def apply(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value] | None:
         if not eqn.outvars:
@@ -93,7 +95,7 @@ class NarrowActivations(Autocast):
         if is_product(eqn):
             # A gradient that the function itself takes goes on to an optimizer.
             narrows = self._can_narrow(like) and not is_backward(eqn)
-            y = self.narrowed(eqn, list(map(_array, inputs)), self.dtype if narrows else like.dtype)
+            y = self.narrowed(eqn, inputs, self.dtype if narrows else like.dtype)
             return [Narrow(y, like.dtype) if narrows else y]
         if not self._can_narrow(like) or _stays_wide(eqn, inputs, like):
             return None

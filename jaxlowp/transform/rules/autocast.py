@@ -29,8 +29,9 @@ from jaxlowp.ops.products.primitive import PRODUCT, Operands, bind_product, prod
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.transform.interpreter import Interpreter
 from jaxlowp.transform.notes import Changed
+from jaxlowp.transform.rules.gathered import FROM_NARROW, Gathered, with_narrow_copies
 from jaxlowp.transform.tracing import Traced
-from jaxlowp.transform.values import Value
+from jaxlowp.transform.values import Value, is_box
 
 FULL_PRECISION = "jaxlowp_full_precision"  # the name of a scope
 _HIGHEST = {"highest", "float32", "f32_f32_f32", "f64_f64_f64"}
@@ -89,8 +90,26 @@ class Autocast(Interpreter):
         return [self.narrowed(eqn, inputs, self.result or own).astype(own)]
 
     def narrowed(self, eqn: JaxprEqn, inputs: list[Value], result: np.dtype) -> jax.Array:
+        def operand(place: int, x: Value) -> Value:
+            if isinstance(x, Gathered) and place in _float_operands(eqn):
+                return FROM_NARROW.bind(x.array, x.narrow)
+            return x.array if is_box(x) else x  # type: ignore[attr-defined]
+
         self.notes.append(Changed())
-        return NARROWED.bind(*inputs, eqn=eqn, dtype=self.dtype, result=result)
+        operands = map(operand, range(len(inputs)), inputs)
+        return NARROWED.bind(*operands, eqn=eqn, dtype=self.dtype, result=result)
+
+    def as_written(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
+        outputs = super().as_written(eqn, inputs)
+        if self.always or self.linear:
+            return outputs
+        return with_narrow_copies(eqn, inputs, outputs, self.dtype)
+
+    def unbox(self, x: Value, eqn: JaxprEqn | None) -> Value:
+        return x.array if isinstance(x, Gathered) else x
+
+    def for_custom_rule(self, x: Value, eqn: JaxprEqn) -> Value:
+        return x.array if isinstance(x, Gathered) else x
 
     def policy(self, policy: Callable | None) -> Callable | None:
         def saves(primitive: Primitive, *types: ArrayType, **params: Any) -> Any:
@@ -203,9 +222,14 @@ def _transpose(
     (place,) = (i for i, x in enumerate(inputs) if ad.is_undefined_primal(x))
     like = inputs[place].aval
 
+    dtypes = [kind.dtype for kind in operand_types(eqn)]
+
     def back(gradient: jax.Array, before: tuple, after: tuple) -> jax.Array:
         def product(x: jax.Array) -> jax.Array:
-            return _as_written(eqn, result, *before, x, *after)
+            if eqn.primitive.name != "dot_general" or dtypes[place].itemsize <= dtype.itemsize:
+                return _as_written(eqn, result, *before, x, *after)
+            # Cast there and back on an Explicit mesh, the saved operand would be gathered again.
+            return bind(eqn, *before, x.astype(dtypes[place]), *after)[0].astype(result)
 
         return jax.linear_transpose(product, like)(gradient)[0]
 

@@ -29,6 +29,7 @@ from jaxlowp.quant.contraction import Contraction, inverse, swapped_precision
 from jaxlowp.quant.recipe import Recipe
 from jaxlowp.transform.follow import Follow
 from jaxlowp.transform.rules.autocast import NARROWED, narrow_products
+from jaxlowp.transform.rules.gathered import FROM_NARROW
 from jaxlowp.transform.values import Value
 from jaxlowp.transform.weights import Weight, is_weight
 
@@ -40,6 +41,8 @@ class Packed(Follow):
     def apply(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value] | None:
         if eqn.primitive is NARROWED:
             return self._narrowed(eqn, inputs)
+        if eqn.primitive is FROM_NARROW:
+            return inputs[:1]
         if eqn.primitive.name == "all_gather":
             return self._all_gathered(eqn, *inputs)
         return super().apply(eqn, inputs)

@@ -1,0 +1,76 @@
+"""For `autocast` inside `shard_map`: products read a copy that was narrowed before its gather."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn, Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxlowp._jax.jaxprs import bind, operation
+from jaxlowp._types import ArrayType
+from jaxlowp.codec.dtypes import is_float
+from jaxlowp.transform.values import Box, Value
+
+_MOVES = {"all_gather", "reshape", "squeeze", "transpose", "slice", "dynamic_slice", "split"}
+_MOVES |= {"unstack", "broadcast_in_dim", "copy", "name", "pvary"}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Gathered(Box):
+    """An array gathered twice. XLA drops the wide gather if only products read it.
+
+    Gradients flow to `array`, so their reduce-scatter still sums in its dtype.
+    """
+
+    array: jax.Array
+    narrow: jax.Array
+
+    @property
+    def type(self) -> ArrayType:
+        return jax.typeof(self.array)
+
+    @property
+    def differentiable(self) -> jax.Array:
+        return self.array
+
+
+def with_narrow_copies(
+    eqn: JaxprEqn, inputs: list[Value], outputs: Sequence[Value], dtype: np.dtype
+) -> Sequence[Value]:
+    """The outputs of an equation, as `Gathered` if it gathers wide floats or moves such a box."""
+    if operation(eqn) not in _MOVES:
+        return outputs
+    x, *others = inputs
+    if isinstance(x, Gathered) and not any(isinstance(v, Box) for v in others):
+        return list(map(Gathered, outputs, bind(eqn, x.narrow, *others)))
+    own = outputs[0].dtype
+    if operation(eqn) == "all_gather" and is_float(own) and own.itemsize > dtype.itemsize:
+        narrow = lax.stop_gradient(x.array if isinstance(x, Box) else x).astype(dtype)  # type: ignore[attr-defined]
+        return [Gathered(outputs[0], bind(eqn, narrow)[0])]
+    return outputs
+
+
+def _read(array: jax.Array, narrow: jax.Array) -> jax.Array:
+    return narrow.astype(array.dtype)
+
+
+def _map(inputs: Sequence[jax.Array], axes: Sequence[Any]) -> tuple[jax.Array, int]:
+    size = next(x.shape[a] for x, a in zip(inputs, axes, strict=True) if a is not None)
+    pairs = zip(inputs, axes, strict=True)
+    fronted = [lax.broadcast(x, (size,)) if a is None else jnp.moveaxis(x, a, 0) for x, a in pairs]
+    return FROM_NARROW.bind(*fronted), 0
+
+
+# The first operand, as read from its narrow copy. Unlike a `custom_jvp`, it lets a weight through.
+FROM_NARROW = Primitive("jaxlowp_from_narrow")
+FROM_NARROW.def_impl(_read)
+FROM_NARROW.def_abstract_eval(lambda array, narrow: array)
+mlir.register_lowering(FROM_NARROW, mlir.lower_fun(_read, multiple_results=False))
+ad.primitive_jvps[FROM_NARROW] = lambda x, tangents: (FROM_NARROW.bind(*x), tangents[0])
+batching.primitive_batchers[FROM_NARROW] = _map
