@@ -17,6 +17,7 @@ from jaxlowp._jax.jaxprs import PRODUCTS, bind, operand_types, operation, result
 from jaxlowp._types import ArrayType, Mesh, Tree
 from jaxlowp.codec.dtypes import is_float
 from jaxlowp.ops.meshes import call_with_out_sharding, fitted, shard_count, with_out_types
+from jaxlowp.ops.products.shards import Shard
 from jaxlowp.ops.specs import partition_specs
 from jaxlowp.quant import views
 from jaxlowp.quant.array import QuantizedArray
@@ -118,7 +119,9 @@ class Follow(Interpreter):
         return self.decoded(w, eqn) if packed is None else w.replace(packed=packed)
 
     def sliceable(self, x: Value, eqn: JaxprEqn) -> Value:
-        if not is_weight(x) or (x := self.repacked(x, views.layered, eqn)).factor is None:
+        if not is_weight(x):
+            return x
+        if (x := self.repacked(x.replace(shard=None), views.layered, eqn)).factor is None:
             return x
         return x.replace(factor=lax.broadcast(x.factor, x.type.shape[:1]))
 
@@ -131,6 +134,7 @@ class Follow(Interpreter):
     def sharded(self, x: Value, spec: jax.P, mesh: Mesh, eqn: JaxprEqn) -> tuple[Value, Tree]:
         if not is_weight(x):
             return x, spec
+        x = x.replace(shard=None)
         for axis, (names, size) in enumerate(zip(spec, x.type.shape, strict=False)):
             if names:
                 step = size // shard_count(mesh, names)
@@ -142,7 +146,9 @@ class Follow(Interpreter):
         )
 
     def for_custom_rule(self, x: Value, eqn: JaxprEqn) -> Value:
-        return self.decoded(x, eqn) if is_weight(x) and x.factor is not None else x
+        if not is_weight(x):
+            return x
+        return x.replace(shard=None) if x.factor is None else self.decoded(x, eqn)
 
     def _note_stop(self, w: Weight, eqn: JaxprEqn | None) -> None:
         shape, place = w.type.shape, (operation(eqn), source_line(eqn)) if eqn else ("a result", "")
@@ -244,6 +250,7 @@ class Follow(Interpreter):
                     dtype=like.dtype,
                     untouched=False,
                     coordinates=_moved_coordinates(w, moves),
+                    shard=_moved_shard(own.shard, moves, like),
                 )
             )
         return outputs
@@ -330,6 +337,12 @@ def _constrained(q: QuantizedArray | None, eqn: JaxprEqn) -> QuantizedArray | No
 def _fill_value(eqn: JaxprEqn) -> float:
     value = eqn.params.get("fill_value")
     return np.nan if value is None else float(value)
+
+
+def _moved_shard(shard: Shard | None, moves: Sequence[Move], like: ArrayType) -> Shard | None:
+    for move in moves:
+        shard = shard.transpose(move.order) if shard and isinstance(move, Transpose) else None
+    return shard and shard.holding(shard.floats.astype(like.dtype), shard.axis)
 
 
 def _moved_coordinates(w: Weight, moves: Sequence[Move]) -> tuple[np.ndarray, ...] | None:

@@ -13,6 +13,7 @@ from jaxlowp._jax.compat import vary, varying_axes
 from jaxlowp._types import ArrayType, Axes
 from jaxlowp.ops.convert import straight_through
 from jaxlowp.ops.meshes import call_with_out_sharding
+from jaxlowp.ops.products.shards import Shard
 from jaxlowp.ops.quantize import dequantize
 from jaxlowp.quant import views
 from jaxlowp.quant.array import AnyArray, QuantizedArray, is_quantized
@@ -57,6 +58,7 @@ class Weight(Box):
         narrowed: Whether a cast has rounded it.
         updated: Whether the program trains it, so that only products may see it quantized.
         coordinates: For calibration: each element's leaf, and then its place along the leaf's axes.
+        shard: What `floats` were gathered from, for a backward product to quantize; or None.
     """
 
     floats: jax.Array | None
@@ -69,6 +71,7 @@ class Weight(Box):
     narrowed: bool = dataclasses.field(default=False, metadata=_STATIC)
     updated: bool = dataclasses.field(default=False, metadata=_STATIC)
     coordinates: tuple[np.ndarray, ...] | None = dataclasses.field(default=None, metadata=_STATIC)
+    shard: Shard | None = None
 
     @classmethod
     def of(cls, leaf: int, x: AnyArray, recipe: Recipe | None = None) -> "Weight":
@@ -87,7 +90,8 @@ class Weight(Box):
         return self.floats
 
     def replace(self, **changes: Any) -> "Weight":
-        return dataclasses.replace(self, **changes)
+        stale = {"shard": None} if "floats" in changes else {}
+        return dataclasses.replace(self, **stale | changes)
 
     def origins_of(self, source: Source, axes: Sequence[int]) -> Axes:
         """A leaf's axes along which some of this one's run, the last one first."""

@@ -15,12 +15,14 @@ from jaxlowp.codec.packing import split_axis
 from jaxlowp.ops.meshes import call_with_out_sharding, result_type, with_out_types
 from jaxlowp.ops.products.forward import (
     Layer,
+    checksum,
     dot,
     fold_in_checksums,
     forward_product,
     maybe_quantize,
     quantize_operand,
 )
+from jaxlowp.ops.products.shards import Shard
 from jaxlowp.ops.quantize import dequantize
 from jaxlowp.quant.array import AnyArray, QuantizedArray
 from jaxlowp.quant.contraction import Contraction, inverse
@@ -30,12 +32,17 @@ _SIGNS = np.array([1, -1, -1, 1, 1, 1, -1, 1, -1, -1, -1, 1, -1, 1, 1, 1])  # dr
 
 
 def with_quantized_backward(
-    x: jax.Array, w: jax.Array, packed: QuantizedArray | None, key: Key | None, layer: Layer
+    x: jax.Array,
+    w: jax.Array,
+    packed: QuantizedArray | None,
+    key: Key | None,
+    layer: Layer,
+    shard: Shard | None,
 ) -> jax.Array:
     """`forward_product`, with the recipe's two backward products."""
     varying = manual_axes(x) | manual_axes(w)
     x, w = vary(x, varying), vary(w, varying)
-    return _jitted(layer, (jax.typeof(x), jax.typeof(w)), x, w, packed, key)
+    return _jitted(layer, (jax.typeof(x), jax.typeof(w)), x, w, packed, key, shard)
 
 
 def as_matrices(x: jax.Array, axes: Contraction, side: int) -> jax.Array:
@@ -81,6 +88,19 @@ def _quantized_matrices(
     names = [n if isinstance(n, tuple) else (n,) if n else () for n in sharding.spec]
     spec = jax.P(*(sum((names[a] for a in group), ()) or None for group in groups))
     return call_with_out_sharding(arrange, sharding.update(spec=spec), x, key)
+
+
+def _backward_weight(
+    w: jax.Array, shard: Shard | None, operand: Operand | None, axes: Contraction, key: Key | None
+) -> AnyArray:
+    """`_quantized_matrices` of the weight, made from its shards if it can be."""
+    groups, axis = _groups(axes, 1)
+    firsts = [group[0] if group else None for group in groups]
+    if shard and operand and shard.axis in firsts and w.dtype.itemsize <= 4:
+        shard = shard.holding(as_matrices(shard.floats, axes, 1), firsts.index(shard.axis))
+        if shard.can_quantize(operand.scheme, axis):
+            return shard.quantize(operand, axis, jax.random.fold_in(fold_in_checksums(key), 1))
+    return _quantized_matrices(w, operand, axes, 1, key)
 
 
 def _hadamard(x: jax.Array, axis: int) -> jax.Array:
@@ -131,7 +151,8 @@ def _refuse(*_: Any) -> NoReturn:
 
 @functools.partial(jax.custom_vjp, nondiff_argnames=("layer", "types"))
 def _product(layer: Layer, types: tuple, *operands: Any) -> jax.Array:
-    return forward_product(*operands, layer)
+    x, w, packed, key, _ = operands
+    return forward_product(x, w, packed, key, layer)
 
 
 def _save(
@@ -141,12 +162,17 @@ def _save(
     w: jax.Array,
     packed: QuantizedArray | None,
     key: Key | None,
+    shard: Shard | None,
 ) -> tuple:
     """Saves the operands as the backward products read them, so no float copy is kept."""
     recipe, axes, y = layer.recipe, layer.axes, forward_product(x, w, packed, key, layer)
     # The gradient alone may repeat from step to step, and its noise must not.
-    key = fold_in_checksums(key, x, w) if is_random(recipe) else None
-    weights = _quantized_matrices(w, recipe.weights, axes.left_gradient()[0], 1, key)
+    if is_random(recipe):
+        total = shard.checksum() if shard else checksum(w)
+        key = jax.random.fold_in(fold_in_checksums(key, x), total)
+    else:
+        key = None
+    weights = _backward_weight(w, shard, recipe.weights, axes.left_gradient()[0], key)
     inputs = _quantized_matrices(
         x, recipe.activations, axes.right_gradient()[0], 0, key, recipe.hadamard
     )
@@ -165,7 +191,7 @@ def _backward(layer: Layer, types: tuple, saved: tuple, g: jax.Array) -> tuple:
         return _first_order_only(product, g, witness)
 
     axes = layer.axes
-    return gradient(0, *axes.left_gradient()), gradient(1, *axes.right_gradient()), None, None
+    return gradient(0, *axes.left_gradient()), gradient(1, *axes.right_gradient()), None, None, None
 
 
 _product.defvjp(_save, _backward)

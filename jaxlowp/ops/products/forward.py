@@ -29,11 +29,19 @@ class Layer(NamedTuple):
     like: ArrayType
 
 
-def quantize_operand(x: jax.Array, operand: Operand, axis: int, key: Key | None) -> QuantizedArray:
+def quantize_operand(
+    x: jax.Array,
+    operand: Operand,
+    axis: int,
+    key: Key | None,
+    tensor_scale: jax.Array | None = None,
+) -> QuantizedArray:
     """Stochastic rounding draws other bits for other values."""
     x = lax.stop_gradient(x)
     key = fold_in_checksums(key, x) if operand.rounding == "stochastic" else None
-    return quantize(x, operand.scheme, axis=axis, rounding=operand.rounding, key=key)
+    return quantize(
+        x, operand.scheme, axis=axis, rounding=operand.rounding, key=key, tensor_scale=tensor_scale
+    )
 
 
 def maybe_quantize(x: jax.Array, operand: Operand | None, axis: int, key: Key | None) -> AnyArray:
@@ -44,8 +52,12 @@ def fold_in_checksums(key: Key | None, *arrays: jax.Array) -> jax.Array:
     """A key, by default a fixed one, with a checksum of each array folded in."""
     key = jax.random.key(0) if key is None else key
     for x in arrays:
-        key = jax.random.fold_in(key, as_uint(bits_of(x.astype(jnp.float32))).sum(dtype=jnp.uint32))
+        key = jax.random.fold_in(key, checksum(x))
     return key
+
+
+def checksum(x: jax.Array) -> jax.Array:
+    return as_uint(bits_of(x.astype(jnp.float32))).sum(dtype=jnp.uint32)
 
 
 def dot(

@@ -9,15 +9,24 @@ from jaxlowp._types import Key
 from jaxlowp.ops.meshes import result_type, with_out_types
 from jaxlowp.ops.products.backward import as_matrices, matrix_axes, with_quantized_backward
 from jaxlowp.ops.products.forward import Layer, fold_in_checksums, forward_product, quantize_operand
+from jaxlowp.ops.products.shards import Shard
 from jaxlowp.quant.array import QuantizedArray
 
 
 def layer_product(
-    x: jax.Array, w: jax.Array | None, packed: QuantizedArray | None, key: Key | None, layer: Layer
+    x: jax.Array,
+    w: jax.Array | None,
+    packed: QuantizedArray | None,
+    key: Key | None,
+    layer: Layer,
+    shard: Shard | None = None,
 ) -> jax.Array:
-    """`x` times the weight under the layer's recipe. `packed` is `w`, already quantized."""
+    """`x` times the weight under the layer's recipe.
+
+    `packed` is `w`, already quantized, and `shard` is what it was gathered from.
+    """
     if layer.recipe.gradients and w is not None:
-        return with_quantized_backward(x, w, packed, key, layer)
+        return with_quantized_backward(x, w, packed, key, layer, shard)
     return forward_product(x, w, packed, key, layer)
 
 

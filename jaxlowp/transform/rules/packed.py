@@ -22,6 +22,7 @@ from jaxlowp.ops.products.backward import with_rounded_gradient
 from jaxlowp.ops.products.forward import Layer, dot, maybe_quantize, quantize_operand
 from jaxlowp.ops.products.layers import layer_product
 from jaxlowp.ops.products.ragged import ragged_product
+from jaxlowp.ops.products.shards import Shard
 from jaxlowp.ops.quantize import dequantize
 from jaxlowp.quant import views
 from jaxlowp.quant.array import AnyArray, QuantizedArray, is_quantized
@@ -98,15 +99,16 @@ class Packed(Follow):
         if is_weight(a):
             (axes, order), a, b = axes.swapped(), b, a
             precision = swapped_precision(precision)
-        floats, packed = b.floats, b.packed
+        floats, packed, shard = b.floats, b.packed, b.shard
         # XLA cancels the two transposes, and cannot fold one into a kernel.
         if _is_transposed(b):
             axes, back = axes.transposed()
             floats, packed = (None if v is None else v.mT for v in (floats, packed))
-            order = tuple(back[axis] for axis in order)
+            order, rank = tuple(back[axis] for axis in order), b.type.ndim
+            shard = shard and shard.transpose((*range(rank - 2), rank - 1, rank - 2))
         like = result_type(lambda y: y.transpose(inverse(order)), like)
         layer = Layer(self._recipe(b), axes, precision, like)
-        return [layer_product(jnp.asarray(a), floats, packed, None, layer).transpose(order)]
+        return [layer_product(jnp.asarray(a), floats, packed, None, layer, shard).transpose(order)]
 
     def _ragged(
         self, eqn: JaxprEqn, x: Value, w: Value, sizes: Value, *rest: Value
@@ -161,7 +163,11 @@ class Packed(Follow):
         # The factor may differ between the shards.
         w = self.repacked(self.for_custom_rule(w, eqn), lambda q: views.joinable(q, axis), eqn)
         gathered = jax.tree.map(lambda x: bind(eqn, vary(x, varying_axes(w.type)))[0], w)
-        return [gathered.replace(untouched=False)]
+        shard = None
+        if w.floats is not None and w.recipe.gradients:
+            names, groups = eqn.params["axis_name"], eqn.params["axis_index_groups"]
+            shard = Shard(lax.stop_gradient(w.floats), axis, names, groups)
+        return [gathered.replace(untouched=False, shard=shard)]
 
 
 @functools.partial(jax.jit, static_argnames=("numbers", "precision", "dtype"))
