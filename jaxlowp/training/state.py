@@ -79,9 +79,8 @@ def quantize_state(
     def store(state: Tree, layouts: dict[int, tuple], steps: jax.Array) -> Tree:
         step_key = jax.random.fold_in(jax.random.key(0) if key is None else key, steps)
         names, leaves, structure = named_leaves(state)
-        for i, layout in layouts.items():
-            own = jax.random.fold_in(step_key, i)
-            leaves[i] = storage.store(leaves[i], own, *layout, _kind(names[i]))
+        for i, seed in storage.seeds(step_key, {i: leaves[i] for i in layouts}).items():
+            leaves[i] = storage.store(leaves[i], seed, *layouts[i], _kind(names[i]))
         return structure.unflatten(leaves)
 
     def init(params: Tree) -> QuantizedState:

@@ -6,9 +6,11 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jaxlowp._jax.compat import manual_axes
 from jaxlowp._types import Key
-from jaxlowp.codec.stochastic import hash_indices, seed_for
+from jaxlowp.codec.stochastic import Seed, hash_indices, seed_for
 from jaxlowp.formats import least_positive
 from jaxlowp.ops.meshes import shard_count
 from jaxlowp.ops.packing import pack_along
@@ -62,10 +64,29 @@ def load(q: QuantizedArray, kind: str) -> jax.Array:
     return x * jnp.abs(x) if _takes_roots(q.scheme) else x
 
 
+def seeds(key: Key, leaves: dict[int, jax.Array]) -> dict[int, Seed]:
+    """A seed for each numbered leaf.
+
+    They are made together. On a CPU each `fold_in` is a loop, and XLA's time to compile grows
+    with the square of the number of loops.
+    """
+    found: dict[int, Seed] = {}
+    for axes in dict.fromkeys(map(manual_axes, leaves.values())):
+        places = [i for i, x in leaves.items() if manual_axes(x) == axes]
+        words = _seeds(leaves[places[0]], key, np.uint32(places))
+        found |= zip(places, map(Seed, *map(list, words)), strict=True)
+    return found
+
+
+@jax.jit
+def _seeds(like: jax.Array, key: Key, places: jax.Array) -> Seed:
+    words = jax.vmap(lambda i: seed_for(like, jax.random.fold_in(key, i)))(places)
+    return dispatch_to_backend(lambda backend, words: jax.tree.map(backend.once, words), words)
+
+
 @functools.partial(jax.jit, static_argnames=("scheme", "axis", "kind"))
-def store(x: jax.Array, key: Key, scheme: Scheme, axis: int, kind: str) -> QuantizedArray:
+def store(x: jax.Array, seed: Seed, scheme: Scheme, axis: int, kind: str) -> QuantizedArray:
     # A second moment of zero under a first that is not would make an enormous step.
-    seed = seed_for(x, key)
     if not _takes_roots(scheme):
         request = Request(scheme, axis, "stochastic", seed, keeps_positive=True)
         return quantize_as(x, request, kind)
