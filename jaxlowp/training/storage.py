@@ -9,20 +9,37 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlowp._jax.compat import manual_axes
-from jaxlowp._types import Key
+from jaxlowp._types import Axes, Key
+from jaxlowp.backends.cpu import Cpu
+from jaxlowp.backends.xla import Xla
+from jaxlowp.codec.codes import code_dtype
+from jaxlowp.codec.number import (
+    IMPLICIT,
+    MANTISSA,
+    SIGN,
+    as_int,
+    bits_of,
+    float_of,
+    from_float32,
+    normalize,
+)
+from jaxlowp.codec.packing import split_axis
 from jaxlowp.codec.stochastic import Seed, hash_indices, seed_for
-from jaxlowp.formats import least_positive
+from jaxlowp.formats import IntFormat, least_positive
 from jaxlowp.ops.meshes import shard_count
 from jaxlowp.ops.packing import pack_along
 from jaxlowp.ops.primitives import dispatch_to_backend
 from jaxlowp.ops.quantize import quantize, quantize_as
-from jaxlowp.quant.array import QuantizedArray
+from jaxlowp.quant.array import QuantizedArray, assemble
 from jaxlowp.quant.blocks import Blocks, spans_matrix
+from jaxlowp.quant.leaves import Scaling
 from jaxlowp.quant.request import Request
+from jaxlowp.quant.scales import Extent, choose_scales
 from jaxlowp.quant.scheme import Scheme
 
 _SHORTEST_ROW = 16  # on a shorter one, the scales would cost too much
 _SHORTEST_BLOCK = 8
+_SHORT_ROW = 32
 _RANGE_OF_SQUARES = 2**12  # the least that elements must span to hold a second moment as it is
 
 
@@ -90,12 +107,56 @@ def store(x: jax.Array, seed: Seed, scheme: Scheme, axis: int, kind: str) -> Qua
     if not _takes_roots(scheme):
         request = Request(scheme, axis, "stochastic", seed, keeps_positive=True)
         return quantize_as(x, request, kind)
+    if x.dtype == np.float32 and _has_even_steps(scheme):
+        impl = functools.partial(_integer_roots, scheme=scheme, axis=axis)
+        return dispatch_to_backend(impl, x, seed)
     roots = jnp.copysign(jnp.sqrt(jnp.abs(x)), x)
     below, above = (quantize(roots, scheme, axis=axis, rounding=mode) for mode in ("down", "up"))
     # Drawing between the loaded values keeps the state unbiased, which rounding roots would not.
     low, high = load(below, kind), load(above, kind)
-    random = hash_indices(seed, x.shape)
-    draw = ((random >> 8).astype(jnp.float32) * 2.0**-24).astype(x.dtype)
+    draw = _draw(seed, x.shape).astype(x.dtype)
     goes_up = (draw * (high - low) < x - low) | ((low == 0) & (x >= 0).all())
     codes = jnp.where(goes_up, above.codes, below.codes)
     return dataclasses.replace(below, data=pack_along(codes, scheme.element.bits, axis))
+
+
+def _draw(seed: Seed, shape: tuple[int, ...]) -> jax.Array:
+    return as_int(hash_indices(seed, shape) >> 8).astype(jnp.float32) * 2.0**-24
+
+
+def _has_even_steps(scheme: Scheme) -> bool:
+    plain = scheme.scale_format == "float32" and not (scheme.zero_point or scheme.tensor_scale)
+    return plain and isinstance(scheme.element, IntFormat)
+
+
+def _integer_roots(
+    backend: Xla, x: jax.Array, seed: Seed, scheme: Scheme, axis: int
+) -> QuantizedArray:
+    """`store` without quantizing twice, as the neighbours of a root are one step apart."""
+    blocks, fmt = Blocks(x.shape, scheme, axis), scheme.element
+    split, draw = backend.split(x, blocks), blocks.split(_draw(seed, x.shape))
+    tops, is_signed = _tops_and_sign(backend, split, blocks.inner)
+    extent = Extent(normalize(from_float32(jnp.sqrt(tops))))
+    scales = backend.once(choose_scales(extent, None, scheme))
+    root = jnp.sqrt(jnp.abs(split)) * backend.spread(1 / scales, blocks.inner)
+    below = jnp.where(root < np.inf, jnp.floor(root), 0)
+    # The squares of the two neighbours are 2 * below + 1 apart.
+    goes_up = draw * (2 * below + 1) < (root - below) * (root + below)
+    goes_up |= (below == 0) & (split > 0) & ~is_signed
+    whole = bits_of(below + IMPLICIT) & MANTISSA  # cheaper than a conversion to int32
+    steps = jnp.minimum(whole + as_int(goes_up), fmt.max)
+    codes = jnp.where(split < 0, -steps, steps) & ((1 << fmt.bits) - 1)
+    data = backend.pack_split(codes.astype(code_dtype(fmt.bits)), blocks)
+    return assemble(data, Scaling(scales), x.shape, scheme, axis, x.dtype)
+
+
+def _tops_and_sign(backend: Xla, split: jax.Array, axes: Axes) -> tuple[jax.Array, jax.Array]:
+    """Each block's largest magnitude, and whether any value of the array is negative."""
+    parts, last = [bits_of(split) & ~SIGN, as_int(split < 0)], split.ndim - 1
+    if isinstance(backend, Cpu) and backend.unsharded and last in axes:
+        # A CPU finds both in one pass only along a short row.
+        parts = [split_axis(part, last, min(split.shape[last], _SHORT_ROW)) for part in parts]
+        parts = backend.each_largest(parts, (last + 1,), 0)
+        return float_of(backend.largest(parts[0], axes, 0)), parts[1].any()
+    tops, signs = backend.each_largest(parts, axes, 0)
+    return float_of(tops), signs.any()

@@ -154,3 +154,43 @@ def test_state_that_was_stored_along_another_axis_resumes(tmp_path):
     updates, state = tx.update(params, lp.load(tmp_path / "state", like=like))
     assert (updates == 1.5).all()
     assert (like.inner_state.trace.axis, state.inner_state.trace.axis) == (-1, -2)
+
+
+def stored_trace(values, scheme):
+    """What the next step reads, after a state of `values` was stored."""
+    tx = lp.quantize_state(optax.trace(1.0), scheme)
+
+    def run(x):
+        return tx.update(jnp.zeros_like(x), tx.update(x, tx.init(x))[1])[0]
+
+    return np.asarray(jax.jit(run)(values), np.float64)
+
+
+@pytest.mark.parametrize(("scheme", "steps"), [("int8", 127), (lp.Scheme("int4", 40), 7)])
+def test_integer_state_takes_a_neighbouring_square_without_bias(scheme, steps):
+    row = np.float32([1, *np.linspace(-1, 1, 39) ** 5]) * 3e-9
+    got, unit = stored_trace(np.tile(row, (4096, 1)), scheme), 3e-9 / steps**2
+    roots = np.sqrt(np.abs(row) / unit)
+    assert (np.abs(np.sqrt(np.abs(got) / unit) - roots) < 1.001).all()
+    assert (np.abs(got.mean(0) - row) <= 0.035 * (2 * roots + 1) * unit).all()
+
+
+def test_int8_state_keeps_zeros_and_tiny_moments_and_spoils_only_one_row():
+    values = np.full((4, 70), 1e-20, np.float32)
+    values[:, 0], values[:, 1], values[1], values[2, 69], values[3, 0] = 1, 0, 0, np.inf, 1e38
+    got = stored_trace(values, "int8")
+    assert np.isnan(got[2]).all()
+    np.testing.assert_array_equal(got[[0, 1, 3]] > 0, values[[0, 1, 3]] > 0)
+    values[1, 69] = -1  # now it is no second moment, and must have no bias
+    assert not stored_trace(values, "int8")[0, 1:].any()
+
+
+def test_the_leaves_share_one_loop_and_keep_their_own_random_bits():
+    tx, x = lp.quantize_state(optax.trace(0.0), "mxfp8"), normal(64)
+    step = jax.jit(lambda grads: tx.update(grads, tx.init(grads))[1].inner_state.trace)
+    compiled = step.lower([x] * 5).compile()
+    assert compiled.as_text().count(" while(") <= 4
+    for i, q in enumerate(compiled([x] * 5)):
+        key = jax.random.fold_in(jax.random.fold_in(jax.random.key(0), 1), i)
+        want = lp.quantize(x, q.scheme, rounding="stochastic", key=key)
+        np.testing.assert_array_equal(q.data, want.data)
