@@ -13,6 +13,7 @@ from jax.tree_util import PyTreeDef
 
 from jaxlowp._types import Key, Leaf, Tree
 from jaxlowp.codec.stochastic import check_key
+from jaxlowp.ops.choose import likely_backend
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.quant.paths import first_matches, is_float_array, named_leaves
 from jaxlowp.quant.scheme import SchemeLike, default_rule, get_scheme
@@ -169,6 +170,8 @@ def _boxed_like(grads: Tree, state: Tree) -> Tree:
 
 def _kind(path: str) -> str:
     """What a leaf of the state is, such as `mu`, to tell the kernels apart in a profile."""
+    if (backend := likely_backend([])).labelled(path) == backend:
+        return ""  # where it would not show, the moments share what is traced and lowered
     return next(
         (name for name in path.split("/") if name.isascii() and name.isidentifier()), "state"
     )

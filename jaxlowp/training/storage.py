@@ -7,6 +7,7 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxlowp._jax.compat import manual_axes
 from jaxlowp._types import Axes, Key
@@ -91,7 +92,7 @@ def seeds(key: Key, leaves: dict[int, jax.Array]) -> dict[int, Seed]:
     for axes in dict.fromkeys(map(manual_axes, leaves.values())):
         places = [i for i, x in leaves.items() if manual_axes(x) == axes]
         words = _seeds(leaves[places[0]], key, np.uint32(places))
-        found |= zip(places, map(Seed, *map(list, words)), strict=True)
+        found |= {i: _seed_at(words, np.int32(n)) for n, i in enumerate(places)}
     return found
 
 
@@ -99,6 +100,17 @@ def seeds(key: Key, leaves: dict[int, jax.Array]) -> dict[int, Seed]:
 def _seeds(like: jax.Array, key: Key, places: jax.Array) -> Seed:
     words = jax.vmap(lambda i: seed_for(like, jax.random.fold_in(key, i)))(places)
     return dispatch_to_backend(lambda backend, words: jax.tree.map(backend.once, words), words)
+
+
+@jax.jit
+def _seed_at(words: Seed, place: jax.Array) -> Seed:
+    """With the place hidden from XLA, leaves of one shape share their compiled code."""
+
+    def take(backend: Xla, words: Seed, place: jax.Array) -> Seed:
+        place = backend.once(place)
+        return Seed(*(lax.dynamic_index_in_dim(w, place, 0, False) for w in words))
+
+    return dispatch_to_backend(take, words, place)
 
 
 @functools.partial(jax.jit, static_argnames=("scheme", "axis", "kind"))
