@@ -29,7 +29,12 @@ def sharded_like(y: jax.Array, model: Callable[..., jax.Array], *args: Tree) -> 
 
 
 def _propagates(ctx: mlir.LoweringRuleContext) -> bool:
-    return jax.config.jax_use_shardy_partitioner and not (is_unsharded(ctx) or is_exported(ctx))
+    shardy = jax.config.values.get("jax_use_shardy_partitioner", True)
+    # The old pmap compiles one program for each device, with no partitioner.
+    partitioned = isinstance(
+        ctx.module_context.axis_context, mlir.SPMDAxisContext | mlir.ShardingContext
+    )
+    return shardy and partitioned and not (is_unsharded(ctx) or is_exported(ctx))
 
 
 def _lower_by_use(ctx: mlir.LoweringRuleContext, x: Any) -> list:

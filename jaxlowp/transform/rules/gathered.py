@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxlowp._jax.jaxprs import bind, operation
+from jaxlowp._jax.jaxprs import bind, operation, result_types
 from jaxlowp._types import ArrayType
 from jaxlowp.codec.dtypes import is_float
 from jaxlowp.transform.values import Box, Value
@@ -49,7 +49,7 @@ def with_narrow_copies(
     x, *others = inputs
     if isinstance(x, Gathered) and not any(isinstance(v, Box) for v in others):
         return list(map(Gathered, outputs, bind(eqn, x.narrow, *others)))
-    own = outputs[0].dtype
+    own = result_types(eqn)[0].dtype
     if operation(eqn) == "all_gather" and is_float(own) and own.itemsize > dtype.itemsize:
         narrow = lax.stop_gradient(x.array if isinstance(x, Box) else x).astype(dtype)  # type: ignore[attr-defined]
         return [Gathered(outputs[0], bind(eqn, narrow)[0])]
