@@ -25,7 +25,9 @@ def sharded_by_use(tree: Tree) -> Tree:
 def sharded_like(y: jax.Array, model: Callable[..., jax.Array], *args: Tree) -> jax.Array:
     """`y`, sharded as `model(*args)` would be, which is not computed."""
     leaves, structure = jax.tree.flatten(args)
-    return _LIKE.bind(y, *leaves, model=lambda *leaves: model(*structure.unflatten(leaves)))
+    return _LIKE.bind(
+        y, *leaves, model=lambda *leaves: model(*jax.tree.unflatten(structure, leaves))
+    )
 
 
 def _propagates(ctx: mlir.LoweringRuleContext) -> bool:

@@ -90,8 +90,9 @@ class Weight(Box):
         return self.floats
 
     def replace(self, **changes: Any) -> "Weight":
-        stale = {"shard": None} if "floats" in changes else {}
-        return dataclasses.replace(self, **stale | changes)
+        if "floats" in changes:
+            changes.setdefault("shard", None)
+        return dataclasses.replace(self, **changes)
 
     def origins_of(self, source: Source, axes: Sequence[int]) -> Axes:
         """A leaf's axes along which some of this one's run, the last one first."""

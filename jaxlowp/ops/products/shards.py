@@ -52,7 +52,9 @@ class Shard:
         """The whole weight, quantized."""
         x, scheme, tensor_scale = lax.stop_gradient(self.floats), operand.scheme, None
         if scheme.tensor_scale and self.axis >= x.ndim - 2:
-            each = self._stacked(quantize_operand(x, operand, axis, key).tensor_scale)
+            each = self._stacked(
+                stored_scaling(quantize_operand(x, operand, axis, key)).tensor_scale
+            )
             tensor_scale = each.max(0) if scheme.tensor_scale == "multiply" else each.min(0)
         shares_blocks = Blocks(x.shape, scheme, axis).nominal.get(self.axis, 1) is None
         padded = jnp.concatenate([x, self._largest(x)], self.axis) if shares_blocks else x
