@@ -100,11 +100,11 @@ def test_xla_gathers_packed_weights(make_mesh, style, recipe, most):
 @pytest.mark.parametrize(("scheme", "axis", "most"), [("int8", 1, 2.2), ("nvfp4", 0, 1.4)])
 def test_the_backward_weight_is_quantized_before_its_gather(make_mesh, scheme, axis, most):
     """Its scales are those of the whole weight, also where they span the shards."""
-    check(aware(lp.Recipe(scheme, gradients="int8")), "shard_map", make_mesh(), most, axis)
+    check(aware(lp.Recipe(scheme, gradients="mxfp8")), "shard_map", make_mesh(), most, axis)
 
 
 def test_a_recipe_follows_a_weight_that_autocast_gathers(make_mesh):
-    fn = aware(lp.Recipe("int8", "int8"))
+    fn = aware(lp.Recipe("mxfp8", "mxfp4"))
     got = jax.jit(fn(lp.autocast(layer("shard_map", make_mesh()), "f16")))(W, X)
     assert_close(got, jax.jit(fn(lp.autocast(plain, "f16")))(W, X))
 
