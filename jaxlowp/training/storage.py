@@ -91,7 +91,7 @@ def seeds(key: Key, leaves: dict[int, jax.Array]) -> dict[int, Seed]:
     found: dict[int, Seed] = {}
     for axes in dict.fromkeys(map(manual_axes, leaves.values())):
         places = [i for i, x in leaves.items() if manual_axes(x) == axes]
-        words = _seeds(leaves[places[0]], key, np.uint32(places))
+        words = _seeds(leaves[places[0]], key, np.array(places, np.uint32))
         found |= {i: _seed_at(words, np.int32(n)) for n, i in enumerate(places)}
     return found
 
