@@ -85,7 +85,12 @@ def test_autocast_gathers_16_bits_in_shard_map(make_mesh, activations):
 
 def test_autocast_gathers_once_on_an_explicit_mesh(make_mesh):
     # A CPU widens the operands of its products, and would gather 4 bytes each time.
-    check(lambda f: lp.autocast(f, "f16"), "Explicit", make_mesh("Explicit"), 4)
+    mesh = make_mesh("Explicit")
+    check(lambda f: lp.autocast(f, "f16"), "Explicit", mesh, 4)
+    # On a GPU, a saved weight that is widened and narrowed again is gathered again.
+    arguments = jax.device_put((W, X), jax.NamedSharding(mesh, P("d")))
+    text = passes(lp.autocast(layer("Explicit", mesh), "f16")).lower(*arguments).as_text()
+    assert "(tensor<128x128xf16>) -> tensor<128x128xf32>" not in text
 
 
 @pytest.mark.parametrize(
