@@ -192,6 +192,7 @@ class Cpu(Xla):
         shape = [x.shape[a] for a in product.axes.batch[0] + product.axes.free(0)]
         out = jnp.zeros(shape + [q.shape[a] for a in product.axes.free(1)], wide.dtype)
         out = vary(out, frozenset().union(*map(manual_axes, jax.tree.leaves((x, q)))))
+        # Not `fori_loop`, which is a scan: see `compat.scan`.
         out = lax.while_loop(
             lambda state: state[0] < count,
             lambda state: (state[0] + 1, step(state[1], state[0] * size, size)),
