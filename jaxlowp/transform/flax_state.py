@@ -17,6 +17,11 @@ def _flax_classes(node: Tree) -> set[str]:
     return {c.__name__ for c in type(node).__mro__ if c.__module__.startswith("flax.nnx")}
 
 
+def _modules(tree: Tree) -> list[Tree]:
+    nodes = jax.tree.leaves(tree, lambda node: "Module" in _flax_classes(node))
+    return [node for node in nodes if _flax_classes(node)]
+
+
 def is_flax_variable(node: Tree) -> bool:
     return "Variable" in _flax_classes(node)
 
@@ -49,8 +54,11 @@ def run_on_copy(
         is_leaf=kind,
     )
     copies = variables((args, kwargs), kind)
-    before, result = list(map(jax.tree.leaves, copies)), fn(*args, **kwargs)
-    if len(variables((args, kwargs), kind)) > len(copies):
+    # Only these are read again afterwards. Equinox refuses that of a state that `fn` has used.
+    modules = _modules((args, kwargs))
+    before, count = list(map(jax.tree.leaves, copies)), len(variables(modules, kind))
+    result = fn(*args, **kwargs)
+    if len(variables(modules, kind)) > count:
         warnings.warn(
             "The function adds variables to a Flax NNX module, as sow does. It runs on a copy of "
             "the module, so they are lost. Return them instead.",
@@ -85,7 +93,4 @@ def write_back(real: list[Variable], changes: dict[int, Variable]) -> None:
 
 def flax_state_in_modules(tree: Tree) -> list[str]:
     """The kinds of such state in the tree's NNX modules."""
-    nodes = jax.tree.leaves(tree, lambda node: "Module" in _flax_classes(node))
-    modules = [node for node in nodes if _flax_classes(node)]
-    state = filter(is_flax_state, jax.tree.leaves(modules, is_flax_state))
-    return sorted({type(box).__name__ for box in state} - {"RngKey"})
+    return sorted({type(box).__name__ for box in variables(_modules(tree))} - {"RngKey"})

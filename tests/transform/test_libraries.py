@@ -186,6 +186,18 @@ def test_nnx_changes_that_cannot_be_kept_are_told():
         lp.autocast(sow, "bf16")(model, x)
 
 
+def test_equinox_state_passes_through():
+    norm, state = eqx.nn.make_with_state(eqx.nn.BatchNorm)(64, "batch", mode="batch")
+
+    def fn(w, x, state):
+        return jax.vmap(norm, (0, None), (0, None), "batch")(x @ w, state)
+
+    w, x = normal(64, 64), normal(8, 64, seed=1)
+    with jax.default_matmul_precision("highest"):  # under which it is traced twice
+        got = lp.autocast(fn, "f16")(w, x, state)
+    assert_close(got, fn(w, x, state), 2e-3)
+
+
 def linen_part(layers):
     class Net(nn.Module):
         @nn.compact

@@ -46,6 +46,7 @@ def convolve(layout):
         (lambda w, x: x, (64, 64), None),
     ],
 )
+@pytest.mark.filterwarnings("ignore::UserWarning")
 def test_the_axis_follows_the_use(fn, shape, axis):
     w, x = jax.ShapeDtypeStruct(shape, np.float32), jax.ShapeDtypeStruct(X.shape, np.float32)
     got = jax.eval_shape(lambda w: lp.quantize_model(fn, w, x, "mxfp4"), w)
