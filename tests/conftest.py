@@ -1,3 +1,4 @@
+import collections
 import gc
 import hashlib
 import os
@@ -12,23 +13,37 @@ from jaxlowp.ops import choose
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 gc.set_threshold(100_000, 50, 100)  # by default, scanning JAX's caches takes a sixth of the time
+MOST_CASES = 4  # of a slow test, in each half
 
 
 def pytest_addoption(parser):
-    parser.addoption("--half", type=int, choices=[1, 2], help="run only this half of the cases")
+    parser.addoption(
+        "--half", type=int, choices=[1, 2], help="run this half, with slow sweeps thinned"
+    )
 
 
 def pytest_collection_modifyitems(config, items):
     # The longest go first, or one worker would end with them while the other idles.
     items.sort(key=lambda item: not item.get_closest_marker("notebooks"))
-    # The halves go by each case's name, so they are the same in every environment.
     if half := config.getoption("--half"):
-        items[:] = [
-            item
-            for item in items
-            if item.get_closest_marker("notebooks")
-            or hashlib.sha256(item.nodeid.encode()).digest()[0] % 2 == half - 1
-        ]
+        chosen = set(share_of(items, half))
+        items[:] = [item for item in items if item in chosen]
+
+
+def share_of(items, half):
+    """It goes by each case's name, so it is the same in every environment."""
+    taken = collections.Counter()
+    for digest, item in sorted(
+        ((hashlib.sha256(item.nodeid.encode()).digest(), item) for item in items),
+        key=lambda pair: pair[0],
+    ):
+        if item.get_closest_marker("notebooks"):
+            yield item
+        elif digest[0] % 2 == half - 1:
+            taken[test := item.nodeid.partition("[")[0]] += 1
+            thinned = item.get_closest_marker("slow") and not item.get_closest_marker("unthinned")
+            if not thinned or taken[test] <= MOST_CASES:
+                yield item
 
 
 @pytest.fixture

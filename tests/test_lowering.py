@@ -24,6 +24,7 @@ def test_every_public_name_is_accounted_for():
 
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.slow
+@pytest.mark.unthinned
 def test_lowering(name):
     def fn(x):
         return jax.tree.leaves(CALLS[name](x))
