@@ -1,5 +1,6 @@
 """What the interpreter passes from one equation to the next."""
 
+import dataclasses
 from typing import Any, TypeAlias, TypeGuard
 
 import jax
@@ -23,6 +24,26 @@ class Box:
     def differentiable(self) -> jax.Array | None:
         """The first leaf, if gradients flow to it."""
         raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True)
+class ArrayBox(Box):
+    """A box round the array itself."""
+
+    array: jax.Array
+
+    @property
+    def type(self) -> ArrayType:
+        return jax.typeof(self.array)
+
+    @property
+    def differentiable(self) -> jax.Array:
+        return self.array
+
+
+def bare(x: Value) -> Value:
+    """The array in an `ArrayBox`, in the dtype in which it is held."""
+    return x.array if isinstance(x, ArrayBox) else x
 
 
 def is_box(x: object) -> TypeGuard[Box]:

@@ -15,7 +15,7 @@ from jaxlowp._types import ArrayType
 from jaxlowp.codec.dtypes import is_float
 from jaxlowp.ops.convert import straight_through
 from jaxlowp.transform.rules.autocast import Autocast, is_product
-from jaxlowp.transform.values import Box, Value, is_box
+from jaxlowp.transform.values import ArrayBox, Value, bare, is_box
 
 _ADDITIVE = {"add", "add_any", "sub", "max", "min", "select_n"}
 _ELEMENTWISE = _ADDITIVE | {"mul", "div", "neg", "abs", "sqrt", "rsqrt", "exp", "exp2", "expm1"}
@@ -31,10 +31,9 @@ _MASK = -1e9  # at or below this, a number only stands for minus infinity
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Narrow(Box):
+class Narrow(ArrayBox):
     """An activation in 16 bits, which the program takes to be of `dtype`."""
 
-    array: jax.Array
     dtype: np.dtype = dataclasses.field(metadata={"static": True})
     holds_tangents = True
 
@@ -42,26 +41,13 @@ class Narrow(Box):
     def type(self) -> ArrayType:
         return jax.typeof(self.array).update(dtype=self.dtype)
 
-    @property
-    def differentiable(self) -> jax.Array:
-        return self.array
-
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Wide(Box):
+class Wide(ArrayBox):
     """An argument or a loop's carry, or an update of one. Rounding it would lose small steps."""
 
-    array: jax.Array
     holds_tangents = True
-
-    @property
-    def type(self) -> ArrayType:
-        return jax.typeof(self.array)
-
-    @property
-    def differentiable(self) -> jax.Array:
-        return self.array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +62,7 @@ class NarrowActivations(Autocast):
         return Wide(x) if self._can_narrow(jax.typeof(x)) else x
 
     def unbox(self, x: Value, eqn: JaxprEqn | None) -> Value:
-        return x.array.astype(x.dtype) if isinstance(x, Narrow) else _array(x)
+        return x.array.astype(x.dtype) if isinstance(x, Narrow) else bare(x)
 
     def carried(self, x: Value, eqn: JaxprEqn) -> Value:
         return self.argument(self.unbox(x, eqn))
@@ -85,7 +71,7 @@ class NarrowActivations(Autocast):
         outputs = super().as_written(eqn, inputs)
         pairs = zip(outputs, result_types(eqn), strict=True)
         return [
-            self.argument(_array(y)) if _stays_wide(eqn, inputs, like) else y for y, like in pairs
+            self.argument(bare(y)) if _stays_wide(eqn, inputs, like) else y for y, like in pairs
         ]
 
     def apply(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value] | None:
@@ -103,7 +89,7 @@ class NarrowActivations(Autocast):
         if _only_moves(eqn) and all(isinstance(x, Narrow) for x in floats):
             if name == "convert_element_type":
                 return inputs
-            return [Narrow(y, like.dtype) for y in bind(eqn, *map(_array, inputs))]
+            return [Narrow(y, like.dtype) for y in bind(eqn, *map(bare, inputs))]
         if name in _POWERS_AND_LOGARITHMS or (name == "mul" and eqn.invars[0] is eqn.invars[1]):
             return self._recomputed(functools.partial(self.as_written, eqn), inputs)
         if name not in _ELEMENTWISE or not any(_is_narrow(x, like) for x in inputs):
@@ -132,7 +118,7 @@ class NarrowActivations(Autocast):
 
         def narrow(place: int, x: Value) -> Value:
             if _is_narrow(x, like) or not _is_float(operand_types(eqn)[place]):
-                return _array(x)
+                return bare(x)
             if constants[place] is not None:
                 return np.asarray(constants[place], np.float64).astype(self.dtype)
             x = self.unbox(x, eqn)
@@ -162,10 +148,6 @@ class NarrowActivations(Autocast):
     def _recomputed(self, fn: Any, inputs: list[Value]) -> Any:
         """`fn(inputs)`, of which the backward pass saves the inputs instead of wider copies."""
         return fn(inputs) if self.linear else jax.checkpoint(fn, prevent_cse=False)(inputs)
-
-
-def _array(x: Value) -> Value:
-    return x.array if is_box(x) else x  # type: ignore[attr-defined]
 
 
 def _is_float(kind: Any) -> bool:

@@ -31,7 +31,7 @@ from jaxlowp.transform.interpreter import Interpreter
 from jaxlowp.transform.notes import Changed
 from jaxlowp.transform.rules.gathered import FROM_NARROW, Gathered, with_narrow_copies
 from jaxlowp.transform.tracing import Traced
-from jaxlowp.transform.values import Value, is_box
+from jaxlowp.transform.values import Value, bare
 
 FULL_PRECISION = "jaxlowp_full_precision"  # the name of a scope
 _HIGHEST = {"highest", "float32", "f32_f32_f32", "f64_f64_f64"}
@@ -93,7 +93,7 @@ class Autocast(Interpreter):
         def operand(place: int, x: Value) -> Value:
             if isinstance(x, Gathered) and place in _float_operands(eqn):
                 return FROM_NARROW.bind(x.array, x.narrow)
-            return x.array if is_box(x) else x  # type: ignore[attr-defined]
+            return bare(x)
 
         self.notes.append(Changed())
         operands = map(operand, range(len(inputs)), inputs)
@@ -106,7 +106,7 @@ class Autocast(Interpreter):
         return with_narrow_copies(eqn, inputs, outputs, self.dtype)
 
     def unbox(self, x: Value, eqn: JaxprEqn | None) -> Value:
-        return x.array if isinstance(x, Gathered) else x
+        return bare(x)
 
     def for_custom_rule(self, x: Value, eqn: JaxprEqn) -> Value:
         return x.array if isinstance(x, Gathered) else x

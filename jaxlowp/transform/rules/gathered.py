@@ -12,9 +12,8 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxlowp._jax.jaxprs import bind, operation, result_types
-from jaxlowp._types import ArrayType
 from jaxlowp.codec.dtypes import is_float
-from jaxlowp.transform.values import Box, Value
+from jaxlowp.transform.values import ArrayBox, Box, Value, bare
 
 _MOVES = {"all_gather", "reshape", "squeeze", "transpose", "slice", "dynamic_slice", "split"}
 _MOVES |= {"unstack", "broadcast_in_dim", "copy", "name", "pvary"}
@@ -22,22 +21,13 @@ _MOVES |= {"unstack", "broadcast_in_dim", "copy", "name", "pvary"}
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Gathered(Box):
+class Gathered(ArrayBox):
     """An array gathered twice. XLA drops the wide gather if only products read it.
 
     Gradients flow to `array`, so their reduce-scatter still sums in its dtype.
     """
 
-    array: jax.Array
     narrow: jax.Array
-
-    @property
-    def type(self) -> ArrayType:
-        return jax.typeof(self.array)
-
-    @property
-    def differentiable(self) -> jax.Array:
-        return self.array
 
 
 def with_narrow_copies(
@@ -51,7 +41,7 @@ def with_narrow_copies(
         return list(map(Gathered, outputs, bind(eqn, x.narrow, *others)))
     own = result_types(eqn)[0].dtype
     if operation(eqn) == "all_gather" and is_float(own) and own.itemsize > dtype.itemsize:
-        narrow = lax.stop_gradient(x.array if isinstance(x, Box) else x).astype(dtype)  # type: ignore[attr-defined]
+        narrow = lax.stop_gradient(bare(x)).astype(dtype)
         return [Gathered(outputs[0], bind(eqn, narrow)[0])]
     return outputs
 
