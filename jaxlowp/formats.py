@@ -221,9 +221,7 @@ _BUILT_IN: list[Format] = [
     _finite("float6_e2m3fn", 2, 3, None),
     _finite("float6_e3m2fn", 3, 2, None),
     _finite("float4_e2m1fn", 2, 1, None),
-    *_integers(8),
-    *_integers(4),
-    *_integers(2),
+    *(fmt for bits in range(8, 1, -1) for fmt in _integers(bits)),
     TableFormat("nf4", _NF4),
 ]
 FORMATS = {fmt.name: fmt for fmt in _BUILT_IN}

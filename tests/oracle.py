@@ -9,7 +9,7 @@ import numpy as np
 FLOATS = ["float16", *(n for n in ml_dtypes.__all__ if n.startswith(("float", "bfloat")))]
 INTEGERS = {
     name: limits
-    for bits, half in [(8, 128), (4, 8), (2, 2)]
+    for bits, half in [(8, 128), (7, 64), (6, 32), (5, 16), (4, 8), (3, 4), (2, 2)]
     for name, limits in [
         (f"int{bits}", (-half, half - 1)),
         (f"int{bits}_sym", (1 - half, half - 1)),

@@ -56,6 +56,7 @@ def test_what_the_layout_cannot_hold_is_refused(tmp_path):
     w = normal(4, 48)
     for q, cause in [
         (lp.quantize(w, "nf4"), "cannot hold nf4"),
+        (lp.quantize(w, lp.Scheme("int5", 16)), "cannot hold .*int5"),
         (lp.quantize(w, "mxfp4"), "do not divide rows of 48"),
         (lp.quantize(w, "int8", axis=0), "along axis -1"),
     ]:

@@ -24,7 +24,8 @@ def layout_of(scheme: Scheme) -> str:
         if parts == (known.element, known.block, known.scale_format, bool(known.tensor_scale)):
             return name
     if _scale_dtype(scheme) is not None and not scheme.tensor_scale:
-        if isinstance(scheme.element, IntFormat) and (scheme.element.min < 0 or scheme.zero_point):
+        fills_words = isinstance(scheme.element, IntFormat) and 32 % scheme.element.bits == 0
+        if fills_words and (scheme.element.min < 0 or scheme.zero_point):
             return "pack-quantized"
         if scheme.element == get_format("e4m3"):
             return "float-quantized"
