@@ -44,12 +44,21 @@ def refuse_lfs_pointer(start: bytes) -> None:
         raise ValueError("This is a Git LFS pointer, not the data; run `git lfs pull`.")
 
 
+def _read(path: pathlib.Path) -> bytes:
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise ValueError(f"The file exceeds the limit of {MAX_JSON_BYTES:,} bytes.")
+    refuse_lfs_pointer(data := path.read_bytes())
+    return data
+
+
 def read_json(path: pathlib.Path) -> Settings:
     with blame(path):
-        if path.stat().st_size > MAX_JSON_BYTES:
-            raise ValueError(f"The file exceeds the limit of {MAX_JSON_BYTES:,} bytes.")
-        refuse_lfs_pointer(text := path.read_bytes())
-        return parse_json(text)
+        return parse_json(_read(path))
+
+
+def read_text(path: pathlib.Path) -> str:
+    with blame(path):
+        return _read(path).decode("utf-8-sig")
 
 
 def setting(settings: Settings, name: str, supported: Sequence[Json]) -> Json:

@@ -5,6 +5,7 @@ import itertools
 import math
 import sys
 import time
+import warnings
 
 import numpy as np
 
@@ -18,7 +19,8 @@ from jaxlowp.models.text import Tokenizer
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser, skips=False)
-    parser.add_argument("prompt", help="used as it is, with no chat template")
+    parser.add_argument("prompt", help="a text to continue, or with --chat a message to answer")
+    parser.add_argument("--chat", action="store_true", help="apply the model's chat template")
     parser.add_argument("--tokens", type=int, default=128, help="at most; default: %(default)s")
     parser.add_argument("--temperature", type=float, default=0, help="default: 0, the likeliest")
     parser.add_argument("--seed", type=int, default=0)
@@ -33,7 +35,8 @@ def run(args: argparse.Namespace) -> None:
     )
     model = language_model(open_argument(args, with_companions=True), resident=True)
     tokenizer = Tokenizer(model)
-    prompt, stops, context = tokenizer.encode(args.prompt), tokenizer.stops(), model.config.context
+    prompt = tokenizer.encode_chat(args.prompt) if args.chat else tokenizer.encode(args.prompt)
+    stops, context = tokenizer.stops(), model.config.context
     if not 0 < len(prompt) < context:
         raise ValueError(f"The prompt has {len(prompt)} tokens, and needs 1 to {context - 1}.")
     count = min(count, context - len(prompt))
@@ -45,6 +48,9 @@ def run(args: argparse.Namespace) -> None:
         times.append(time.perf_counter())
         if not args.json:
             print("".join(c if c.isspace() else printable(c) for c in piece), end="", flush=True)
+    ended_at_once = len(pieces) < count and not "".join(pieces).strip()
+    if ended_at_once and not args.chat and tokenizer.chat_template():
+        warnings.warn("The model ended at once. To ask it something, pass --chat.", stacklevel=2)
     # The first two tokens wait for the prompt and the compiler.
     rate = (len(times) - 2) / (times[-1] - times[1]) if len(times) > 2 else math.nan
     if args.json:

@@ -8,17 +8,19 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from jaxlowp._checks import blame, extra
-from jaxlowp._types import Json
-from jaxlowp.checkpoint.documents import read_json
+from jaxlowp._types import Json, Settings
+from jaxlowp.checkpoint.documents import read_json, read_text
 from jaxlowp.checkpoint.folder import folder_of
+from jaxlowp.models.chat import chat_prompt, default_template
 from jaxlowp.models.loading import LanguageModel
 
 WINDOW = 512
+_TOKEN_FILES = "special_tokens_map.json", "tokenizer_config.json"
 _CHARACTERS = 64  # that are read of a file, for each token that is wanted
 
 
 class Tokenizer:
-    """The `tokenizer.json` beside a model."""
+    """The `tokenizer.json` beside a model, with the settings and the chat template beside it."""
 
     def __init__(self, model: LanguageModel) -> None:
         self.model, file = model, folder_of(model.path) / "tokenizer.json"
@@ -32,12 +34,42 @@ class Tokenizer:
         except Exception as error:  # the library has no class for its errors
             raise ValueError(f"{file}: {error}") from error
 
+    def _document(self, name: str) -> Settings:
+        """One of the model's JSON files, which is empty if there is none."""
+        file = folder_of(self.model.path) / name
+        return read_json(file) if file.is_file() else {}
+
     def encode(self, text: str, starts: bool = True) -> list[int]:
         """If the text `starts` a sequence, it gets any token that the model expects first."""
         ids = [int(i) for i in self._own.encode(text, add_special_tokens=starts).ids]
         if max(ids, default=0) >= (size := self.model.config.vocabulary):
             raise ValueError(f"The tokenizer gave token {max(ids)}, but the model has {size}.")
         return ids
+
+    def encode_chat(self, message: str) -> list[int]:
+        """A user's message in the chat template, which writes any first token itself."""
+        with blame(self.model.path):
+            if not (template := self.chat_template()):
+                raise ValueError("It has no chat template, so leave out --chat.")
+            older, newer = map(self._special_tokens, _TOKEN_FILES)
+            # transformers reads the older file last, unless the newer one lists its added tokens.
+            complete = "added_tokens_decoder" in self._document(_TOKEN_FILES[1])
+            tokens = older | newer if complete else newer | older
+            text = chat_prompt(default_template(template), message, tokens)
+        return self.encode(text, starts=False)
+
+    def chat_template(self) -> Json:
+        """From the file that transformers prefers, or None."""
+        if (file := folder_of(self.model.path) / "chat_template.jinja").is_file():
+            return read_text(file)
+        documents = map(self._document, ("tokenizer_config.json", "chat_template.json"))
+        return next(filter(None, (d.get("chat_template") for d in documents)), None)
+
+    def _special_tokens(self, name: str) -> dict[str, str]:
+        """Such as `eos_token`. A file gives each as a text, or as a record that holds one."""
+        entries = {k: v for k, v in self._document(name).items() if k.endswith("_token")}
+        texts = {k: v.get("content") if isinstance(v, dict) else v for k, v in entries.items()}
+        return {key: text for key, text in texts.items() if isinstance(text, str)}
 
     def pieces(self, prompt: list[int], ids: Iterable[int]) -> Iterator[str]:
         """The text that tokens add to a prompt, as soon as its characters are whole."""
@@ -55,12 +87,14 @@ class Tokenizer:
                 raise ValueError(f"{self.model.path} and {other.path} have different tokenizers.")
 
     def stops(self) -> set[int]:
-        """The tokens that end a text."""
+        """The tokens that end a text, whichever file names them."""
         found: list[Json] = []
-        for name in ("config.json", "generation_config.json"):
-            with contextlib.suppress(FileNotFoundError):
-                ids = read_json(folder_of(self.model.path) / name).get("eos_token_id")
-                found += ids if isinstance(ids, list) else [ids]
+        for settings in map(self._document, ("config.json", "generation_config.json")):
+            ids = settings.get("eos_token_id")
+            found += ids if isinstance(ids, list) else [ids]
+        for tokens in map(self._special_tokens, _TOKEN_FILES):
+            if "eos_token" in tokens:
+                found.append(self._own.token_to_id(tokens["eos_token"]))
         return {i for i in found if isinstance(i, int)}
 
     def windows(self, path: pathlib.Path, length: int, least: int, most: int) -> np.ndarray:
