@@ -14,11 +14,11 @@ NanKind = Literal["ieee", "all_ones", "negative_zero"]
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
 class FloatFormat:
-    """A binary float of up to 16 bits whose values all fit in float32.
+    """A binary float whose values all fit in float32.
 
     Args:
-        exponent_bits: Width of the exponent field.
-        mantissa_bits: Width of the stored mantissa, without the implicit bit.
+        exponent_bits: Width of the exponent field, from 1 to 8.
+        mantissa_bits: Width of the stored mantissa, without the implicit bit, up to 23.
         bias: Exponent bias. The default is IEEE 754's, `2**(exponent_bits - 1) - 1`.
         signed: Whether there is a sign bit.
         infinity: Whether the code after the largest finite one is infinity.
@@ -56,7 +56,7 @@ class FloatFormat:
         name: str | None = None,
     ) -> None:
         e = whole_number("exponent_bits", exponent_bits, 1, 8)
-        m = whole_number("mantissa_bits", mantissa_bits, 0, 15)
+        m = whole_number("mantissa_bits", mantissa_bits, 0, 23)
         bias = 2 ** (e - 1) - 1 if bias is None else whole_number("bias", bias, -256, 256)
         kind = None if nan is None else choose("nan", nan, get_args(NanKind))
         name = name or f"float{e + m + bool(signed)}_e{e}m{m}b{bias}"
@@ -67,8 +67,6 @@ class FloatFormat:
             raise ValueError(f"Impossible format {name}: {reason}.")
 
     def _flaw(self) -> str | None:
-        if self.bits > 16:
-            return f"it has {self.bits} bits, and the limit is 16"
         if self.nan == "ieee" and not (self.infinity and self.mantissa_bits):
             return "nan='ieee' needs infinity=True and a mantissa bit; try nan='all_ones' or None"
         if self.nan == "negative_zero" and not (self.signed and self.zero):
@@ -194,6 +192,7 @@ def _integers(bits: int) -> list[IntFormat]:
     ]
 
 
+FLOAT32 = FloatFormat(8, 23, name="float32")
 FLOAT16 = FloatFormat(5, 10, name="float16")
 BFLOAT16 = FloatFormat(8, 7, name="bfloat16")
 E8M0 = _finite("float8_e8m0fnu", 8, 0, "all_ones", signed=False, zero=False)
@@ -207,6 +206,8 @@ _NF4 = (
 )  # fmt: skip
 
 _BUILT_IN: list[Format] = [
+    FLOAT32,
+    FloatFormat(8, 10, name="tf32"),
     FLOAT16,
     BFLOAT16,
     FloatFormat(3, 4, name="float8_e3m4"),
@@ -270,7 +271,7 @@ def get_format(spec: FormatLike) -> Format:
         return spec
     name = full_name(spec)
     if name in ALIASES.values() and name not in FORMATS:
-        raise ValueError(f"{name} is no format: those have up to 16 bits.")
+        raise ValueError(f"{name} is no format: those have up to 32 bits.")
     spelled = name if isinstance(spec, np.dtype | type) else spec
     return FORMATS[full_name(choose("format", spelled, names_of(FORMATS)))]
 
@@ -284,7 +285,9 @@ def least_positive(fmt: Format) -> float:
 
 def holds(wide: FloatFormat, narrow: Format) -> bool:
     """Whether every value of `narrow`, special ones included, is a value of `wide`."""
-    if isinstance(narrow, TableFormat) or narrow.max > wide.max or narrow.min < wide.min:
+    if isinstance(narrow, TableFormat):
+        return wide == FLOAT32
+    if narrow.max > wide.max or narrow.min < wide.min:
         return False
     if isinstance(narrow, IntFormat):
         precise = max(narrow.max, -narrow.min) <= (2 << wide.mantissa_bits)

@@ -9,7 +9,7 @@ import jaxlowp as lp
 from helpers import ASYMMETRIC, MODES, PRESETS
 
 KEY = jax.random.key(0)
-FORMATS = ["bf16", "fp16", "e4m3", "e3m2", "e8m0", "int4", "nf4"]
+FORMATS = ["bf16", "fp16", "e4m3", "e3m2", "e8m0", "int4", "nf4", "tf32", lp.FloatFormat(7, 23)]
 SCALER = lp.dynamic_loss_scale(optax.sgd(0.1))
 SMALL_STATE = lp.quantize_state(optax.trace(0.9), "mxfp8")
 ROUNDER = lp.stochastic_updates(KEY)

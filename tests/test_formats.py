@@ -37,7 +37,7 @@ def test_an_unknown_name_suggests_the_nearest_and_lists_all():
 @pytest.mark.parametrize(
     ("widths", "options", "reason"),
     [
-        ((8, 10), {}, "19 bits"),
+        ((8, 24), {}, "mantissa_bits must be from 0 to 23"),
         ((9, 2), {}, "exponent_bits"),
         ((4, 0), {}, "mantissa bit"),
         ((8, 3), {"bias": 100}, "beyond float32"),
@@ -61,8 +61,9 @@ def test_a_name_means_the_same_wherever_one_is_taken(alias, name):
     assert {x.dtype.name for x in (*arrays, small.astype(alias))} == {name}
     assert lp.Policy(alias) == lp.Policy(name)
     assert lp.get_scheme("int4", scale_format=alias) == lp.get_scheme("int4", scale_format=name)
-    if name == "float32":
-        with pytest.raises(ValueError, match="float32 is no format"):
-            lp.get_format(alias)
-    else:
-        assert lp.get_format(alias).name == name
+    assert lp.get_format(alias).name == name
+
+
+def test_float64_is_no_format():
+    with pytest.raises(ValueError, match="float64 is no format"):
+        lp.get_format("f64")

@@ -39,7 +39,7 @@ def format_cases(fmt: Format) -> Iterator[Case]:
     edges = np.r_[grid, (grid[1:] + grid[:-1]) / 2, 0, np.inf, np.nan]
     random = rng.integers(1 << 32, size=1 << 14, dtype=np.uint32).view(np.float32)
     x = np.concatenate([_with_neighbours(edges), -edges.astype(np.float32), random])
-    codes = np.resize(np.arange(len(table), dtype=np.int32), len(x))
+    codes = np.resize(reference.listed_codes(fmt), len(x))
     # Dividends whose quotients fall on and around the edges, where a wrong last bit shows.
     scale = np.where(
         rng.random(len(x)) < 0.9, rng.lognormal(0, 4, len(x)), rng.choice(random, len(x))
@@ -58,27 +58,28 @@ def format_cases(fmt: Format) -> Iterator[Case]:
         )
 
     encoded, decoded, quotients, products = jax.device_get(on_device(x, codes, dividend, scale))
-    yield "decode", codes, decoded, table[codes]
-    yield "encode", x, table[encoded[0]], reference.nearest(x, fmt)
+    value_of = functools.partial(reference.decoded, fmt=fmt)
+    yield "decode", codes, decoded, value_of(codes)
+    yield "encode", x, value_of(encoded[0]), reference.nearest(x, fmt)
     for (mode, saturate), got in zip(settings, encoded, strict=True):
         want = reference.rounded(x, fmt, mode, saturate)
-        yield f"encode ({mode}, {saturate=})", x, table[got], want
+        yield f"encode ({mode}, {saturate=})", x, value_of(got), want
     want = reference.nearest(dividend / scale, fmt)
-    yield "encode with scale", np.c_[dividend, scale], table[quotients], want
+    yield "encode with scale", np.c_[dividend, scale], value_of(quotients), want
     yield (
         "decode with scale",
         np.c_[codes, scale],
         products,
-        table[codes].astype(np.float32) * scale,
+        value_of(codes).astype(np.float32) * scale,
     )
 
 
 def sweep_cases(fmt: Format, advance: Callable[[], None]) -> Iterator[Case]:
-    table, offsets = reference.values(fmt).astype(np.float32), np.arange(_CHUNK, dtype=np.uint32)
+    offsets = np.arange(_CHUNK, dtype=np.uint32)
     for start in ALL_PATTERNS:
         x = (offsets + np.uint32(start)).view(np.float32)
-        codes = encode(x, fmt)
-        yield "encode", x, table.take(np.asarray(codes)), reference.nearest(x, fmt)
+        codes = np.asarray(encode(x, fmt))
+        yield "encode", x, reference.decoded(codes, fmt), reference.nearest(x, fmt)
         advance()
 
 

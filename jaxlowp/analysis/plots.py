@@ -28,6 +28,8 @@ def _axes(ax: "Axes | None") -> "Axes":
 def format_values(*formats: FormatLike, ax: "Axes | None" = None) -> "Axes":
     """Marks the positive finite values of each format on a logarithmic axis.
 
+    A format of more than 16 bits is thinned out, to marks that still run together.
+
     Examples:
         >>> ax = lp.plots.format_values("e2m1", "e3m2", "e4m3")
     """
@@ -35,8 +37,12 @@ def format_values(*formats: FormatLike, ax: "Axes | None" = None) -> "Axes":
         raise ValueError("Name at least one format.")
     ax = _axes(ax)
     for row, fmt in enumerate(chosen):
+        # Of a wide format, the lowest codes are the only ones that can be told apart.
+        count, step = 1 << fmt.bits, 1 << max(fmt.bits - 16, 0)
+        lowest = np.geomspace(1, count - 1, 4096).astype(np.uint32)
+        codes = np.union1d(np.arange(0, count, step).astype(np.uint32), lowest)
         with np.errstate(invalid="ignore"):
-            values = np.asarray(decode(np.arange(1 << fmt.bits), fmt), np.float64)
+            values = np.asarray(decode(codes, fmt), np.float64)
         values = values[np.isfinite(values) & (values > 0)]
         subnormal = values < getattr(fmt, "smallest_normal", 0)
         for part, color, label in ((~subnormal, "C0", "normal"), (subnormal, "C1", "subnormal")):

@@ -4,8 +4,8 @@ They read only the fields that define a format. Its limits, on which the codec r
 out anew from its table.
 """
 
-import math
 import re
+from typing import TypeGuard
 
 import ml_dtypes
 import numpy as np
@@ -21,31 +21,55 @@ def host_dtype(fmt: Format) -> np.dtype | None:
     return np.dtype(scalar) if isinstance(fmt, FloatFormat) and scalar else None
 
 
-def values(fmt: Format) -> np.ndarray:
+def _is_wide(fmt: Format) -> TypeGuard[FloatFormat]:
+    """Whether it has too many codes for a table."""
+    return isinstance(fmt, FloatFormat) and fmt.exponent_bits + fmt.mantissa_bits > 16
+
+
+def listed_codes(fmt: Format) -> np.ndarray:
+    """Every code. For a wide format, runs of neighbours in each binade, with both its ends."""
+    if isinstance(fmt, TableFormat):
+        return np.arange(len(fmt.values), dtype=np.uint32)
+    if isinstance(fmt, IntFormat):
+        return np.arange(2 ** int(re.sub(r"\D", "", fmt.name)), dtype=np.uint32)
+    binades, size = 2 ** (fmt.signed + fmt.exponent_bits), 2**fmt.mantissa_bits
+    if not _is_wide(fmt):
+        return np.arange(binades * size, dtype=np.uint32)
+    starts = np.r_[0, np.random.default_rng(0).integers(size - 4, size=6), size - 4]
+    mantissas = np.unique(np.add.outer(starts, np.arange(4)))
+    return np.add.outer(np.arange(binades) * size, mantissas).ravel().astype(np.uint32)
+
+
+def decoded(codes: np.ndarray, fmt: Format) -> np.ndarray:
     """The float64 value of each code."""
     if isinstance(fmt, TableFormat):
-        return np.array(fmt.values)
+        return np.array(fmt.values)[codes]
     if isinstance(fmt, IntFormat):
-        count = 2 ** int(re.sub(r"\D", "", fmt.name))
-        whole = np.arange(count, dtype=np.float64)
+        whole, count = codes.astype(np.float64), len(listed_codes(fmt))
         return whole if fmt.name[0] == "u" else np.where(whole < count / 2, whole, whole - count)
     if dtype := host_dtype(fmt):
-        codes = np.arange(2 ** ml_dtypes.finfo(dtype).bits, dtype=f"u{dtype.itemsize}")
         with np.errstate(invalid="ignore"):
-            return codes.view(dtype).astype(np.float64)
-    return _by_definition(fmt)
+            return codes.astype(f"u{dtype.itemsize}").view(dtype).astype(np.float64)
+    return _by_definition(codes, fmt)
 
 
-def _by_definition(fmt: FloatFormat) -> np.ndarray:
-    fractions = np.linspace(0, 1, 2**fmt.mantissa_bits, endpoint=False)
-    binades = [(1 + fractions) * 2.0 ** (e - fmt.bias) for e in range(2**fmt.exponent_bits)]
+def values(fmt: Format) -> np.ndarray:
+    """The values of `listed_codes`."""
+    return decoded(listed_codes(fmt), fmt)
+
+
+def _by_definition(codes: np.ndarray, fmt: FloatFormat) -> np.ndarray:
+    size = 2**fmt.mantissa_bits
+    count = 2**fmt.exponent_bits * size
+    negative, steps = np.divmod(codes.astype(np.int64), count)
+    binade, fraction = steps // size, steps % size / size
+    y = (1 + fraction) * 2.0 ** (binade - fmt.bias)
     if fmt.zero:
-        binades[0] = fractions * 2.0 ** (1 - fmt.bias)
-    nans = {"ieee": len(fractions[1:]), "all_ones": 1, "negative_zero": 0, None: 0}[fmt.nan]
-    specials, table = [np.inf] * fmt.infinity + [np.nan] * nans, np.concatenate(binades)
-    table[len(table) - len(specials) :] = specials
-    negative = np.r_[np.nan, -table[1:]] if fmt.nan == "negative_zero" else -table
-    return np.r_[table, negative] if fmt.signed else table
+        y = np.where(binade == 0, fraction * 2.0 ** (1 - fmt.bias), y)
+    first_nan = count - {"ieee": size - 1, "all_ones": 1, "negative_zero": 0, None: 0}[fmt.nan]
+    y = np.select([steps >= first_nan, steps >= first_nan - fmt.infinity], [np.nan, np.inf], y)
+    lacks_minus_zero = (steps == 0) & (fmt.nan == "negative_zero")
+    return np.where(negative, np.where(lacks_minus_zero, np.nan, -y), y)
 
 
 def limits(fmt: Format) -> tuple[float, float]:
@@ -55,17 +79,27 @@ def limits(fmt: Format) -> tuple[float, float]:
     return float(-high if fmt.name.endswith("_sym") else low), float(high)
 
 
+def _step(x: np.ndarray | float, fmt: FloatFormat) -> np.ndarray:
+    """The distance between the values around `x`."""
+    exponent = np.maximum(np.frexp(x)[1] - 1, 1 - fmt.bias if fmt.zero else -fmt.bias)
+    return 2.0 ** (exponent - fmt.mantissa_bits)
+
+
 def _beyond(fmt: FloatFormat) -> float:
     """The value that would come after the highest, if there were more codes."""
     high = limits(fmt)[1]
-    exponent = max(math.floor(math.log2(high)), 1 - fmt.bias if fmt.zero else -fmt.bias)
-    return high + 2.0 ** (exponent - fmt.mantissa_bits)
+    return high + float(_step(high, fmt))
 
 
-def rounded(x: np.ndarray, fmt: Format, mode: DeterministicMode, saturate: bool) -> np.ndarray:
-    """The value that `x` rounds to, from its two neighbours among all values."""
-    table, x, (lowest, highest) = values(fmt), x.astype(np.float64), limits(fmt)
-    usable = np.isfinite(table) & (table >= lowest)
+def _neighbours(x: np.ndarray, fmt: Format) -> tuple[np.ndarray, ...]:
+    """`x` within the format's reach, its two neighbours, and whether the lower one is odd."""
+    if _is_wide(fmt):
+        inside = np.clip(np.nan_to_num(x), -_beyond(fmt), _beyond(fmt))
+        step = _step(inside, fmt)
+        below, above = np.floor(inside / step), np.ceil(inside / step)
+        return inside, below * step, above * step, below % 2 == 1
+    table = values(fmt)
+    usable = np.isfinite(table) & (table >= limits(fmt)[0])
     grid, first = np.unique(table[usable], return_index=True)
     odd = np.flatnonzero(usable)[first] % 2 == 1
     if isinstance(fmt, FloatFormat):
@@ -74,16 +108,22 @@ def rounded(x: np.ndarray, fmt: Format, mode: DeterministicMode, saturate: bool)
         grid, odd = np.r_[-beyond, grid, beyond], np.r_[parity, odd, parity]
     inside = np.clip(np.nan_to_num(x), grid[0], grid[-1])
     below, above = np.searchsorted(grid, inside, "right") - 1, np.searchsorted(grid, inside)
-    low, high = grid[below], grid[above]
+    return inside, grid[below], grid[above], odd[below]
+
+
+def rounded(x: np.ndarray, fmt: Format, mode: DeterministicMode, saturate: bool) -> np.ndarray:
+    """The value that `x` rounds to, from its two neighbours among all values."""
+    x, highest = x.astype(np.float64), limits(fmt)[1]
+    inside, low, high, low_is_odd = _neighbours(x, fmt)
     past_middle, tie = 2 * inside > low + high, 2 * inside == low + high
     has_mantissa = getattr(fmt, "mantissa_bits", 1) > 0
     goes_up = {
-        "nearest_even": past_middle | (tie & (odd[below] if has_mantissa else x > 0)),
+        "nearest_even": past_middle | (tie & (low_is_odd if has_mantissa else x > 0)),
         "nearest_away": past_middle | (tie & (x > 0)),
         "toward_zero": x < 0,
         "up": True,
         "down": False,
-        "odd": odd[above],
+        "odd": ~low_is_odd,
     }[mode]
     y = np.where(goes_up, high, low)
     if not isinstance(fmt, FloatFormat):

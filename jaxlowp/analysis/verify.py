@@ -63,7 +63,8 @@ def verify(
     """Checks the codecs, the scaled division, the presets and their products on the default device.
 
     The inputs are every value and midpoint with their neighbours, subnormals, infinities, NaN and
-    random bits, in every deterministic mode. Signs of zero count; NaN payloads do not.
+    random bits, in every deterministic mode. Signs of zero count; NaN payloads do not. Above 16
+    bits, the values are a sample from each binade.
     Presets are tried along both axes of a matrix, in bfloat16 and float32 and with stochastic
     rounding. That uses the device's kernels, and one that failed its trial counts as a mismatch.
     A product may differ by the rounding of its sum, and of float32 operands on a GPU or TPU.

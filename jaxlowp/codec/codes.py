@@ -13,7 +13,7 @@ from jaxlowp.formats import FloatFormat, Format, IntFormat, get_format
 
 
 def code_dtype(bits: int) -> np.dtype:
-    return np.dtype(np.uint8 if bits <= 8 else np.uint16)
+    return np.dtype(np.uint8 if bits <= 8 else np.uint16 if bits <= 16 else np.uint32)
 
 
 def to_codes(

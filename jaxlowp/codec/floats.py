@@ -12,6 +12,7 @@ from jaxlowp.codec.number import (
     MANTISSA_BITS,
     MIN_EXPONENT,
     NAN,
+    SIGN,
     ZERO,
     Number,
     binades,
@@ -78,15 +79,20 @@ def _limit(n: Number, fmt: FloatFormat, mode: Mode, saturate: bool) -> jax.Array
     return beyond
 
 
+def _sign_mask(fmt: FloatFormat) -> int:
+    """As an int32, whose own sign it is in the widest formats."""
+    return SIGN if fmt.bits == 32 else (fmt.magnitude_mask + 1) * fmt.signed
+
+
 def _sign_bit(negative: jax.Array, fmt: FloatFormat) -> jax.Array | int:
-    return pick(negative, fmt.magnitude_mask + 1, 0) if fmt.signed else 0
+    return pick(negative, _sign_mask(fmt), 0) if fmt.signed else 0
 
 
 def _nan_code(n: Number, fmt: FloatFormat) -> jax.Array | int:
     if fmt.nan is None:
         return fmt.max_code
     if fmt.nan == "negative_zero":
-        return fmt.magnitude_mask + 1
+        return _sign_mask(fmt)
     sign = _sign_bit(n.negative, fmt)
     if fmt.nan == "all_ones":
         return sign | fmt.magnitude_mask
@@ -99,7 +105,7 @@ def _nan_code(n: Number, fmt: FloatFormat) -> jax.Array | int:
 
 def decode(code: jax.Array, fmt: FloatFormat) -> Number:
     steps = code & fmt.magnitude_mask
-    negative = (code & (fmt.magnitude_mask + 1 if fmt.signed else 0)) != 0
+    negative = (code & _sign_mask(fmt)) != 0
     widened = steps << (MANTISSA_BITS - fmt.mantissa_bits)
     if fmt.exponent_bits == 8 and fmt.bias == BIAS and fmt.nan == "ieee" and fmt.zero:
         return Number(negative, widened)  # the top of a float32

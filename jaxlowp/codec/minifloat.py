@@ -21,7 +21,7 @@ from jaxlowp.codec.codes import code_dtype, from_codes, to_codes
 from jaxlowp.codec.convert import decode, encode_input, to_int
 from jaxlowp.codec.dtypes import as_dtype, is_float
 from jaxlowp.codec.inputs import Input, accept, integer_array, read
-from jaxlowp.codec.number import ZERO, Number, normalize, pick
+from jaxlowp.codec.number import Number, normalize, pick
 from jaxlowp.codec.rounding import DETERMINISTIC, DeterministicMode, Mode, Rounding
 from jaxlowp.formats import FloatFormat, FormatLike, get_format
 
@@ -47,8 +47,7 @@ def _binary(op: Operator, reflected: bool = False) -> Callable[["Minifloat", obj
                         f"{getattr(self, setting)!r} and {getattr(other, setting)!r}."
                     )
         elif isinstance(other, Fraction):
-            table = _results(op, reflected, other, self.format, self.rounding, self.saturate)
-            return dataclasses.replace(self, codes=jnp.asarray(table)[self.codes.astype(jnp.int32)])
+            return dataclasses.replace(self, codes=_with_fraction(self, other, op, reflected))
         return _compute(self, _constant(other), op, reflected)
 
     return method
@@ -81,10 +80,11 @@ class Minifloat:
 
     The other operand is a `Minifloat` with the same settings, or a Python number, taken exactly.
     NaN, infinity, signed zero and comparisons follow IEEE 754, and overflow is as in `encode`.
-    It holds integer codes, so differentiating through it is an error: use `round_to`.
+    It holds integer codes, so differentiating through it is an error: use `round_to`. Under `jit`,
+    a format of more than 16 bits refuses arithmetic with a number that float32 cannot hold.
 
     Attributes:
-        codes: The bit patterns, as uint8 or uint16.
+        codes: The bit patterns, as uint8, uint16 or uint32.
         format: The `FloatFormat`.
         rounding: The deterministic mode of every operation.
         saturate: Whether overflow and infinite results give ±max.
@@ -117,7 +117,7 @@ class Minifloat:
             raise ValueError(f"Minifloat needs a float format, not {fmt.name}.")
         codes = jnp.asarray(integer_array(codes, "codes").astype(code_dtype(fmt.bits)))
         mode = choose("deterministic rounding mode", rounding, DETERMINISTIC)
-        return cls(codes & ((1 << fmt.bits) - 1), fmt, mode, bool(saturate))
+        return cls(codes & codes.dtype.type((1 << fmt.bits) - 1), fmt, mode, bool(saturate))
 
     @classmethod
     def from_values(
@@ -151,7 +151,7 @@ class Minifloat:
 
     @property
     def nbytes(self) -> int:
-        """The bytes of the codes, which are one or two a value."""
+        """The bytes of the codes, which are one, two or four a value."""
         return self.size * self.codes.dtype.itemsize
 
     @property
@@ -292,12 +292,13 @@ def _compute(x: Minifloat, other: Minifloat | Input, op: Operator, reflected: bo
 
 @functools.partial(jax.jit, static_argnames="op")
 def _compare(x: Minifloat, other: Minifloat | Input, op: Operator) -> jax.Array:
-    def order(n: Number) -> jax.Array:
-        magnitude = pick(n.is_zero, 0, ((n.sticky >> 1) | (n.sticky & 1)) - (ZERO >> 1))
-        return pick(n.negative, -magnitude, magnitude)
-
     a, b = _number(x), _number(other)
-    return jnp.where(a.is_nan | b.is_nan, op is operator.ne, op(order(a), order(b)))
+    # Each order is -1, 0 or 1. Only the other operand can have a tail.
+    by_tail = 0 if b.tail is None else pick(b.tail != 0, -1, 0)
+    by_size = pick(a.magnitude == b.magnitude, by_tail, pick(a.magnitude < b.magnitude, -1, 1))
+    order = pick(a.negative == b.negative, by_size, pick(a.is_zero & b.is_zero, 0, 1))
+    order = pick(a.negative, -order, order)
+    return jnp.where(a.is_nan | b.is_nan, op is operator.ne, op(order, 0))
 
 
 @functools.partial(jax.jit, static_argnames="flip")
@@ -317,17 +318,41 @@ def _odd_double(exact: Fraction) -> float:
     return math.nextafter(near, math.inf if exact > near else -math.inf)
 
 
+def _with_fraction(x: Minifloat, other: Fraction, op: Operator, reflected: bool) -> jax.Array:
+    """The codes of a result with a number too precise for the device, worked out on the host."""
+    settings = op, reflected, other, x.format, x.rounding, x.saturate
+    if x.format.bits <= 16:
+        return jnp.asarray(_all_results(*settings))[x.codes.astype(jnp.int32)]
+    if isinstance(x.codes, jax.core.Tracer):
+        raise ValueError(
+            f"Under a transformation, {x.format.name} has too many codes to take "
+            f"{_odd_double(other)!r} exactly. Round it first, with Minifloat.from_values."
+        )
+    distinct, places = np.unique(x.codes, return_inverse=True)
+    return jnp.asarray(_results(distinct, *settings)[places].reshape(x.shape))
+
+
 @functools.lru_cache(maxsize=64)
-def _results(
+def _all_results(
     op: Operator, reflected: bool, other: Fraction, fmt: FloatFormat, mode: Mode, saturate: bool
 ) -> np.ndarray:
-    """Each code's result with a number too precise for the device, worked out on the host."""
+    return _results(np.arange(1 << fmt.bits), op, reflected, other, fmt, mode, saturate)
 
+
+def _results(
+    codes: np.ndarray,
+    op: Operator,
+    reflected: bool,
+    other: Fraction,
+    fmt: FloatFormat,
+    mode: Mode,
+    saturate: bool,
+) -> np.ndarray:
     def apply(a: Any, b: Any) -> Any:
         return op(b, a) if reflected else op(a, b)
 
     with jax.ensure_compile_time_eval(), np.errstate(all="ignore"):
-        values = np.asarray(decode(np.arange(1 << fmt.bits), fmt)).astype(np.float64)
+        values = np.asarray(decode(codes, fmt)).astype(np.float64)
         results = apply(values, _odd_double(other))
         for i in np.flatnonzero(np.isfinite(values) & (values != 0)):
             results[i] = _odd_double(apply(Fraction(values[i]), other))

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxlowp.codec.codes import code_dtype
@@ -19,6 +20,10 @@ def packed_size(size: int, bits: int) -> int:
 def group_size(bits: int) -> int:
     """The fewest codes that fill whole bytes."""
     return 8 // math.gcd(bits, 8)
+
+
+def _mask(bits: int) -> np.uint32:
+    return np.uint32((1 << bits) - 1)
 
 
 def resize(x: jax.Array, axis: int, size: int) -> jax.Array:
@@ -46,7 +51,7 @@ def merge_axis(x: jax.Array, axis: int, size: int) -> jax.Array:
 
 def join_fields(x: jax.Array, bits: int, count: int, axis: int) -> jax.Array:
     """Puts each `count` neighbours of `bits` bits into one uint32, the first lowest."""
-    groups = split_axis(x, axis, count).astype(jnp.uint32) & ((1 << bits) - 1)
+    groups = split_axis(x, axis, count).astype(jnp.uint32) & _mask(bits)
     fields = [lax.index_in_dim(groups, i, axis % x.ndim + 1, False) for i in range(count)]
     return functools.reduce(operator.or_, [field << (bits * i) for i, field in enumerate(fields)])
 
@@ -58,7 +63,7 @@ def split_fields(
     axis %= words.ndim
     # XLA fuses a broadcast into whatever reads it, but writes a stack to memory.
     shifts = (bits if step is None else step) * positions(words.ndim + 1, axis + 1, count)
-    fields = (lax.expand_dims(words, [axis + 1]) >> shifts) & ((1 << bits) - 1)
+    fields = (lax.expand_dims(words, [axis + 1]) >> shifts) & _mask(bits)
     return merge_axis(fields.astype(code_dtype(bits)), axis, words.shape[axis] * count)
 
 
@@ -76,14 +81,14 @@ def _regroup(x: jax.Array, old: int, new: int, size: int, axis: int) -> jax.Arra
     if span <= 32:
         words = join_fields(x, old, span // old, axis)
         return resize(split_fields(words, new, span // new, axis), axis, size)
-    groups = split_axis(x, axis, span // old).astype(jnp.uint32) & ((1 << old) - 1)
+    groups = split_axis(x, axis, span // old).astype(jnp.uint32) & _mask(old)
 
     def field(start: int) -> jax.Array:
         total: Any = 0
         for i in range(start // old, (start + new - 1) // old + 1):
             part, offset = lax.index_in_dim(groups, i, axis + 1, False), i * old - start
             total |= part << offset if offset >= 0 else part >> -offset
-        return (total & ((1 << new) - 1)).astype(code_dtype(new))
+        return (total & _mask(new)).astype(code_dtype(new))
 
     return merge_axis(jnp.stack([field(i) for i in range(0, span, new)], axis + 1), axis, size)
 

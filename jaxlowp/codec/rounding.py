@@ -96,7 +96,9 @@ def round_to_grid(
     is the format's code. The caller clamps `n` to a count of `width` bits, and normalizes it if
     `min_exponent` is below float32's.
     """
-    magnitude = n.magnitude if rounding.random is not None else n.sticky
+    # A sticky bit must lie below the first bit that is dropped, so the widest need room for it.
+    crowded = rounding.random is None and mantissa_bits > MANTISSA_BITS - 2
+    magnitude = n.magnitude if crowded or rounding.random is not None else n.sticky
     floor = min_exponent + BIAS
     value = magnitude
     shift = jnp.int32(MANTISSA_BITS - mantissa_bits)
@@ -118,10 +120,25 @@ def round_to_grid(
         value = magnitude - binades(exponent - 1)
         value = pick(n.is_zero, 0, value) if n.normalized else value
         shift += floor - exponent
+    if crowded:
+        return _round_with_guard_bits(value, shift, n, rounding.mode)
     steps = round_shift(value, jnp.minimum(shift, 31), n.negative, rounding.mode)
     if rounding.random is not None:
         steps += as_int(_carries(value, shift, n.tail, rounding.random))
     return steps
+
+
+def _round_with_guard_bits(value: jax.Array, shift: jax.Array, n: Number, mode: Mode) -> jax.Array:
+    """`round_shift` of a value that `n.tail` continues. Above 2**24, the shift is 0 or 1."""
+    low = value & (2 * IMPLICIT - 1)
+    high = as_int(as_uint(value - low) >> as_uint(jnp.minimum(shift, 31)))
+    low = (low << 2) | _guard_bits(n.tail)
+    return high + round_shift(low, jnp.minimum(shift + 2, 31), n.negative, mode)
+
+
+def _guard_bits(tail: jax.Array | None) -> jax.Array | int:
+    """The tail in two bits, of which the second is sticky."""
+    return 0 if tail is None else as_int(tail >> 30) | as_int((tail << 2) != 0)
 
 
 def clamp(n: Number, limit: jax.Array | int) -> Number:
@@ -154,7 +171,7 @@ def to_float32(n: Number) -> jax.Array:
     if n.normalized:
         value = significand(magnitude) << 2
         if n.tail is not None:
-            value |= as_int(n.tail >> 30) | as_int((n.tail << 2) != 0)
+            value |= _guard_bits(n.tail)
         shift = jnp.clip(3 - exponent_field(magnitude), 2, 31)
         below = jnp.maximum(magnitude & -IMPLICIT, IMPLICIT) - IMPLICIT
         magnitude = below + round_shift(value, shift, n.negative, "nearest_even")

@@ -28,7 +28,7 @@ def encode(
     key: Key | None = None,
     random_bits: Array | None = None,
 ) -> jax.Array:
-    """Rounds `x` once to a format, and returns the codes as uint8, or uint16 above 8 bits.
+    """Rounds `x` once to a format, and returns the codes in the least of uint8, uint16 and uint32.
 
     Subnormals and the sign of zero are exact. Overflow follows IEEE 754 for the mode, giving NaN
     where the format has no infinity and ±max where it has neither. NaN stays NaN; a float format
@@ -89,7 +89,8 @@ def cast(
     """`astype` with a rounding mode: the codes of `encode`, as an array of the native dtype.
 
     NaN, infinity, zero and overflow behave as in `encode`. It differentiates as
-    `(x / scale).astype(dtype)` does. FP6, NF4 and custom formats have no dtype to return.
+    `(x / scale).astype(dtype)` does. TF32, FP6, NF4, custom formats and most odd widths
+    of integers have no dtype to return.
 
     Examples:
         >>> lp.cast(jnp.array([1.001, 1e9]), "float16", rounding="up", saturate=True).tolist()

@@ -14,17 +14,17 @@ from jaxlowp.ops.primitives import dispatch_to_backend
 def pack(codes: ArrayLike, bits: int) -> jax.Array:
     """Packs the low `bits` of each code along the last axis, the first code lowest.
 
-    Each row becomes `ceil(size * bits / 8)` bytes, filled up with zero bits. `bits` is 1 to 16.
+    Each row becomes `ceil(size * bits / 8)` bytes, filled up with zero bits. `bits` is 1 to 32.
 
     Examples:
         >>> lp.pack(jnp.uint8([1, 7, 2]), 4).tolist() == [0x71, 0x02]
         True
     """
-    return pack_along(_rows(codes, "codes"), whole_number("bits", bits, 1, 16), -1)
+    return pack_along(_rows(codes, "codes"), whole_number("bits", bits, 1, 32), -1)
 
 
 def unpack(packed: ArrayLike, bits: int, size: int) -> jax.Array:
-    """Undoes `pack`: returns the first `size` codes of each row, as uint8, or uint16 above 8 bits.
+    """Undoes `pack`: returns the first `size` codes of each row, in the dtype that `encode` gives.
 
     Examples:
         >>> lp.unpack(jnp.uint8([0x71, 0x02]), 4, 3)
@@ -33,7 +33,7 @@ def unpack(packed: ArrayLike, bits: int, size: int) -> jax.Array:
     packed = _rows(packed, "packed")
     if packed.dtype.itemsize != 1:
         raise TypeError(f"packed must hold bytes (uint8), not {packed.dtype}.")
-    bits, size = whole_number("bits", bits, 1, 16), whole_number("size", size, 0)
+    bits, size = whole_number("bits", bits, 1, 32), whole_number("size", size, 0)
     if packed_size(size, bits) > packed.shape[-1]:
         raise ValueError(
             f"size={size} codes of {bits} bits take {packed_size(size, bits)} bytes, "

@@ -4,7 +4,15 @@ import dataclasses
 from typing import Any, Literal, get_args
 
 from jaxlowp._checks import choose, whole_number
-from jaxlowp.formats import E8M0, FloatFormat, Format, FormatLike, IntFormat, full_name, get_format
+from jaxlowp.formats import (
+    E8M0,
+    FLOAT32,
+    FloatFormat,
+    Format,
+    FormatLike,
+    IntFormat,
+    get_format,
+)
 
 MxRule = Literal["floor", "ceil", "even", "rceil"]
 ScaleRule = Literal[MxRule, "absmax", "mse"]
@@ -23,12 +31,12 @@ class Scheme:
     point with their largest value just under 2, as in MXINT8.
 
     Args:
-        element: The format of the codes. It needs a zero. An unsigned one without zero points
-            stores negative values as 0.
+        element: The format of the codes, of up to 16 bits. It needs a zero. An unsigned one
+            without zero points stores negative values as 0.
         block: What shares a scale. A count of neighbours along the axis; a tile `(rows, columns)`
             over the last two axes; `"axis"` for the whole axis; or `"tensor"` for each trailing
             matrix.
-        scale_format: `"float32"`, or a float format with a NaN.
+        scale_format: `"float32"`, or a float format of up to 16 bits with a NaN.
         scale_rule: For E8M0 scales `floor`, `ceil`, `even` or `rceil`. For others `absmax`, or
             `rceil`, which rounds up so that nothing clips. `mse` starts from the default rule
             and searches the scales near it.
@@ -73,6 +81,10 @@ class Scheme:
 
     def _flaw(self) -> str | None:
         element, scale, rule = self.element, self.scale_format, self.scale_rule
+        if element.bits > 16:
+            return f"elements have up to 16 bits, but {element.name} has {element.bits}"
+        if isinstance(scale, FloatFormat) and scale.bits > 16:
+            return f"scales are float32 or have up to 16 bits, but {scale.name} has {scale.bits}"
         if isinstance(element, FloatFormat) and not element.zero:
             return f"the element format {element.name} has no zero"
         if self.zero_point and not isinstance(element, IntFormat):
@@ -114,9 +126,8 @@ def default_rule(element: Format, scale_format: ScaleFormat) -> ScaleRule:
 
 
 def _scale_format(spec: FormatLike) -> ScaleFormat:
-    if full_name(spec) == "float32":
+    if (fmt := get_format(spec)) == FLOAT32:
         return "float32"
-    fmt = get_format(spec)
     if not isinstance(fmt, FloatFormat) or fmt.nan is None:
         raise ValueError(f"scale_format must be float32 or a float with a NaN, not {fmt.name}.")
     return fmt

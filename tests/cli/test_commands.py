@@ -65,7 +65,7 @@ def test_formats_as_a_module():
 
 @pytest.mark.slow
 def test_verify_passes(capsys):
-    assert main(["verify", "e2m1", "e8m0", "float8_e5m3fnu", "nf4"]) == 0
+    assert main(["verify", "e2m1", "e8m0", "float8_e5m3fnu", "nf4", "tf32"]) == 0
     assert re.search(r"mxfp4 +ok", capsys.readouterr().out)
 
 
