@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from jaxlowp._checks import extra
 from jaxlowp.checkpoint.companions import companions, files_in
 from jaxlowp.checkpoint.folder import INDEX, SETTINGS, SINGLE, check_inside, entry_file, shards_of
+from jaxlowp.checkpoint.swap import CONFIG
 
 
 def locate(
@@ -57,7 +58,14 @@ def _download(
             return files_in(cached)
         return [str(path.relative_to(inside)) for path in paths if inside in path.parents]
 
-    snapshot = fetch([*SETTINGS, SINGLE, INDEX])
+    try:
+        snapshot = fetch([*SETTINGS, SINGLE, INDEX])
+    except OSError as error:
+        # Offline, the library refuses a cache that lacks any of these, but other readers fetch
+        # only what they need. The config is needed here too; weights are checked below.
+        if not hasattr(error.__cause__, "snapshot_path"):
+            raise
+        snapshot = fetch([CONFIG])
     # The snapshot is named by its commit. A branch could move between two downloads.
     folder, revision = snapshot / inside, snapshot.name
     names = [name for name in (SINGLE, INDEX) if (folder / name).exists()]

@@ -98,3 +98,20 @@ def test_offline_the_cache_serves(tmp_path, publish, monkeypatch, capsys):
         main(["quantize", "a/b", "--revision", "v2", "--scheme", "fp8", "-o", f"{tmp_path}/o"]) == 0
     )
     assert "only its cached files are used" in capsys.readouterr().err
+
+
+def test_offline_a_cache_needs_only_the_files_in_use(tmp_path, monkeypatch):
+    """The real library reads a cache that lists more files than it holds."""
+    trees = pytest.importorskip("huggingface_hub._tree_cache")
+    repo, commit = tmp_path / "models--a--b", "a" * 40
+    lp.save_pretrained(snapshot := repo / "snapshots" / commit, {"w": np.ones(2, "f4")}, {})
+    (repo / "refs").mkdir()
+    (repo / "refs/main").write_text(commit)
+    names = "config.json", "model.safetensors", "params.json", "model.safetensors.index.json"
+    trees.write_tree_cache(str(repo), commit, dict.fromkeys(names, trees.TreeCacheEntry(1, commit)))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert list(lp.load_pretrained("a/b")) == ["w"]
+    (snapshot / "config.json").unlink()
+    with pytest.raises(OSError, match=r"config\.json"):
+        lp.load_pretrained("a/b")
