@@ -10,6 +10,8 @@ from jaxlowp._types import Json, Settings
 
 MAX_JSON_BYTES = 100_000_000  # the safetensors library's limit for a header
 _MAX_JSON_DEPTH = 256
+# Parsed, two bytes of brackets take 64. A tokenizer of 262,144 tokens needs half of this limit.
+_MAX_JSON_ITEMS = 4_000_000
 
 
 def expect(value: Json, kind: type | UnionType, what: str) -> Json:
@@ -21,7 +23,17 @@ def expect(value: Json, kind: type | UnionType, what: str) -> Json:
     return value
 
 
+def check_items(text: bytes | str) -> None:
+    """Bounds the memory that parsing takes, as each item follows a bracket or a comma."""
+    data = text.encode(errors="replace") if isinstance(text, str) else text
+    if sum(map(data.count, b"[{,")) > _MAX_JSON_ITEMS:
+        raise ValueError(
+            f"The JSON exceeds the limit of {_MAX_JSON_ITEMS:,} commas and opening brackets."
+        )
+
+
 def parse_json(text: bytes | str) -> Settings:
+    check_items(text)
     too_deep = ValueError(f"The JSON is nested too deeply; the limit is {_MAX_JSON_DEPTH}.")
     try:
         level = [document := json.loads(text)]

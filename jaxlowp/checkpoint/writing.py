@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from jaxlowp._types import Leaf
+from jaxlowp.checkpoint.documents import check_items
 
 HIDDEN = ".jaxlowp"  # how the names of our scratch folders and locks start
 
@@ -36,6 +37,8 @@ def write_file(
         safetensors.numpy.save_file(dense, path, metadata)
     except safetensors.SafetensorError as error:
         raise OSError(str(error)) from None
+    with path.open("rb") as file:  # no file may replace another unless we can read it back
+        check_items(file.read(int.from_bytes(file.read(8), "little")))
 
 
 @contextlib.contextmanager

@@ -209,3 +209,18 @@ def test_leftovers_do_not_block_a_retry(tmp_path, model):
     )
     assert quantize(model, tmp_path / "out") == 0
     assert (np.asarray(lp.load_pretrained(tmp_path / "out")["l.0.weight"]) == 1).all()
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
+def test_json_of_countless_items_is_not_parsed(tmp_path, name):
+    write(tmp_path, 1)
+    text = b'{"a":[' + b"[]," * 2_000_000 + b"[]]}"
+    (tmp_path / name).write_bytes(len(text).to_bytes(8, "little") * (name[0] == "m") + text)
+    with pytest.raises(ValueError, match=f"{name}: .*limit of 4,000,000"):
+        lp.load_pretrained(tmp_path)
+
+
+def test_a_file_past_that_limit_is_not_written(tmp_path):
+    with pytest.raises(ValueError, match="limit of 4,000,000"):
+        lp.save(tmp_path / "tree.safetensors", {"text": "," * 4_000_000})
+    assert not os.listdir(tmp_path)
