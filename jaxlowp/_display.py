@@ -38,7 +38,8 @@ class Table:
 
         table = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
         for i, name in enumerate(self.columns):
-            table.add_column(rich.text.Text(name), justify="left" if i < self.labels else "right")
+            heading = rich.text.Text(printable(name))
+            table.add_column(heading, justify="left" if i < self.labels else "right")
         for row in self.rows:
             table.add_row(*(rich.text.Text(printable(cell)) for cell in row))
         out = io.StringIO()
@@ -60,7 +61,7 @@ class Table:
             )
 
         body = line("th", self.columns) + "".join(line("td", row) for row in self.rows)
-        return f"<table><caption>{html.escape(self.title)}</caption>{body}</table>"
+        return f"<table><caption>{html.escape(printable(self.title))}</caption>{body}</table>"
 
 
 class Tabular:

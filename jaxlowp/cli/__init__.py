@@ -7,6 +7,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import NoReturn
 
 import jaxlowp
 from jaxlowp._display import printable
@@ -27,12 +28,17 @@ _COMMANDS = demo, formats, show, verify, bench, quantize, evaluate, generate, in
 _SIGPIPE = 13  # which Windows does not name
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))  # it may quote an argument
+
+
 def _say(message: object) -> None:
     print(f"jaxlowp: {printable(message)}", file=sys.stderr)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="jaxlowp", description=jaxlowp.__doc__)
+    parser = _Parser(prog="jaxlowp", description=jaxlowp.__doc__)
     parser.add_argument("--version", action="version", version=jaxlowp.__version__)
     commands = parser.add_subparsers(required=True, metavar="command")
     for module in _COMMANDS:

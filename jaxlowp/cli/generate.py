@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import math
+import re
 import sys
 import time
 import warnings
@@ -15,6 +16,8 @@ from jaxlowp.cli._options import add_model, open_argument, print_json
 from jaxlowp.models.generation import continuation
 from jaxlowp.models.loading import language_model
 from jaxlowp.models.text import Tokenizer
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey these
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,7 +50,7 @@ def run(args: argparse.Namespace) -> None:
         pieces.append(piece)
         times.append(time.perf_counter())
         if not args.json:
-            print("".join(c if c.isspace() else printable(c) for c in piece), end="", flush=True)
+            print(_CONTROL.sub(lambda found: printable(found[0]), piece), end="", flush=True)
     ended_at_once = len(pieces) < count and not "".join(pieces).strip()
     if ended_at_once and not args.chat and tokenizer.chat_template():
         warnings.warn("The model ended at once. To ask it something, pass --chat.", stacklevel=2)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jaxlowp as lp
+from jaxlowp._display import Table
 from jaxlowp.cli import main
 
 from helpers import normal, sqnr
@@ -120,3 +121,10 @@ def test_what_is_kept_is_listed_with_its_reason(tmp_path, capsys):
     assert "transformers 5.27 cannot load float experts" in err
     table = run(capsys, *words, "-o", tmp_path / "out")[1]
     assert all(reason in table for reason in reasons.values())
+
+
+def test_escapes_never_reach_the_terminal(capsys):
+    assert "\x1b" not in str(Table("\x1b[2J", ["\x1b[2J"], [["\x1b[2J"]]))
+    with pytest.raises(SystemExit):
+        main(["inspect", "model", "\x1b[2J"])
+    assert "unrecognized arguments: \\x1b[2J" in capsys.readouterr().err
