@@ -1,6 +1,7 @@
 """Score a language model on a text: perplexity, and its distance from another model."""
 
 import argparse
+import math
 import pathlib
 
 from jaxlowp._checks import whole_number
@@ -41,6 +42,9 @@ def run(args: argparse.Namespace) -> None:
         tokenizer.check_shared(other, windows.ravel().tolist())
     with progress_bar("Scoring", len(windows)) as advance:
         figures = score(model, windows, other, advance)
+    for key, scored in (("perplexity", model), ("against_perplexity", other)):
+        if scored and math.isnan(figures[key]):
+            raise ValueError(f"{scored.path} gives logits that are NaN or infinite.")
     if args.json:
         return print_json(figures)
     rows = [[label, format(figures[n], form)] for n, (label, form) in _ROWS.items() if n in figures]

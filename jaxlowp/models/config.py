@@ -10,7 +10,36 @@ from jaxlowp._checks import whole_number
 from jaxlowp._types import Json, Settings
 from jaxlowp.checkpoint.documents import expect, setting
 
-FAMILIES = "llama", "mistral", "qwen2", "qwen3"
+# What transformers assumes where a key is absent.
+_LLAMA: Settings = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 1e4,
+}
+_QWEN = _LLAMA | {
+    "vocab_size": 151936,
+    "intermediate_size": 22016,
+    "num_key_value_heads": 32,
+    "max_position_embeddings": 32768,
+}
+_MISTRAL = _LLAMA | {
+    "intermediate_size": 14336,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "sliding_window": 4096,
+}
+_DEFAULTS = {
+    "llama": _LLAMA,
+    "mistral": _MISTRAL,
+    "qwen2": _QWEN,
+    "qwen3": _QWEN | {"head_dim": 128},
+}
+FAMILIES = tuple(_DEFAULTS)
 ELSEWHERE = "For other models, call jaxlowp.quantize_calibrated with your own forward pass."
 # Options that must have one of these values. The first is the default.
 _FIXED: dict[str, list[Json]] = {
@@ -27,6 +56,11 @@ _READ = {
     *("max_position_embeddings", "tie_word_embeddings", "attention_bias", "mlp_bias"),
     *("rope_theta", "rope_scaling", "rope_parameters", "layer_types"),
 }
+_ROPE = {
+    *("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor"),
+    *("original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
+}
+_LARGEST, _LONGEST, _WIDEST_HEAD = float(np.finfo(np.float32).max), 2**31 - 1, 1 << 16
 # These describe the file, training or generation.
 _WITHOUT_EFFECT = re.compile(
     r"_.*|.*_(token_ids?|version|dropout)|architectures|(torch_)?dtype|initializer_range|use_cache"
@@ -80,50 +114,70 @@ def _read(settings: Settings) -> Config:
         if not str(kind).endswith("ForCausalLM"):
             raise ValueError(f"{kind} is no causal language model.")
 
-    def size(name: str, default: int | None = None) -> int:
-        return whole_number(name, settings.get(name) or default, 1)
+    settings = _DEFAULTS[family] | settings
+
+    def size(name: str, if_null: int | None = None, most: int = _LONGEST) -> int:
+        value = settings.get(name)
+        return whole_number(name, if_null if value is None else value, 1, most)
+
+    def flag(name: str) -> bool:
+        return bool(setting(settings, name, [False, True, None]))
 
     width, heads = size("hidden_size"), size("num_attention_heads")
+    groups = size("num_key_value_heads", heads)
+    head_width = size("head_dim", width // heads, _WIDEST_HEAD)
+    if heads % groups:
+        raise ValueError(f"num_key_value_heads={groups} must divide num_attention_heads={heads}.")
+    if head_width % 2:
+        raise ValueError(f"head_dim must be even, not {head_width}.")
     has_biases = {
         "q_proj k_proj v_proj": family == "qwen2",
-        "q_proj k_proj v_proj o_proj": family != "qwen2" and settings.get("attention_bias"),
-        "gate_proj up_proj down_proj": settings.get("mlp_bias"),
+        "q_proj k_proj v_proj o_proj": family in ("llama", "qwen3") and flag("attention_bias"),
+        "gate_proj up_proj down_proj": family == "llama" and flag("mlp_bias"),
     }
-    slides = family == "mistral" and settings.get("sliding_window", 4096)
+    # With `layer_types`, which can only say "full_attention" here, no layer uses the window.
+    slides = family == "mistral" and not settings.get("layer_types")
+    context = size("max_position_embeddings", _DEFAULTS[family]["max_position_embeddings"])
     return Config(
         size("vocab_size"),
         width,
         size("intermediate_size"),
         size("num_hidden_layers"),
         heads,
-        size("num_key_value_heads", heads),
-        _rates(settings, size("head_dim", 128 if family == "qwen3" else width // heads)),
-        _number(settings, "rms_norm_eps", 1e-6),
-        size("max_position_embeddings", 2048),
-        size("sliding_window", 4096) if slides else None,
-        bool(settings.get("tie_word_embeddings")),
+        groups,
+        _rates(settings, head_width, context),
+        _number(settings, "rms_norm_eps", 0),
+        context,
+        size("sliding_window") if slides and settings["sliding_window"] else None,
+        flag("tie_word_embeddings"),
         tuple(name for names, given in has_biases.items() if given for name in names.split()),
         family == "qwen3",
     )
 
 
-def _number(settings: Settings, name: str, default: float | None = None) -> float:
-    return float(expect(settings.get(name, default), int | float, name))
+def _number(settings: Settings, name: str, least: float) -> float:
+    """The forward pass computes in float32, so the number must be finite there."""
+    value = expect(settings.get(name), int | float, name)
+    if isinstance(value, bool) or not least <= value <= _LARGEST:
+        raise ValueError(f"{name} must be from {least:g} to {_LARGEST:.2g}, not {value!r:.40}.")
+    return float(value)
 
 
-def _rates(settings: Settings, head_width: int) -> tuple[float, ...]:
+def _rates(settings: Settings, head_width: int, context: int) -> tuple[float, ...]:
     given = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
-    rope = {"rope_theta": settings.get("rope_theta", 1e4)} | expect(given, dict, "rope_scaling")
+    rope = {"rope_theta": settings["rope_theta"], "original_max_position_embeddings": context}
+    rope |= expect(given, dict, "rope_scaling")
     rope.setdefault("rope_type", rope.get("type", "default"))
     kind = setting(rope, "rope_type", ["default", "linear", "llama3"])
+    if unknown := rope.keys() - _ROPE:
+        raise ValueError(f"The rotary option {min(unknown)} is unknown.")
     setting(rope, "partial_rotary_factor", [1, None])
-    rates = _number(rope, "rope_theta") ** -(np.arange(0, head_width, 2) / head_width)
+    rates = _number(rope, "rope_theta", 1) ** -(np.arange(0, head_width, 2) / head_width)
     if kind == "default":
         return tuple(rates.tolist())
     kept = np.zeros_like(rates)
     if kind == "llama3":  # fast rotations stay, slow ones are stretched, and the rest blend
-        turns = rates * _number(rope, "original_max_position_embeddings") / (2 * np.pi)
-        kept = np.interp(
-            turns, [_number(rope, f"{e}_freq_factor") for e in ("low", "high")], [0, 1]
-        )
-    return tuple((rates * (kept + (1 - kept) / _number(rope, "factor"))).tolist())
+        turns = rates * _number(rope, "original_max_position_embeddings", 1) / (2 * np.pi)
+        low = _number(rope, "low_freq_factor", 0)
+        kept = np.interp(turns, [low, _number(rope, "high_freq_factor", low)], [0, 1])
+    return tuple((rates * (kept + (1 - kept) / _number(rope, "factor", 1e-3))).tolist())

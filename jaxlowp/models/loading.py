@@ -75,6 +75,8 @@ def language_model(model: Model, resident: bool = False) -> LanguageModel:
     with blame(model.path):
         config = read_config(model.config)
         stored = {n: s for n, s in model.weights.items() if not n.endswith("rotary_emb.inv_freq")}
+        if config.tied and llama.EMBEDDING not in stored and llama.HEAD in stored:
+            stored[llama.EMBEDDING] = stored.pop(llama.HEAD)  # a writer may keep either name
         if config.layers > len(stored):
             raise ValueError(f"It has {config.layers} layers, but only {len(stored)} tensors.")
         shapes = llama.shapes(config)

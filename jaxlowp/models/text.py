@@ -19,6 +19,17 @@ _TOKEN_FILES = "special_tokens_map.json", "tokenizer_config.json"
 _CHARACTERS = 64  # that are read of a file, for each token that is wanted
 
 
+def _start_of(path: pathlib.Path, characters: int) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(characters)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"Save it as UTF-8 text: {error}.") from None
+    if "\0" in text:
+        raise ValueError("It has NUL bytes, so it is binary or UTF-16. Save it as UTF-8 text.")
+    return text
+
+
 class Tokenizer:
     """The `tokenizer.json` beside a model, with the settings and the chat template beside it."""
 
@@ -100,8 +111,8 @@ class Tokenizer:
     def windows(self, path: pathlib.Path, length: int, least: int, most: int) -> np.ndarray:
         """The start of a UTF-8 file, as up to `most` rows of `length` tokens."""
         start = self.encode("")[:1]
-        with blame(path), path.open(encoding="utf-8-sig") as file:
-            ids = self.encode(file.read(_CHARACTERS * length * most), starts=False)
+        with blame(path):
+            ids = self.encode(_start_of(path, _CHARACTERS * length * most), starts=False)
             if len(ids) < least * (step := length - len(start)):
                 raise ValueError(
                     f"The text is too short: it has {len(ids):,} tokens, "

@@ -11,6 +11,7 @@ from jaxlowp.calibration.model import Calibrator, Sample
 from jaxlowp.checkpoint.pretrained import open_model
 from jaxlowp.cli import main
 from jaxlowp.models import calibrating, llama
+from jaxlowp.models.config import read_config
 from jaxlowp.models.generation import continuation
 from jaxlowp.models.loading import language_model
 from jaxlowp.models.text import Tokenizer
@@ -90,7 +91,7 @@ def test_generate(model, run, tmp_path, capsys):
     assert (result["tokens"], result["tokens_a_second"] > 0) == (32 - 6, True)
     assert main(["generate", str(folder), "Apache"]) == 0
     shown = capsys.readouterr()
-    assert all(c.isprintable() or c.isspace() for c in shown.out)
+    assert all(c >= " " or c in "\n\t" for c in shown.out)
     assert shown.err.startswith("26 tokens, ")
     first = log_probabilities(config, weights, np.int32([list(b"Apache")]))[0, -1].argmax()
     tiny_llama.write(tmp_path, eos_token_id=[int(first)])
@@ -155,6 +156,7 @@ def test_activations_leave_the_weights_as_they_are(model, run, tmp_path, capsys)
         ({"num_key_value_heads": 2}, "", r"k_proj.weight has shape \(64, 64\)"),
         ({}, "--calibrate short.txt", "short.txt: The text is too short: it has 5 tokens"),
         ({}, "--calibrate latin.txt", "latin.txt.*utf-8"),
+        ({}, "--calibrate wide.txt", "wide.txt: It has NUL bytes"),
         ({}, "--calibrate absent.txt", "absent.txt"),
         ({}, "--calibrate --scheme fp8_block", "blocks along one axis"),
         ({}, "--activations", "need --calibrate"),
@@ -167,6 +169,61 @@ def test_refusals(tmp_path, monkeypatch, capsys, changes, words, message):
     tiny_llama.write(tmp_path / "in", **changes)
     (tmp_path / "short.txt").write_text("short", "utf-8-sig")
     (tmp_path / "latin.txt").write_text("é" * 999, "latin-1")
+    (tmp_path / "wide.txt").write_text("text" * 999, "utf-16-le")
     assert main(f"quantize in -o out --scheme nvfp4 {words or '--calibrate'}".split()) == 2
     assert re.search(message, capsys.readouterr().err)
     assert not (tmp_path / "out").exists()
+
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 4, "high_freq_factor": 1}
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("rms_norm_eps", [-1e-6, float("nan"), 1e39, True, "1e-6"]),
+        ("rope_theta", [10**400, float("inf"), 0, -1e4]),
+        ("head_dim", [10**12, 15, 0]),
+        ("num_key_value_heads", [3, 0]),
+        ("tie_word_embeddings", ["false"]),
+        ("max_position_embeddings", [2**70, -1]),
+        ("factor", [{"type": "linear", "factor": 0}, LLAMA3]),
+        ("full_attention", [{"full_attention": {"rope_theta": 5}}]),
+    ],
+)
+def test_impossible_numbers_are_named(name, values):
+    for value in values:
+        key = "rope_parameters" if isinstance(value, dict) else name
+        with pytest.raises(ValueError, match=name):
+            read_config(tiny_llama.SETTINGS | {key: value})
+
+
+def test_defaults_depend_on_the_family():
+    def read(family, **settings):
+        config = read_config({"model_type": family, "num_attention_heads": 64} | settings)
+        return config.groups, config.head_width, config.context, config.window
+
+    assert read("llama") == (64, 64, 2048, None)
+    assert read("mistral") == (8, 64, 131072, 4096)
+    assert read("qwen2") == (32, 64, 32768, None)
+    assert read("qwen3", num_key_value_heads=None) == (64, 128, 32768, None)
+
+
+def test_a_tied_table_may_have_either_name(model, run, tmp_path):
+    weights, results = dict(model[2]), []
+    table = weights.pop(llama.EMBEDDING)
+    del weights[llama.HEAD]
+    tiny_llama.write_tokenizer(tmp_path)
+    for name in (llama.EMBEDDING, llama.HEAD):
+        settings = tiny_llama.SETTINGS | {"tie_word_embeddings": True}
+        lp.save_pretrained(tmp_path, weights | {name: table}, settings)
+        results.append(run("evaluate", tmp_path, "--text", TEXT, "--windows", 1))
+    assert results[0] == results[1]
+
+
+def test_nan_is_no_score(model, tmp_path, capsys):
+    weights = model[2] | {llama.NORM: np.full(64, np.nan, "f4")}
+    lp.save_pretrained(tmp_path, weights, tiny_llama.SETTINGS)
+    words = "evaluate", model[0], "--text", TEXT, "--against", tmp_path, "--windows", 1
+    assert main(list(map(str, words))) == 2
+    assert f"{tmp_path} gives logits that are NaN" in capsys.readouterr().err
