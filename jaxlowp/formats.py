@@ -151,7 +151,10 @@ class IntFormat:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class TableFormat:
-    """Ascending multiples of 2**-27 in [-1, 1], with each value's position as its code."""
+    """Ascending values, with each one's position as its code.
+
+    They are multiples of 2**-27 of the power of two that bounds them.
+    """
 
     name: str
     values: tuple[float, ...]
@@ -205,6 +208,9 @@ _NF4 = (
     0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
 )  # fmt: skip
 
+# The non-linear levels of llama.cpp's IQ4_NL, by Iwan Kawrakow. None of them is zero.
+_IQ4_NL = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+
 _BUILT_IN: list[Format] = [
     FLOAT32,
     FloatFormat(8, 10, name="tf32"),
@@ -224,6 +230,7 @@ _BUILT_IN: list[Format] = [
     _finite("float4_e2m1fn", 2, 1, None),
     *(fmt for bits in range(8, 1, -1) for fmt in _integers(bits)),
     TableFormat("nf4", _NF4),
+    TableFormat("iq4_nl", tuple(map(float, _IQ4_NL))),
 ]
 FORMATS = {fmt.name: fmt for fmt in _BUILT_IN}
 # The other names of formats and dtypes, wherever one is asked for.
@@ -274,6 +281,10 @@ def get_format(spec: FormatLike) -> Format:
         raise ValueError(f"{name} is no format: those have up to 32 bits.")
     spelled = name if isinstance(spec, np.dtype | type) else spec
     return FORMATS[full_name(choose("format", spelled, names_of(FORMATS)))]
+
+
+def has_zero(fmt: Format) -> bool:
+    return 0 in fmt.values if isinstance(fmt, TableFormat) else getattr(fmt, "zero", True)
 
 
 def least_positive(fmt: Format) -> float:

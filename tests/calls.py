@@ -6,7 +6,7 @@ import optax
 
 import jaxlowp as lp
 
-from helpers import ASYMMETRIC, MODES, PRESETS
+from helpers import ASYMMETRIC, GGUF, MODES, PRESETS
 
 KEY = jax.random.key(0)
 FORMATS = ["bf16", "fp16", "e4m3", "e3m2", "e8m0", "int4", "nf4", "tf32", lp.FloatFormat(7, 23)]
@@ -53,8 +53,10 @@ CALLS = {
     "pack": lambda x: [lp.pack(codes(x), bits) for bits in (4, 6)],
     "unpack": lambda x: [lp.unpack(codes(x), bits, 512) for bits in (4, 6)],
     "Minifloat": minifloats,
-    "quantize": lambda x: [lp.quantize(x, s) for s in (*PRESETS, ASYMMETRIC, "nvfp4:mse")],
-    "dequantize": lambda x: [lp.dequantize(lp.quantize(x, s), jnp.bfloat16) for s in PRESETS],
+    "quantize": lambda x: [lp.quantize(x, s) for s in (*PRESETS, *GGUF, ASYMMETRIC, "nvfp4:mse")],
+    "dequantize": lambda x: [
+        lp.dequantize(lp.quantize(x, s), jnp.bfloat16) for s in (*PRESETS, *GGUF)
+    ],
     "QuantizedArray": array_methods,
     "quantize_tree": lambda x: lp.quantize_tree({"kernel": x}, "int8"),
     "dequantize_tree": lambda x: lp.dequantize_tree([lp.quantize(x, "int8")]),

@@ -10,6 +10,7 @@ import jaxlowp as lp
 MODES = ["nearest_even", "nearest_away", "toward_zero", "up", "down", "odd"]
 MX = ["mxfp8_e4m3", "mxfp8_e5m2", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp4"]
 PRESETS = [*MX, "mxint8", "nvfp4", "int8", "fp8", "int4", "nf4", "fp8_block"]
+GGUF = ["q4_0", "iq4_nl", "q5_1"]  # signed scales, a table without zero, float zero points
 ASYMMETRIC = lp.Scheme("uint4", 16, scale_format="float16", zero_point=True)
 COLLECTIVES = ["all-gather", "all-reduce", "all-to-all", "collective-permute"]
 

@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from jaxlowp.codec.rounding import DeterministicMode
-from jaxlowp.formats import E8M0, FloatFormat, Format, IntFormat, TableFormat
+from jaxlowp.formats import E8M0, FLOAT16, FloatFormat, Format, IntFormat, TableFormat
 from jaxlowp.quant.scheme import ScaleRule, Scheme
 
 
@@ -120,7 +120,7 @@ def rounded(x: np.ndarray, fmt: Format, mode: DeterministicMode, saturate: bool)
     goes_up = {
         "nearest_even": past_middle | (tie & (low_is_odd if has_mantissa else x > 0)),
         "nearest_away": past_middle | (tie & (x > 0)),
-        "toward_zero": x < 0,
+        "toward_zero": np.abs(high) < np.abs(low),
         "up": True,
         "down": False,
         "odd": ~low_is_odd,
@@ -184,6 +184,29 @@ def mx_round_trip(
     return np.where(np.isfinite(x).all(-1, keepdims=True), y, np.nan)
 
 
+def _gguf_round_trip(x: np.ndarray, scheme: Scheme, mode: DeterministicMode) -> np.ndarray:
+    """Quantizes and decodes rows of 32 float32s, under float16 scales."""
+    fmt, f32, (lowest, highest) = scheme.element, np.float32, limits(scheme.element)
+    above, below = (v.max(1, keepdims=True, initial=0) for v in (x, -x))
+    span, steps, offset = np.maximum(above, below), -lowest, None
+    if scheme.zero_point:
+        span, steps = above + below, highest
+        offset = rounded(-below, FLOAT16, "toward_zero", True).astype(f32) + f32(0)
+    scale = np.maximum(span / f32(steps), values(FLOAT16)[1])
+    scale = rounded(scale, FLOAT16, "nearest_even", True).astype(f32)
+    if 0 not in values(fmt):
+        scale[span == 0] = 0
+    flips = (above > below) & scheme.signed_scales
+    scale = np.where(flips, -scale, scale)
+    ratio = (x if offset is None else x - offset) / scale
+    ratio = np.where(scale == 0, 0, ratio)
+    opposite: dict[str, DeterministicMode] = {"up": "down", "down": "up"}
+    y, mirrored = (rounded(ratio, fmt, m, True) for m in (mode, opposite.get(mode, mode)))
+    y = np.where(flips, mirrored, y).astype(f32) * scale
+    y = y if offset is None else y + offset
+    return np.where(np.isfinite(x).all(1, keepdims=True), y, np.nan)
+
+
 def round_trip(
     x: np.ndarray, scheme: Scheme, mode: DeterministicMode = "nearest_even"
 ) -> np.ndarray:
@@ -192,6 +215,8 @@ def round_trip(
     if scheme.scale_format == E8M0:
         y = mx_round_trip(x.reshape(-1, 32), fmt, scheme.scale_rule, mode)
         return y.astype(f32).reshape(x.shape)
+    if scheme.scale_format == FLOAT16:
+        return _gguf_round_trip(x.reshape(-1, 32), scheme, mode).reshape(x.shape)
     block = x.shape[1] if isinstance(scheme.block, str) else scheme.block
     rows, columns = block if isinstance(block, tuple) else (1, block)
     tiles = np.pad(x, [(0, -len(x) % rows), (0, 0)]).reshape(

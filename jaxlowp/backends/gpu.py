@@ -17,6 +17,7 @@ from jaxlowp.backends.matrices import (
     as_matrices,
     flattened,
     has_plain_blocks,
+    has_positive_scales_alone,
     in_strips,
     is_matrix_product,
     is_one_pass,
@@ -70,6 +71,7 @@ class Gpu(Accelerator):
         if (
             self.kernels
             and has_plain_blocks(x.shape, scheme, axis)
+            and has_positive_scales_alone(scheme)
             and is_one_pass(request)
             and x.dtype in _FLOATS
             and not scheme.tensor_scale  # with so much work for each block, XLA is faster

@@ -32,6 +32,11 @@ def has_plain_blocks(shape: tuple[int, ...], scheme: Scheme, axis: int) -> bool:
     )
 
 
+def has_positive_scales_alone(scheme: Scheme) -> bool:
+    """Whether it lacks signed scales and float zero points, which only some kernels take."""
+    return not scheme.signed_scales and scheme.zero_point != "float"
+
+
 def is_one_pass(request: Request) -> bool:
     """Whether a block's codes follow from its values and places alone, without a search."""
     return request.scheme.scale_rule != "mse" and isinstance(request.noise, Seed | None)

@@ -16,6 +16,7 @@ from jaxlowp.backends.matrices import (
     as_matrices,
     flattened,
     has_plain_blocks,
+    has_positive_scales_alone,
     in_strips,
     is_matrix_product,
     is_one_pass,
@@ -51,7 +52,8 @@ class Tpu(Accelerator):
         self, shape: tuple[int, ...], scheme: Scheme, axis: int, *dtypes: np.dtype
     ) -> bool:
         floats = all(dtype in _FLOATS for dtype in dtypes)
-        return self.kernels and floats and has_plain_blocks(shape, scheme, axis)
+        plain = has_plain_blocks(shape, scheme, axis) and has_positive_scales_alone(scheme)
+        return self.kernels and floats and plain
 
     def split(self, x: jax.Array, blocks: Blocks) -> jax.Array:
         return _held(blocks.split(x)) if _has_strips(blocks) else blocks.split(x)

@@ -200,7 +200,7 @@ def can_scale_after_matmul(q: QuantizedArray, summed: tuple[int, ...], operands:
     """Whether a product can read the bare elements of `q` as `operands`, without rounding them."""
     narrow = FORMATS.get(operands.name)
     exact = not isinstance(narrow, FloatFormat) or holds(narrow, q.scheme.element)
-    return exact and scales_factor_out(q, summed)
+    return exact and q.scheme.zero_point != "float" and scales_factor_out(q, summed)
 
 
 def opaque_ones_like(x: jax.Array) -> jax.Array:

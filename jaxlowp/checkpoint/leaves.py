@@ -54,7 +54,17 @@ def describe(leaf: Leaf) -> tuple[Settings, dict[str, np.ndarray]]:
 
 
 def scheme_to_json(scheme: Scheme) -> Settings:
-    return {name: format_to_json(value) for name, value in vars(scheme).items()}
+    options = {name: format_to_json(value) for name, value in vars(scheme).items()}
+    if not scheme.signed_scales:
+        options.pop("signed_scales", None)  # version 1 does not know it
+    return options
+
+
+def version_needed(leaf: Leaf) -> int:
+    """The first version of the format that can describe it."""
+    if not isinstance(leaf, QuantizedArray):
+        return 1
+    return 2 if leaf.scheme.signed_scales or leaf.scheme.zero_point == "float" else 1
 
 
 def scheme_from_json(options: Settings) -> Scheme:

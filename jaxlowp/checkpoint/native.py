@@ -9,7 +9,7 @@ import numpy as np
 from jaxlowp._checks import blame, whole_number
 from jaxlowp._types import Json, Leaf, Tree
 from jaxlowp.checkpoint.documents import expect, parse_json
-from jaxlowp.checkpoint.leaves import describe, restore
+from jaxlowp.checkpoint.leaves import describe, restore, version_needed
 from jaxlowp.checkpoint.placing import to_device
 from jaxlowp.checkpoint.reading import Stored, open_file
 from jaxlowp.checkpoint.skeleton import rebuild, skeleton_of
@@ -17,7 +17,7 @@ from jaxlowp.checkpoint.templates import Keys, load_like
 from jaxlowp.checkpoint.writing import replacing_file, write_file
 from jaxlowp.quant.paths import leaves_with_paths
 
-VERSION = 1
+VERSION = 2  # the newest. A file has the oldest that can hold it
 METADATA_KEY = "jaxlowp"
 
 
@@ -32,18 +32,18 @@ def save(path: str | os.PathLike, tree: Tree) -> None:
         >>> lp.save("weights.safetensors", {"w": lp.quantize(jnp.ones((2, 32)), "mxfp4")})
     """
     skeleton = skeleton_of(tree, 0)
-    entries, tensors = [], dict[str, np.ndarray]()
+    entries, tensors, version = [], dict[str, np.ndarray](), 1
     for keys, leaf in zip(*leaves_with_paths(tree)[:2], strict=True):
         with blame("/".join(keys)):
             entry, parts = describe(leaf)
-        names = {}
+        names, version = {}, max(version, version_needed(leaf))
         for part, tensor in parts.items():
             name = "/".join(keys if part == "array" else (*keys, part))
             while name in tensors or name in ("", "__metadata__"):
                 name += "#"  # keys may contain a slash
             names[part], tensors[name] = name, tensor
         entries.append({"path": keys, **entry, "tensors": names})
-    description = json.dumps({"version": VERSION, "tree": skeleton, "leaves": entries})
+    description = json.dumps({"version": version, "tree": skeleton, "leaves": entries})
     with replacing_file(pathlib.Path(path)) as new:
         write_file(new, tensors, {METADATA_KEY: description})
 

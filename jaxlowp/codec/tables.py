@@ -1,7 +1,8 @@
-"""Codes of table formats (NF4), by comparisons and selects: TPU kernels have no gather."""
+"""Codes of table formats, by comparisons and selects: TPU kernels have no gather."""
 
 import functools
 import itertools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -22,21 +23,22 @@ from jaxlowp.codec.number import (
 from jaxlowp.codec.rounding import Rounding, clamp, round_shift
 from jaxlowp.formats import TableFormat
 
-# In units of 2**-29 the entries and their midpoints are even, so a value rounded to odd
-# compares with them as the exact value does.
+# In units of 2**-29 of their bound, the entries and their midpoints are even, so a value rounded
+# to odd compares with them as the exact value does.
 _POINT = 29
 _SPARE = 7  # bits by which a significand can move left in an int32
 
 
 def encode(n: Number, fmt: TableFormat, rounding: Rounding) -> jax.Array:
-    small = clamp(n, constant(1.0))
+    bound = math.ceil(math.log2(max(fmt.max, -fmt.min)))
+    small, point = clamp(n, constant(2.0**bound)), _POINT - bound
     bits = pick(n.is_zero, 0, significand(small.magnitude) << _SPARE)
     if small.tail is not None:
         bits |= as_int(small.tail >> (32 - _SPARE)) | as_int((small.tail << _SPARE) != 0)
-    shift = BIAS + MANTISSA_BITS + _SPARE - _POINT - exponent_field(small.magnitude)
+    shift = BIAS + MANTISSA_BITS + _SPARE - point - exponent_field(small.magnitude)
     size = round_shift(bits, jnp.minimum(shift, 31), n.negative, "odd")
     value = pick(n.negative & ~n.is_nan, -size, size)
-    entries = [int(v * 2**_POINT) for v in fmt.values]
+    entries = [int(v * 2**point) for v in fmt.values]
     pairs = enumerate(itertools.pairwise(entries))
     thresholds = [_threshold(i, *pair, rounding) for i, pair in pairs]
     # A binary search, which finds the code's bits from the top.

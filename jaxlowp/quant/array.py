@@ -52,7 +52,7 @@ class QuantizedArray(metaclass=_Advising):
         data: The codes as uint8, packed along `axis`.
         scales: One for each block: float32, or the codes of the scale format.
         tensor_scale: A float32 for each trailing matrix, or None.
-        zero_points: An element code for each block, or None.
+        zero_points: For each block an element code, or a float stored like a scale; or None.
         scheme: The `Scheme`.
         axis: The axis along which blocks run, counted from the end.
         dtype: The dtype that was quantized, which `dequantize` returns.
@@ -92,7 +92,8 @@ class QuantizedArray(metaclass=_Advising):
         """Wraps existing codes, one for each element, and scales, without changing any value.
 
         Codes, scales and zero points are integer codes, or arrays of their format's own dtype.
-        Float32 scales are floats. A NaN scale makes its block decode as NaN.
+        Float32 scales are floats, and float zero points are given as the scales are. A scale may be
+        negative. A NaN scale makes its block decode as NaN.
 
         Examples:
             >>> q = lp.QuantizedArray.from_codes(jnp.array([1, 7]), jnp.array([128]), "mxfp4")
@@ -102,14 +103,10 @@ class QuantizedArray(metaclass=_Advising):
         scheme = get_scheme(scheme)
         codes = _as_codes(codes, scheme.element, "codes")
         axis = check_axis(axis, codes.shape, scheme)
-        if isinstance(scheme.scale_format, FloatFormat):
-            scales = _as_codes(scales, scheme.scale_format, "scales")
-        else:
-            scales = real_array(scales, "scales")
-            if not is_float(scales.dtype):
-                raise TypeError(f"scales must be floats in this scheme, not {scales.dtype}.")
-            scales = jnp.asarray(scales, jnp.float32)
-        if zero_points is not None:
+        scales = _as_scales(scales, scheme, "scales")
+        if zero_points is not None and scheme.zero_point == "float":
+            zero_points = _as_scales(zero_points, scheme, "zero_points")
+        elif zero_points is not None:
             zero_points = _as_codes(zero_points, scheme.element, "zero_points")
         if tensor_scale is not None:
             tensor_scale = as_tensor_scale(tensor_scale, codes.shape, scheme)
@@ -343,6 +340,14 @@ def as_tensor_scale(value: ArrayLike, shape: tuple[int, ...], scheme: Scheme) ->
             f"tensor_scale must be one number or have shape {shape[:-2]}, not {scale.shape}."
         )
     return jnp.broadcast_to(scale.reshape(()), shape[:-2]) if scale.size == 1 else scale
+
+
+def _as_scales(x: ArrayLike, scheme: Scheme, what: str) -> jax.Array:
+    if isinstance(scheme.scale_format, FloatFormat):
+        return _as_codes(x, scheme.scale_format, what)
+    if not is_float((x := real_array(x, what)).dtype):
+        raise TypeError(f"{what} must be floats in this scheme, not {x.dtype}.")
+    return jnp.asarray(x, jnp.float32)
 
 
 def _as_codes(x: ArrayLike, fmt: Format, what: str) -> jax.Array:

@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxlowp._types import Axes
 from jaxlowp.codec import floats, integers
-from jaxlowp.codec.arithmetic import divide, ldexp
+from jaxlowp.codec.arithmetic import add, divide, ldexp, to_nearest
 from jaxlowp.codec.codes import from_codes, to_codes, to_dtype
 from jaxlowp.codec.number import (
     BIAS,
@@ -36,7 +36,7 @@ from jaxlowp.codec.number import (
     positive,
 )
 from jaxlowp.codec.rounding import TRUNCATE, Mode, Rounding, clamp, to_float32
-from jaxlowp.codec.scaling import is_narrow, quotient
+from jaxlowp.codec.scaling import is_narrow, quotient, single
 from jaxlowp.formats import (
     BFLOAT16,
     E8M0,
@@ -49,11 +49,19 @@ from jaxlowp.formats import (
     least_positive,
 )
 from jaxlowp.quant.leaves import Scaling
-from jaxlowp.quant.scales import E8M0_NAN, block_scale, float_scale, inverse_scale, scale_exponent
+from jaxlowp.quant.scales import (
+    E8M0_NAN,
+    block_offset,
+    block_scale,
+    float_scale,
+    inverse_scale,
+    scale_exponent,
+)
 from jaxlowp.quant.schedule import PLAIN, Schedule
 from jaxlowp.quant.scheme import Scheme
 
 _SURELY_NORMAL = 60  # so many binades above the least step, no element is subnormal or overflows
+_OPPOSITE: dict[Mode, Mode] = {"up": "down", "down": "up"}
 
 
 def encoder(
@@ -63,6 +71,38 @@ def encoder(
 
     Each block's elements run along `axes`, which the scales lack.
     """
+    encode = _magnitude_encoder(scaling, axes, scheme, dtype, schedule)
+    if scheme.zero_point == "float":
+        offset = from_float32(
+            float_of(bits_of(_spread_offset(scaling, axes, scheme, schedule)) ^ SIGN)
+        )
+        return lambda n, rounding: encode(_sum(single(n), offset), rounding)
+    if not scheme.signed_scales:
+        return encode
+    flips = schedule.spread(as_int(block_scale(scaling, scheme).negative), axes) != 0
+
+    def encode_signed(n: Number, rounding: Rounding) -> jax.Array:
+        n = n._replace(negative=n.negative ^ flips)
+        if rounding.mode not in _OPPOSITE:
+            return encode(n, rounding)
+        return pick(flips, encode(n, Rounding(_OPPOSITE[rounding.mode])), encode(n, rounding))
+
+    return encode_signed
+
+
+def _spread_offset(scaling: Scaling, axes: Axes, scheme: Scheme, schedule: Schedule) -> jax.Array:
+    return schedule.spread(to_float32(block_offset(scaling, scheme)), axes)
+
+
+def _sum(a: Number, b: Number) -> Number:
+    """On the bits, as a backend may fuse a float sum with the product before it."""
+    return to_nearest(add(a, b, "nearest_even"))
+
+
+def _magnitude_encoder(
+    scaling: Scaling, axes: Axes, scheme: Scheme, dtype: np.dtype, schedule: Schedule
+) -> Callable[[Number, Rounding], jax.Array]:
+    """`encoder`, without the scales' signs and float zero points."""
     fmt, unscale = scheme.element, _unscaler(scaling, axes, scheme, schedule)
     upper = lower = schedule.spread(_limit(scaling, scheme, dtype, negative=False), axes)
     if isinstance(fmt, TableFormat):
@@ -70,9 +110,9 @@ def encoder(
 
     def encode(n: Number, rounding: Rounding) -> jax.Array:
         n = unscale(n, upper if lower is upper else pick(n.negative, lower, upper), rounding.mode)
-        if isinstance(fmt, IntFormat) and (scheme.zero_point or fmt.min < 0):
+        if isinstance(fmt, IntFormat) and (scheme.zero_point is True or fmt.min < 0):
             value = integers.round_in_range(n, *_steps(fmt, scheme), rounding)
-            if scheme.zero_point:
+            if scheme.zero_point is True:
                 value = jnp.clip(value + _offsets(scaling, axes, fmt), fmt.min, fmt.max)
             return value & ((1 << fmt.bits) - 1)
         if isinstance(fmt, FloatFormat) and fmt.signed:
@@ -90,6 +130,8 @@ def _unscaler(
         exponent = lax.expand_dims(scale_exponent(scaling.scales, scheme), axes)
         return lambda n, limit, mode: _shift_down(n, exponent, limit, mode)
     scale = block_scale(scaling, scheme)
+    if scheme.signed_scales:
+        scale = positive(scale.magnitude, scale.normalized)
     if not is_narrow(scheme.element):
         scale = positive(schedule.spread(scale.magnitude, axes), scale.normalized)
         return lambda n, limit, mode: clamp(quotient(n, scale, scheme.element), limit)
@@ -125,11 +167,15 @@ def _shift_down(n: Number, exponent: jax.Array, limit: jax.Array, mode: Mode) ->
 
 def _limit(scaling: Scaling, scheme: Scheme, dtype: np.dtype, negative: bool) -> jax.Array:
     """The largest element magnitude that decodes finite in `dtype`; zero under a NaN scale."""
-    bound = INF - 1
+    bound: int | jax.Array = INF - 1
     if dtype.itemsize < 4:
         own = get_format(dtype)
         assert isinstance(own, FloatFormat)
         bound = constant((own.max + own.magnitude(own.max_code + 1)) / 2) - 1
+        if scheme.zero_point == "float":  # two roundings follow, so this leaves them more room
+            below = positive(normalize(block_offset(scaling, scheme)).magnitude)
+            reach = _sum(positive(jnp.int32(constant(own.max))), below)
+            bound = jnp.minimum(reach.magnitude, INF - 1)
     fmt, scale = scheme.element, block_scale(scaling, scheme)
     if scheme.scale_format == E8M0:
         room = ldexp(positive(jnp.int32(bound)), -scale_exponent(scaling.scales, scheme))
@@ -153,7 +199,8 @@ def _limit(scaling: Scaling, scheme: Scheme, dtype: np.dtype, negative: bool) ->
 
 def _steps(fmt: IntFormat, scheme: Scheme) -> tuple[int, int]:
     """The lowest and highest multiple of the scale that an element can stand for."""
-    return (fmt.min - fmt.max, fmt.max - fmt.min) if scheme.zero_point else (fmt.min, fmt.max)
+    span = fmt.max - fmt.min
+    return (-span, span) if scheme.zero_point is True else (fmt.min, fmt.max)
 
 
 def _offsets(scaling: Scaling, axes: Axes, fmt: IntFormat) -> jax.Array:
@@ -167,9 +214,9 @@ def element_values(
     if not isinstance(fmt := scheme.element, IntFormat):
         return schedule.widen(codes, fmt)
     steps = integers.values(as_int(codes), fmt)
-    return (steps - _offsets(scaling, axes, fmt) if scheme.zero_point else steps).astype(
-        jnp.float32
-    )
+    if scheme.zero_point is True:
+        steps -= _offsets(scaling, axes, fmt)
+    return steps.astype(jnp.float32)
 
 
 def decoder(
@@ -192,6 +239,11 @@ def decoder(
         factor = schedule.spread(schedule.multiply(stored, scaling.tensor_scale), axes)
     else:
         factor = schedule.spread(to_float32(block_scale(scaling, scheme)), axes)
+    if scheme.zero_point == "float":
+        offset = from_float32(_spread_offset(scaling, axes, scheme, schedule))
+        return lambda codes: to_dtype(
+            single(_sum(from_float32(values(codes) * factor), offset)), dtype
+        )
     return lambda codes: to_dtype(from_float32(values(codes) * factor), dtype)
 
 
@@ -207,9 +259,12 @@ def quick_decoder(
     factor = schedule.spread(float_scale(scaling, scheme, schedule), axes)
     operands = dtype if operands is None else operands
     exact = decodes_without_rounding(scheme, dtype)
+    has_offset = scheme.zero_point == "float"
+    offset = _spread_offset(scaling, axes, scheme, schedule) if has_offset else None
 
     def decode(codes: jax.Array) -> jax.Array:
         value = element_values(codes, scaling, axes, scheme, schedule) * factor
+        value = value if offset is None else value + offset
         if exact or (dtype == operands and dtype.itemsize == 2):
             return value.astype(operands)
         # XLA would drop a cast that the next one undoes.

@@ -41,8 +41,10 @@ def layout(
     packed, per_block = list(shape), Blocks(shape, scheme, axis).scales_shape
     packed[axis] = packed_size(shape[axis], scheme.element.bits)
     fmt, struct = scheme.scale_format, jax.ShapeDtypeStruct
+    scales = struct(per_block, code_dtype(fmt.bits) if isinstance(fmt, FloatFormat) else np.float32)
+    zero_points = scales if scheme.zero_point == "float" else struct(per_block, np.uint8)
     return struct(tuple(packed), np.uint8), Scaling(
-        struct(per_block, code_dtype(fmt.bits) if isinstance(fmt, FloatFormat) else np.float32),
+        scales,
         struct(shape[:-2], np.float32) if scheme.tensor_scale else None,
-        struct(per_block, np.uint8) if scheme.zero_point else None,
+        zero_points if scheme.zero_point else None,
     )

@@ -18,6 +18,7 @@ from jaxlowp.codec.number import (
     MANTISSA_BITS,
     MIN_EXPONENT,
     NAN,
+    ZERO,
     Number,
     as_int,
     binades,
@@ -30,8 +31,8 @@ from jaxlowp.codec.number import (
     pick,
     positive,
 )
-from jaxlowp.codec.rounding import NEAREST, Rounding, to_float32
-from jaxlowp.formats import E8M0, FloatFormat, IntFormat, least_positive
+from jaxlowp.codec.rounding import NEAREST, TRUNCATE, Rounding, to_float32
+from jaxlowp.formats import E8M0, FloatFormat, IntFormat, has_zero, least_positive
 from jaxlowp.quant.leaves import Scaling
 from jaxlowp.quant.schedule import PLAIN, Schedule
 from jaxlowp.quant.scheme import Scheme, default_rule
@@ -50,14 +51,14 @@ class Extent(NamedTuple):
 def measure(
     n: Number, axes: Axes, scheme: Scheme, schedule: Schedule, signs: bool = False
 ) -> Extent:
-    """The reach below 0 is only found for zero points, or with `signs`."""
+    """The reach below 0 is only found for zero points and signed scales, or with `signs`."""
     zero = constant(0, n.normalized)
 
     def tops(*parts: jax.Array) -> list[Number]:
         found = schedule.each_largest(parts, axes, zero)
         return [normalize(positive(top, n.normalized)) for top in found]
 
-    if not (scheme.zero_point or signs):
+    if not (scheme.zero_point or scheme.signed_scales or signs):
         return Extent(*tops(n.sticky))
     negatives = pick(n.negative, n.sticky, zero)
     if not scheme.zero_point:
@@ -75,6 +76,8 @@ def _reach(scheme: Scheme) -> float:
     """The element value onto which a block's extent is mapped."""
     fmt = scheme.element
     may_clip = scheme.scale_format != E8M0 and scheme.scale_rule != "rceil"
+    if scheme.signed_scales and may_clip:
+        return -fmt.min
     centred = scheme.zero_point or (fmt.min < 0 and may_clip)
     return (fmt.max - fmt.min) / 2 if centred else fmt.max
 
@@ -123,7 +126,7 @@ def halved_scales(scales: jax.Array, times: jax.Array, scheme: Scheme) -> jax.Ar
     """Block scales after their tensor scale grew. They are exact unless they become subnormal."""
     assert isinstance(scheme.scale_format, FloatFormat)
     exponent = jnp.maximum(-times, LEAST_EXPONENT)
-    return to_codes(ldexp(_stored(scales, scheme), exponent), scheme.scale_format, NEAREST)
+    return to_codes(ldexp(from_stored(scales, scheme), exponent), scheme.scale_format, NEAREST)
 
 
 def choose_scales(extent: Extent, tensor_scale: jax.Array | None, scheme: Scheme) -> jax.Array:
@@ -136,10 +139,21 @@ def choose_scales(extent: Extent, tensor_scale: jax.Array | None, scheme: Scheme
         undo = nearest_quotient if scheme.tensor_scale == "multiply" else nearest_product
         scale = undo(scale, from_float32(tensor_scale))
     magnitude = jnp.clip(scale.magnitude, constant(least_stored(scheme), True), INF - 1)
+    if not has_zero(scheme.element):
+        magnitude = pick(extent.size.is_zero, ZERO, magnitude)
     scale = positive(pick(spoiled, NAN, magnitude))
-    if not isinstance(fmt, FloatFormat):
-        return to_float32(scale)
-    return to_codes(scale, fmt, Rounding("up") if scheme.scale_rule == "rceil" else NEAREST, True)
+    if scheme.scale_rule == "rceil":
+        return to_stored(scale, scheme, Rounding("up"))
+    if scheme.signed_scales:
+        assert extent.below is not None
+        scale = scale._replace(negative=(extent.below.magnitude < extent.size.magnitude) & ~spoiled)
+    return to_stored(scale, scheme, NEAREST)
+
+
+def to_stored(n: Number, scheme: Scheme, rounding: Rounding) -> jax.Array:
+    """A scale or a float zero point, as its leaf holds it."""
+    fmt = scheme.scale_format
+    return to_codes(n, fmt, rounding, True) if isinstance(fmt, FloatFormat) else to_float32(n)
 
 
 def least_stored(scheme: Scheme) -> float:
@@ -176,19 +190,29 @@ def with_zero_points(scaling: Scaling, extent: Extent, scheme: Scheme) -> Scalin
     fmt = scheme.element
     assert isinstance(fmt, IntFormat)
     assert extent.below is not None
+    if scheme.zero_point == "float":
+        # Toward zero, so that it stays finite in the array's own dtype.
+        below = pick(extent.size.magnitude >= INF, ZERO, extent.below.magnitude)
+        lowest = Number(below > ZERO, below, None, True)
+        return scaling._replace(zero_points=to_stored(lowest, scheme, TRUNCATE))
     steps = nearest_quotient(extent.below, block_scale(scaling, scheme))
     points = fmt.min + integers.round_within(steps, 0, fmt.max - fmt.min, NEAREST)
     return scaling._replace(zero_points=(points & ((1 << fmt.bits) - 1)).astype(jnp.uint8))
 
 
-def _stored(scales: jax.Array, scheme: Scheme) -> Number:
+def from_stored(scales: jax.Array, scheme: Scheme) -> Number:
     fmt = scheme.scale_format
     return from_codes(scales, fmt) if isinstance(fmt, FloatFormat) else from_float32(scales)
 
 
+def block_offset(scaling: Scaling, scheme: Scheme) -> Number:
+    """The float zero point, which is added to each block after its scale."""
+    return from_stored(scaling.zero_points, scheme)
+
+
 def block_scale(scaling: Scaling, scheme: Scheme) -> Number:
     """What an element of each block is multiplied by."""
-    scale = _stored(scaling.scales, scheme)
+    scale = from_stored(scaling.scales, scheme)
     if scheme.tensor_scale:
         apply = nearest_product if scheme.tensor_scale == "multiply" else nearest_quotient
         return apply(scale, from_float32(scaling.tensor_scale))
@@ -215,4 +239,4 @@ def float_scale(scaling: Scaling, scheme: Scheme, schedule: Schedule = PLAIN) ->
 def inverse_scale(scaling: Scaling, scheme: Scheme) -> Number:
     """`(1 / tensor_scale) / scale`, by which torchao multiplies NVFP4's inputs."""
     inverse = nearest_quotient(_number(1), from_float32(scaling.tensor_scale))
-    return nearest_quotient(inverse, _stored(scaling.scales, scheme))
+    return nearest_quotient(inverse, from_stored(scaling.scales, scheme))

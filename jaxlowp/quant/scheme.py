@@ -12,12 +12,14 @@ from jaxlowp.formats import (
     FormatLike,
     IntFormat,
     get_format,
+    has_zero,
 )
 
 MxRule = Literal["floor", "ceil", "even", "rceil"]
 ScaleRule = Literal[MxRule, "absmax", "mse"]
 TensorScale = Literal["multiply", "divide"]
 ScaleFormat = FloatFormat | Literal["float32"]
+ZeroPoint = bool | Literal["float"]
 WholeBlock = Literal["axis", "tensor"]
 Block = int | tuple[int, int] | WholeBlock
 MX_RULES: tuple[MxRule, ...] = get_args(MxRule)
@@ -31,8 +33,8 @@ class Scheme:
     point with their largest value just under 2, as in MXINT8.
 
     Args:
-        element: The format of the codes, of up to 16 bits. It needs a zero. An unsigned one
-            without zero points stores negative values as 0.
+        element: The format of the codes, of up to 16 bits. A float format needs a zero. An unsigned
+            one without zero points stores negative values as 0.
         block: What shares a scale. A count of neighbours along the axis; a tile `(rows, columns)`
             over the last two axes; `"axis"` for the whole axis; or `"tensor"` for each trailing
             matrix.
@@ -42,7 +44,10 @@ class Scheme:
             and searches the scales near it.
         tensor_scale: `"multiply"` or `"divide"` adds a float32 for each trailing matrix, by which
             the block scales are multiplied or divided. It extends a narrow scale format's range.
-        zero_point: Whether each block of integer elements has an offset.
+        zero_point: Whether each block of integer elements has an offset. With `"float"`, that is
+            stored like a scale, and a value is `element * scale + zero_point`.
+        signed_scales: Whether a scale may be negative, so that a block's largest value falls on the
+            longer side of lopsided elements, such as the -8 of `int4`.
 
     Examples:
         >>> scheme = lp.Scheme("uint4", 64, scale_format="bfloat16", zero_point=True)
@@ -55,7 +60,8 @@ class Scheme:
     scale_format: ScaleFormat
     scale_rule: ScaleRule
     tensor_scale: TensorScale | None
-    zero_point: bool
+    zero_point: ZeroPoint
+    signed_scales: bool = False  # older pickles lack it
 
     def __init__(
         self,
@@ -65,7 +71,8 @@ class Scheme:
         scale_format: FormatLike = "float32",
         scale_rule: ScaleRule | None = None,
         tensor_scale: TensorScale | None = None,
-        zero_point: bool = False,
+        zero_point: ZeroPoint = False,
+        signed_scales: bool = False,
     ) -> None:
         element, scale = get_format(element), _scale_format(scale_format)
         if scale_rule is None:
@@ -73,7 +80,9 @@ class Scheme:
         rule = choose("scale_rule", scale_rule, get_args(ScaleRule))
         if tensor_scale is not None:
             tensor_scale = choose("tensor_scale", tensor_scale, get_args(TensorScale))
-        values = element, _block(block), scale, rule, tensor_scale, bool(zero_point)
+        is_named = isinstance(zero_point, str)
+        points = choose("zero_point", zero_point, ["float"]) if is_named else bool(zero_point)
+        values = element, _block(block), scale, rule, tensor_scale, points, bool(signed_scales)
         for field, value in zip(dataclasses.fields(self), values, strict=True):
             object.__setattr__(self, field.name, value)
         if reason := self._flaw():
@@ -85,7 +94,7 @@ class Scheme:
             return f"elements have up to 16 bits, but {element.name} has {element.bits}"
         if isinstance(scale, FloatFormat) and scale.bits > 16:
             return f"scales are float32 or have up to 16 bits, but {scale.name} has {scale.bits}"
-        if isinstance(element, FloatFormat) and not element.zero:
+        if not has_zero(element) and (isinstance(element, FloatFormat) or scale == E8M0):
             return f"the element format {element.name} has no zero"
         if self.zero_point and not isinstance(element, IntFormat):
             return f"zero_point needs integer elements, not {element.name}"
@@ -97,6 +106,18 @@ class Scheme:
             return f"scale_rule 'even' needs evenly spaced elements, which {element.name} lacks"
         if self.tensor_scale and (isinstance(scale, str) or scale.exponent_bits > 6):
             return "a tensor_scale only serves a scale_format of narrow range, such as e4m3"
+        return self._flaw_of_signs()
+
+    def _flaw_of_signs(self) -> str | None:
+        element, offsets = self.element, self.zero_point == "float"
+        unsigned = isinstance(self.scale_format, FloatFormat) and not self.scale_format.signed
+        if (self.signed_scales or offsets) and (unsigned or self.tensor_scale):
+            option = "zero_point='float'" if offsets else "signed_scales"
+            return f"{option} needs a signed scale_format, and no tensor_scale"
+        if offsets and element.min < 0:
+            return f"zero_point='float' needs unsigned elements, not {element.name}"
+        if self.signed_scales and (self.zero_point or -element.min <= element.max):
+            return "signed_scales needs elements that reach further below zero, and no zero_point"
         return None
 
     @property
@@ -112,7 +133,8 @@ class Scheme:
         text = f"{self.element.name!r}, {self.block!r}, scale_format={scale!r}"
         text += f", scale_rule={self.scale_rule!r}"
         text += f", tensor_scale={self.tensor_scale!r}" if self.tensor_scale else ""
-        return f"Scheme({text}{', zero_point=True' if self.zero_point else ''})"
+        text += f", zero_point={self.zero_point!r}" if self.zero_point else ""
+        return f"Scheme({text}{', signed_scales=True' if self.signed_scales else ''})"
 
 
 SchemeLike = Scheme | str
@@ -156,6 +178,12 @@ PRESETS = {
     "int4": Scheme("int4", 128),
     "nf4": Scheme("nf4", 64),
     "fp8_block": Scheme("e4m3", (128, 128)),
+    "q8_0": Scheme("int8_sym", 32, scale_format="float16"),
+    "q5_0": Scheme("int5", 32, scale_format="float16", signed_scales=True),
+    "q5_1": Scheme("uint5", 32, scale_format="float16", zero_point="float"),
+    "q4_0": Scheme("int4", 32, scale_format="float16", signed_scales=True),
+    "q4_1": Scheme("uint4", 32, scale_format="float16", zero_point="float"),
+    "iq4_nl": Scheme("iq4_nl", 32, scale_format="float16", signed_scales=True),
 }
 
 
@@ -163,8 +191,9 @@ def get_scheme(name: SchemeLike, **overrides: Any) -> Scheme:
     """Looks up a preset, and replaces any of `Scheme`'s arguments in it.
 
     The presets are `mxfp8_e4m3` (or `mxfp8`), `mxfp8_e5m2`, `mxfp6_e2m3`, `mxfp6_e3m2`, `mxfp4`,
-    `mxint8`, `nvfp4`, `int8`, `fp8`, `int4`, `nf4` and `fp8_block`. Wherever a scheme is named,
-    a scale rule may follow a colon.
+    `mxint8`, `nvfp4`, `int8`, `fp8`, `int4`, `nf4` and `fp8_block`, and GGUF's `q8_0`, `q5_0`,
+    `q5_1`, `q4_0`, `q4_1` and `iq4_nl`. Wherever a scheme is named, a scale rule may follow a
+    colon.
 
     Examples:
         >>> lp.get_scheme("mxfp4", scale_rule="floor") == lp.get_scheme("MXFP4:floor")

@@ -1,5 +1,6 @@
 """The search of `mse` and `gptq`: try the scales near the default, and keep each block's best."""
 
+import math
 from collections.abc import Callable
 
 import jax
@@ -16,6 +17,7 @@ from jaxlowp.codec.number import (
     INF,
     LEAST_EXPONENT,
     MANTISSA_BITS,
+    SIGN,
     Number,
     as_int,
     binades,
@@ -83,34 +85,44 @@ def search(
     def complete(scales: jax.Array) -> Scaling:
         return with_zero_points(Scaling(scales, tensor_scale), extent, scheme)
 
-    def step(best: tuple, offset: jax.Array) -> tuple:
-        scales = _neighbour(default, offset, scheme)
+    def step(best: tuple, move: jax.Array) -> tuple:
+        scales = _neighbour(default, move[0], move[1], scheme)
         candidate = error(complete(scales), False)
         better = (candidate < best[1]) & ~spoiled
         return (jnp.where(better, scales, best[0]), jnp.where(better, candidate, best[1])), None
 
     start = default, error(complete(default), True)
-    (scales, _), _ = scan(step, start, jnp.asarray(_offsets(scheme)))
+    (scales, _), _ = scan(step, start, jnp.asarray(_moves(scheme)))
     return complete(scales)
 
 
-def _offsets(scheme: Scheme) -> np.ndarray:
-    """The candidates, as distances from the default scale's code."""
+def _moves(scheme: Scheme) -> np.ndarray:
+    """The candidates: the distance from the default scale's code, and 1 for the other sign."""
     if scheme.scale_format == E8M0:
-        return np.array([-1, 1], np.int32)
-    # A float element can map the maximum onto a lower binade. Even steps only gain by clipping.
-    floating = isinstance(scheme.element, FloatFormat)
-    octaves = np.arange(-3, 8) / 8 if floating else np.r_[-24:-8:4, -8:-3:2, -3:3] / 32
+        return np.array([(-1, 0), (1, 0)], np.int32)
+    fmt, flipped = scheme.element, np.zeros(0)
+    if scheme.signed_scales:
+        # Under the other sign, the block's largest value falls on the elements' shorter side.
+        octaves = np.array([-6, -4, -3, -2, -1, 1, 2, 3, 4, 6]) / 32
+        flipped = math.log2(-fmt.min / fmt.max) + np.array([-8, -6, -4, -2, 0, 2]) / 32
+    elif isinstance(fmt, FloatFormat):
+        octaves = np.arange(-3, 8) / 8  # the maximum can fall on a lower binade
+    else:
+        octaves = np.r_[-24:-8:4, -8:-3:2, -3:3] / 32  # even steps only gain by clipping
     per_octave = 2 ** getattr(scheme.scale_format, "mantissa_bits", MANTISSA_BITS)
-    return np.setdiff1d(np.round(octaves * per_octave), [0]).astype(np.int32)
+    moves = {(round(x * per_octave), i) for i, xs in enumerate([octaves, flipped]) for x in xs}
+    return np.array(sorted(moves - {(0, 0)}), np.int32)
 
 
-def _neighbour(scales: jax.Array, offset: jax.Array, scheme: Scheme) -> jax.Array:
+def _neighbour(scales: jax.Array, offset: jax.Array, flip: jax.Array, scheme: Scheme) -> jax.Array:
     fmt, least = scheme.scale_format, least_stored(scheme)
-    if not isinstance(fmt, FloatFormat):
-        return float_of(jnp.clip(bits_of(scales) + offset, constant(least), INF - 1))
-    lowest = next((code for code in range(fmt.max_code) if fmt.magnitude(code) >= least), 0)
-    return jnp.clip(as_int(scales) + offset, lowest, fmt.max_code).astype(scales.dtype)
+    if isinstance(fmt, FloatFormat):
+        lowest = next((code for code in range(fmt.max_code) if fmt.magnitude(code) >= least), 0)
+        codes, highest, sign = as_int(scales), fmt.max_code, fmt.signed << (fmt.bits - 1)
+    else:
+        codes, lowest, highest, sign = bits_of(scales), constant(least), INF - 1, SIGN
+    codes = jnp.clip((codes & ~sign) + offset, lowest, highest) | ((codes & sign) ^ (flip * sign))
+    return codes.astype(scales.dtype) if isinstance(fmt, FloatFormat) else float_of(codes)
 
 
 def _bound_sum(terms: jax.Array, axes: Axes, upper: bool) -> jax.Array:

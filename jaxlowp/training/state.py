@@ -13,6 +13,7 @@ from jax.tree_util import PyTreeDef
 
 from jaxlowp._types import Key, Leaf, Tree
 from jaxlowp.codec.stochastic import check_key
+from jaxlowp.formats import has_zero
 from jaxlowp.ops.choose import likely_backend
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.quant.paths import first_matches, is_float_array, named_leaves
@@ -73,6 +74,8 @@ def quantize_state(
         raise ValueError(f"quantize_state uses scale_rule 'rceil', not {scheme.scale_rule!r}.")
     if scheme.element.min >= 0 and not scheme.zero_point:
         raise ValueError(f"{scheme.element.name} without zero points cannot hold negative state.")
+    if not has_zero(scheme.element):
+        raise ValueError(f"{scheme.element.name} has no zero, so it cannot hold optimizer state.")
     scheme, skip = get_scheme(scheme, scale_rule="rceil"), [skip] if isinstance(skip, str) else skip
     if key is not None:
         check_key(key)

@@ -96,7 +96,7 @@ def test_the_bits(backend, name, length, width, axis, dtype):
     assert used_kernel == (name != "int8" and (backend == "tpu kernels" or on_a_gpu))
 
 
-@pytest.mark.parametrize("name", [*PRESETS, ASYMMETRIC, "mxfp4:mse"], ids=str)
+@pytest.mark.parametrize("name", [*PRESETS, ASYMMETRIC, "mxfp4:mse", "q4_0", "q4_1"], ids=str)
 def test_all_backends_agree_on_every_scheme(use_backend, name):
     axis = -1 - len(str(name)) % 2
     x = np.stack([awkward(256, 128, axis), awkward(256, 128, axis)[::-1] / 3])
@@ -149,6 +149,8 @@ def whole_numbers(*shape):
         ("int4", 3, (2, 130, 384), -1, np.float32),
         ("fp8_block", 5, (300, 260), -1, BF16),
         (ASYMMETRIC, 4, (256, 128), -2, BF16),
+        ("iq4_nl", 2, (128, 288), -1, BF16),
+        ("q4_1", 3, (288, 130), -2, np.float32),
     ],
     ids=str,
 )
@@ -164,7 +166,8 @@ def test_products(backend, name, rows, shape, axis, dtype):
     with np.errstate(invalid="ignore"):
         want = x.astype("f8") @ np.moveaxis(np.asarray(q, "f8"), axis, -2)
     np.testing.assert_allclose(got, want, atol=1e-3)
-    assert used_kernel == (backend in KERNELS)
+    kernels = ["gpu kernels"] if name in ("iq4_nl", "q4_1") else KERNELS
+    assert used_kernel == (backend in kernels)
 
 
 @pytest.mark.parametrize("name", ["mxfp4", "mxfp8_e4m3", "mxfp8_e5m2", "mxint8", "nf4"])

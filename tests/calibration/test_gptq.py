@@ -13,7 +13,9 @@ def errors(x, w, q):
     return ((x.astype(float) @ (w.astype(float) - np.asarray(q, float))) ** 2).sum(-2)
 
 
-@pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4", "int8", "nf4", ASYMMETRIC], ids=str)
+@pytest.mark.parametrize(
+    "scheme", ["mxfp4", "nvfp4", "int8", "nf4", "iq4_nl", "q4_1", ASYMMETRIC], ids=str
+)
 @pytest.mark.slow
 def test_it_beats_rounding_to_nearest_in_the_same_format(scheme):
     q, nearest = lp.gptq(W, X.T @ X, scheme, axis=0), lp.quantize(W, scheme, axis=0)

@@ -23,7 +23,11 @@ def layout_of(scheme: Scheme) -> str:
     for name, known in MICROSCALED.items():
         if parts == (known.element, known.block, known.scale_format, bool(known.tensor_scale)):
             return name
-    if _scale_dtype(scheme) is not None and not scheme.tensor_scale:
+    if (
+        _scale_dtype(scheme) is not None
+        and not scheme.tensor_scale
+        and scheme.zero_point != "float"
+    ):
         fills_words = isinstance(scheme.element, IntFormat) and 32 % scheme.element.bits == 0
         if fills_words and (scheme.element.min < 0 or scheme.zero_point):
             return "pack-quantized"

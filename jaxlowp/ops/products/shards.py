@@ -43,7 +43,7 @@ class Shard:
         """Whether the shards cut no byte, and only blocks whose scale follows from a maximum."""
         blocks = Blocks(self.floats.shape, scheme, axis)
         if blocks.nominal.get(self.axis, 1) is None and (
-            scheme.zero_point or scheme.scale_rule == "mse"
+            scheme.zero_point or scheme.signed_scales or scheme.scale_rule == "mse"
         ):
             return False
         return self.floats.shape[self.axis] % blocks.unit(self.axis) == 0
