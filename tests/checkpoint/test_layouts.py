@@ -354,3 +354,70 @@ def test_a_models_own_scales_are_not_taken_for_those_of_activations(tmp_path):
     own = {"attn.q_scale": ROWS, "layer.attn_output_scale": THREE}
     folder_with(tmp_path, own | {"attn.k_scale": THREE}, {"quant_method": "fp8"})
     assert list(lp.load_pretrained(tmp_path)) == list(own)
+
+
+@pytest.mark.parametrize(
+    ("method", "tile", "shape"),
+    [("tensor", None, ()), ("row", None, (N,)), ("block", [4, 32], (3, 2))],
+)
+@pytest.mark.parametrize("semantics", ["inverse", "multiplier"])
+def test_gptqmodels_fp8(tmp_path, method, tile, shape, semantics):
+    stored = 2 ** RNG.integers(3, 9, shape).astype(np.float32)
+    settings = GPTQMODEL | {"quant_method": "fp8", "method": "fp8", "bits": 8, "group_size": -1}
+    settings |= dict.fromkeys(["format", "checkpoint_format"], "float8_e4m3fn")
+    settings |= {"weight_scale_method": method, "weight_block_size": tile}
+    tensors = {"m.weight": FP8, "m.weight_scale_inv": stored}
+    with pytest.raises(ValueError, match="weight_scale_semantics is missing"):
+        lp.load_pretrained(folder_with(tmp_path, tensors, settings))
+    # The quantizer's own file completes the config.
+    settings["weight_scale_semantics"] = semantics
+    folder_with(tmp_path, tensors, settings, "quantize_config.json")
+    each = spread(stored, *tile) if tile else np.reshape(stored, (-1, 1))
+    assert_decodes(tmp_path, "m.weight", FP8 / each if semantics == "inverse" else FP8 * each)
+
+
+GPTQMODEL = {"sym": True, "desc_act": False, "lm_head": False, "pack_dtype": "int32"}
+GPTQMODEL |= {"meta": {"quantizer": ["gptqmodel:5.0.0"]}, "dynamic": {"-:.*gate": {}}}
+OPTIMUM = {"batch_size": 1, "damp_percent": 0.1, "model_seqlen": 2048, "use_cuda_fp16": False}
+OPTIMUM |= {"exllama_config": {"version": 1}, "use_exllama": True, "dataset": "c4"}
+AUTOROUND = {"autoround_version": "0.5.1", "act_bits": 16, "data_type": "int", "iters": 1000}
+AUTOROUND |= {"enable_quanted_input": True, "scale_dtype": "torch.float16", "super_bits": None}
+PUBLISHED = {
+    "gptq": GPTQMODEL | OPTIMUM | AUTOROUND | {"bits": 4, "model_file_base_name": "model"},
+    "awq": GPTQMODEL | AUTOROUND | {"zero_point": True, "backend": "autoawq", "do_fuse": False},
+    "fp8": {"activation_scheme": "static", "ignored_layers": ["x"], "weight_per_tensor": False},
+    "fbgemm_fp8": {"activation_scale_ub": 1200.0, "modules_to_not_convert": ["lm_head"]},
+    "mxfp4": {"modules_to_not_convert": ["lm_head"], "dequantize": False},
+    "bitsandbytes": {"_load_in_4bit": True, "llm_int8_threshold": 6.0},
+    "modelopt": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8", "producer": {"name": "x"}},
+    "compressed-tensors": {"version": "0.12", "global_compression_ratio": 1.2, "ignore": ["x"]},
+}
+
+
+@pytest.mark.parametrize("method", PUBLISHED)
+def test_only_unknown_options_are_refused(tmp_path, method):
+    settings, tensors = PUBLISHED[method] | {"quant_method": method}, {"w": ROWS}
+    assert list(lp.load_pretrained(folder_with(tmp_path, tensors, settings | {"x": None}))) == ["w"]
+    for name, value in [("weight_offset", 1), ("act_rotation", "hadamard"), ("signed", False)]:
+        with pytest.raises(ValueError, match=f"{name}=.* is unknown"):
+            lp.load_pretrained(folder_with(tmp_path, tensors, settings | {name: value}))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ct("pack-quantized", scale_power=2),
+        ct("") | {"config_groups": {"g": {"scale_power": 2}}},
+        ct("", scale_power=2) | MODELOPT | {"format": None},
+        MODELOPT
+        | {
+            "quant_algo": "MIXED_PRECISION",
+            "quantized_layers": {"m": MODELOPT | {"scale_power": 2}},
+        },
+        {"quant_method": "gptq", "dynamic": {"+:m": {"scale_power": 2}}},
+        {"quant_method": "fp8", "dynamic": {"+:m": {"scale_power": 2}}},
+    ],
+)
+def test_unknown_options_further_in_are_refused(tmp_path, settings):
+    with pytest.raises(ValueError, match="scale_power=2 is unknown"):
+        lp.load_pretrained(folder_with(tmp_path, {"w": ROWS}, settings))

@@ -10,6 +10,7 @@ import jaxlowp as lp
 from jaxlowp.checkpoint.pretrained import open_model
 from jaxlowp.cli import main
 from jaxlowp.models import llama
+from jaxlowp.models.config import read_config
 from jaxlowp.models.generation import continuation
 from jaxlowp.models.loading import language_model
 
@@ -249,3 +250,31 @@ def test_transformers_quantizes_the_activations(tmp_path, scheme):
     if scheme == "nvfp4":
         scale = body.layers[0].self_attn.q_proj.input_global_scale.item()
         assert 0.5 < scale * np.abs(x).max() / (448 * 6) < 1.01
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+def test_absent_keys_get_transformers_defaults(family):
+    import transformers
+
+    given = {"num_attention_heads": 64}
+    whole = transformers.AutoConfig.for_model(family, **given).to_dict()
+    assert read_config({"model_type": family} | given) == read_config(whole)
+
+
+def test_the_options_that_transformers_writes_are_known(tmp_path):
+    import transformers
+
+    for settings in [
+        transformers.GPTQConfig(4),
+        transformers.AwqConfig(),
+        transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"),
+        transformers.FineGrainedFP8Config(),
+        transformers.FbgemmFp8Config(),
+        transformers.Mxfp4Config(),
+        transformers.CompressedTensorsConfig(
+            {"W4A16": ["a"], "NVFP4": ["b"]}, "pack-quantized", "compressed"
+        ),
+    ]:
+        lp.save_pretrained(tmp_path, {"w": np.ones(2, "f4")}, {})
+        transformers.LlamaConfig(quantization_config=settings).save_pretrained(tmp_path)
+        assert list(lp.load_pretrained(tmp_path)) == ["w"]

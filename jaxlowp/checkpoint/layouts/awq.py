@@ -6,13 +6,27 @@ from jaxlowp._checks import blame
 from jaxlowp._types import Json, Settings
 from jaxlowp.checkpoint.documents import setting
 from jaxlowp.checkpoint.layouts.common import Tensors, fields, quantized
-from jaxlowp.checkpoint.layouts.gptq import grouped
+from jaxlowp.checkpoint.layouts.gptq import SHARED_OPTIONS, grouped
+from jaxlowp.checkpoint.layouts.options import refuse_unknown, refuse_unknown_overrides
 from jaxlowp.checkpoint.reading import Stored
 
 _PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble of a word that holds each of its eight outputs
+_OPTIONS = (
+    *SHARED_OPTIONS,
+    *("w_bit", "q_group_size", "zero_point", "checkpoint_format", "backend", "data_type"),
+    *("packing_format", "dynamic", "extra_config"),
+)
 
 
 def read(tensors: Tensors, settings: Settings, dtype: np.dtype) -> dict[str, Stored]:
+    refuse_unknown(settings, _OPTIONS)
+    for name in ("dynamic", "extra_config"):  # a module of other sizes fails by its shapes
+        refuse_unknown_overrides(settings, name, ("bits", "group_size", "sym", "data_type"))
+    setting(settings, "method", ["awq", None])
+    setting(settings, "data_type", ["int", "int_sym", "int_asym", None])
+    setting(settings, "packing_format", ["auto_awq", "auto_round:auto_awq", None])
+    if settings.get("backend") == "llm-awq":  # other backends are kernels for the same layout
+        raise ValueError("backend='llm-awq' is not supported: it packs weights in another order.")
     for name in ("version", "format", "checkpoint_format"):
         setting(settings, name, ["gemm", "GEMM", None])
     for name in ("bits", "w_bit"):

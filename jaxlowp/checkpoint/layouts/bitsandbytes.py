@@ -9,6 +9,7 @@ from jaxlowp._checks import blame, whole_number
 from jaxlowp._types import Settings
 from jaxlowp.checkpoint.documents import expect, parse_json, setting
 from jaxlowp.checkpoint.layouts.common import FLOAT_SCALES, Tensors, fields, quantized
+from jaxlowp.checkpoint.layouts.options import refuse_unknown
 from jaxlowp.checkpoint.reading import DTYPES, Stored
 from jaxlowp.codec.convert import decode
 from jaxlowp.quant.array import abstract
@@ -16,9 +17,20 @@ from jaxlowp.quant.scheme import get_scheme
 
 _STATE = ".quant_state.bitsandbytes__nf4"
 _FLOATS = {DTYPES[code].name: DTYPES[code] for code in FLOAT_SCALES}
+_OPTIONS = (
+    *("load_in_4bit", "_load_in_4bit", "load_in_8bit", "_load_in_8bit", "bnb_4bit_quant_type"),
+    *("bnb_4bit_compute_dtype", "bnb_4bit_quant_storage", "bnb_4bit_use_double_quant"),
+    *("llm_int8_enable_fp32_cpu_offload", "llm_int8_has_fp16_weight", "llm_int8_skip_modules"),
+    "llm_int8_threshold",
+)
+_OF_A_WEIGHT = (
+    *("quant_type", "blocksize", "shape"),
+    *("nested_blocksize", "nested_dtype", "nested_offset"),
+)
 
 
 def read(tensors: Tensors, settings: Settings, dtype: np.dtype) -> dict[str, Stored]:
+    refuse_unknown(settings, _OPTIONS)
     setting(settings, "load_in_8bit", [False, None])
     setting(settings, "bnb_4bit_quant_type", ["nf4"])
     weights = {}
@@ -30,6 +42,8 @@ def read(tensors: Tensors, settings: Settings, dtype: np.dtype) -> dict[str, Sto
 
 def _weight(tensors: Tensors, name: str) -> Stored:
     state = parse_json(tensors.pop(name + _STATE).read().tobytes())
+    refuse_unknown(state, _OF_A_WEIGHT)
+    setting(state, "quant_type", ["nf4"])
     shape = tuple(whole_number("shape", n, 1) for n in expect(state.get("shape"), list, "shape"))
     size, block = math.prod(shape), whole_number("blocksize", state.get("blocksize"), 1)
     table = tensors.take(f"{name}.quant_map", (16,), "F32")()

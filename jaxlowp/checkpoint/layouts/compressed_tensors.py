@@ -1,6 +1,6 @@
 """The compressed-tensors layout, which transformers and vLLM read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from jaxlowp._types import Array, Settings
 from jaxlowp.checkpoint.documents import expect, setting
 from jaxlowp.checkpoint.layouts.common import FLOAT_SCALES, Tensors, quantized
 from jaxlowp.checkpoint.layouts.groups import Groups
+from jaxlowp.checkpoint.layouts.options import refuse_unknown
 from jaxlowp.checkpoint.reading import Stored
 from jaxlowp.codec.packing import packed_size
 from jaxlowp.ops.packing import pack_along, unpack_along
@@ -21,19 +22,36 @@ MICROSCALED = {
     "mxfp8-quantized": get_scheme("mxfp8"),
 }
 _FORMATS = ["pack-quantized", "naive-quantized", "float-quantized", "int-quantized", *MICROSCALED]
+_OPTIONS = (
+    *("config_groups", "format", "quantization_status"),
+    *("transform_config", "sparsity_config", "moe_sparsity_config"),
+)
+_OF_WEIGHTS = (
+    *("num_bits", "type", "symmetric", "group_size", "strategy", "block_structure"),
+    *("dynamic", "actorder", "zp_dtype"),
+)
+
+
+def config_groups(settings: Settings, more: Collection[str] = ()) -> list[Settings]:
+    """Those that quantize weights. A group may have `more` options than the library's."""
+    groups = []
+    for name, group in expect(settings.get("config_groups") or {}, dict, "config_groups").items():
+        with blame(name):
+            refuse_unknown(expect(group, dict, "A config group"), ["weights", "format", *more])
+            if group.get("weights"):
+                refuse_unknown(expect(group["weights"], dict, "weights"), _OF_WEIGHTS)
+                groups.append({k: v for k, v in group.items() if v is not None})
+    return groups
 
 
 def read(tensors: Tensors, settings: Settings, dtype: np.dtype) -> dict[str, Stored]:
+    refuse_unknown(settings, _OPTIONS)
     setting(settings, "quantization_status", ["compressed", "frozen"])
     setting(settings, "transform_config", [None, {}])
     for name in ("sparsity_config", "moe_sparsity_config"):
         with blame(name):
             setting(expect(settings.get(name) or {}, dict, name), "format", ["dense"])
-    groups = [
-        {"format": settings.get("format")} | {k: v for k, v in group.items() if v is not None}
-        for group in expect(settings.get("config_groups") or {}, dict, "config_groups").values()
-        if expect(group, dict, "A config group").get("weights")
-    ]
+    groups = [{"format": settings.get("format")} | group for group in config_groups(settings)]
     for group in groups:
         setting(group, "format", _FORMATS)
     weights, targets = {}, Groups(groups)
@@ -59,7 +77,7 @@ def _block(args: Settings) -> Block:
 
 def _weight(tensors: Tensors, module: str, group: Settings, dtype: np.dtype) -> Stored:
     name, layout = f"{module}.weight", group["format"]
-    args = {k: v for k, v in expect(group["weights"], dict, "weights").items() if v is not None}
+    args = {k: v for k, v in group["weights"].items() if v is not None}
     setting(args, "dynamic", [False])
     setting(args, "actorder", [False, "weight", "static"])
     kind = setting(args, "type", ["int", "float"])

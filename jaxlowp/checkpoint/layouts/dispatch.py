@@ -87,13 +87,20 @@ def _settings(files: dict[str, Settings]) -> Settings | None:
         older = expect(older.get("quantization"), dict, "quantization")
         found += [{"quant_method": "modelopt"} | older]
     if isinstance(own := mistral.get("quantization"), dict) and "qformat_weight" in own:
-        found += [{"quant_method": "fp8", "fmt": own["qformat_weight"]}]
+        renamed = {"fmt" if key == "qformat_weight" else key: v for key, v in own.items()}
+        found += [{"quant_method": "fp8"} | renamed]
     for name, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
         if {"bits", "w_bit"} & files.get(name, {}).keys():
             found += [{"quant_method": method} | files[name]]
-    settings = next((expect(s, dict, "quantization_config") for s in found if s), None)
-    if settings and "quant_method" not in settings and "quant_algo" in settings:
-        return {"quant_method": "modelopt"} | settings
+    if not any(found):
+        return None
+    settings = expect(next(filter(None, found)), dict, "quantization_config")
+    if "quant_method" not in settings and "quant_algo" in settings:
+        settings = {"quant_method": "modelopt"} | settings
+    # The config may leave out an option that the quantizer's own file has.
+    for other in found:
+        if isinstance(other, dict) and other.get("quant_method") == settings.get("quant_method"):
+            settings = other | settings
     return settings
 
 

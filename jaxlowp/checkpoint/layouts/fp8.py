@@ -1,30 +1,70 @@
 """FP8 with a scale for each matrix, row or tile: DeepSeek's, Mistral's and their relatives."""
 
+import jax
 import numpy as np
 
 from jaxlowp._checks import blame
 from jaxlowp._types import Json, Settings
 from jaxlowp.checkpoint.documents import expect, setting
 from jaxlowp.checkpoint.layouts.common import FLOAT_SCALES, Tensors, quantized
+from jaxlowp.checkpoint.layouts.gptq import SHARED_OPTIONS
+from jaxlowp.checkpoint.layouts.options import refuse_unknown, refuse_unknown_overrides
 from jaxlowp.checkpoint.reading import DTYPES, Stored
 from jaxlowp.quant.array import abstract
 from jaxlowp.quant.scheme import Block, Scheme
 
 _CODES = {DTYPES[code]: code for code in ("F8_E4M3", "F8_E5M2")}
 _FORMATS = ["e4m3", "e4m3fn", "fp8_e4m3", "float8_e4m3fn", "e5m2", "float8_e5m2", None]
+_FIXED: dict[str, list[Json]] = {
+    **{name: [*_FORMATS, "fp8"] for name in ("fmt", "format", "checkpoint_format")},
+    **{name: ["fp8", None] for name in ("method", "expert_dtype", "store_dtype")},
+    "weight_scale_method": ["tensor", "row", "block", None],
+    "bits": [8, None],
+    "group_size": [-1, None],
+    "use_mxfp8": [False, None],
+}
+_OPTIONS = (
+    *SHARED_OPTIONS,
+    *_FIXED,
+    *("scale_fmt", "weight_block_size", "weight_scale_semantics", "dynamic"),
+    *("weight_per_tensor", "is_checkpoint_fp8_serialized", "export"),
+)
 
 
 def read(tensors: Tensors, settings: Settings, dtype: np.dtype) -> dict[str, Stored]:
-    setting(settings, "fmt", _FORMATS)
+    refuse_unknown(settings, _OPTIONS)
+    refuse_unknown_overrides(settings, "dynamic", ["fmt", "format", "weight_scale_method"])
+    for name, values in _FIXED.items():
+        setting(settings, name, values)
     powers = setting(settings, "scale_fmt", [None, "float", "ue8m0"]) == "ue8m0"
     tile = settings.get("weight_block_size")
     tile = tile if tile is None else tuple(expect(tile, list, "weight_block_size"))
     names = [name for name, stored in tensors.items() if stored.spec.dtype in _CODES]
+    if _scales_divide(settings):
+        for name in names:
+            _invert(tensors, scale_of(tensors, name))
     return {name: weight(tensors, name, tile, dtype, powers) for name in names}
 
 
+def _scales_divide(settings: Settings) -> bool:
+    """GPTQModel's may, under the very name that DeepSeek gives scales that multiply."""
+    if settings.get("weight_scale_method") and not settings.get("weight_scale_semantics"):
+        raise ValueError("weight_scale_semantics is missing: its scales could multiply or divide.")
+    return setting(settings, "weight_scale_semantics", [None, "multiplier", "inverse"]) == "inverse"
+
+
+def _invert(tensors: Tensors, name: str) -> None:
+    shape, stored = tensors.peek(name, *FLOAT_SCALES).shape, tensors[name]
+
+    def read() -> np.ndarray:
+        with np.errstate(divide="ignore", over="ignore"):
+            return np.asarray(1 / stored.read().astype(np.float32))
+
+    tensors[name] = Stored(jax.ShapeDtypeStruct(shape, np.float32), read)
+
+
 def scale_of(tensors: Tensors, name: str) -> str:
-    """The name of a weight's scale. All of them multiply, even `scale_inv`."""
+    """The name of a weight's scale. Unless the config says not, even `scale_inv` multiplies."""
     names = [f"{name}_scale_inv", f"{name}_scale", f"{name}_weight_scale"]
     if name.endswith(".weight"):
         names += [f"{name.removesuffix('weight')}{end}" for end in ("qscale_weight", "scale")]

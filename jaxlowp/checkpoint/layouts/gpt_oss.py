@@ -4,12 +4,14 @@ import numpy as np
 
 from jaxlowp._types import Settings
 from jaxlowp.checkpoint.layouts.common import Tensors, quantized
+from jaxlowp.checkpoint.layouts.options import refuse_unknown
 from jaxlowp.checkpoint.reading import Stored
 from jaxlowp.quant.array import abstract
 from jaxlowp.quant.scheme import get_scheme
 
 
 def read(tensors: Tensors, settings: Settings, dtype: np.dtype) -> dict[str, Stored]:
+    refuse_unknown(settings, ())
     return {name: _experts(tensors, name, dtype) for name in tensors.stems("_blocks")}
 
 

@@ -8,20 +8,36 @@ import numpy as np
 
 from jaxlowp._checks import blame, whole_number
 from jaxlowp._types import Json, Settings
-from jaxlowp.checkpoint.documents import expect, setting
+from jaxlowp.checkpoint.documents import setting
 from jaxlowp.checkpoint.layouts.common import FLOAT_SCALES, Tensors, fields, quantized
+from jaxlowp.checkpoint.layouts.options import refuse_unknown, refuse_unknown_overrides
 from jaxlowp.checkpoint.reading import Stored
 from jaxlowp.quant.array import QuantizedArray, abstract
 from jaxlowp.quant.scheme import Block, Scheme
 
+# GPTQModel and AutoRound write these whatever the layout. The tensors show what the first five say.
+SHARED_OPTIONS = "bits", "group_size", "sym", "desc_act", "pack_dtype", "method", "format"
+_OF_A_MODULE = "bits", "group_size", "sym", "desc_act", "data_type", "v2", "v2_alpha"
+_FIXED: dict[str, list[Json]] = {
+    "method": ["gptq", None],
+    "format": ["gptq", "gptq_v2", None],
+    "data_type": ["int", "int_sym", "int_asym", None],
+    "packing_format": ["auto_gptq", "auto_round:auto_gptq", None],
+    **{name: [None, False, {}] for name in ("is_marlin_format", "rotation", "adapter")},
+}
+_OVERRIDES = "dynamic", "extra_config"
+_OPTIONS = *SHARED_OPTIONS, *_OF_A_MODULE, *_FIXED, *_OVERRIDES, "checkpoint_format", "backend"
+
 
 def read(tensors: Tensors, settings: Settings, dtype: np.dtype) -> dict[str, Stored]:
+    refuse_unknown(settings, _OPTIONS)
+    for name, values in _FIXED.items():
+        setting(settings, name, values)
     named = {"checkpoint_format": settings.get("format", "gptq")} | settings
     offset = setting(named, "checkpoint_format", ["gptq", "gptq_v2"]) == "gptq"
-    for name in ("is_marlin_format", "rotation", "adapter"):
-        setting(settings, name, [None, False, {}])
     # Such a checkpoint has other settings for some modules, and only their tensors' shapes say so.
-    varied = bool(expect(settings.get("dynamic") or {}, dict, "dynamic"))
+    varied = refuse_unknown_overrides(settings, "dynamic", _OF_A_MODULE)
+    refuse_unknown_overrides(settings, "extra_config", _OF_A_MODULE)
     weights, scattered = {}, []
     for module in tensors.stems(".qweight"):
         with blame(module):

@@ -7,16 +7,23 @@ from jaxlowp._types import Settings
 from jaxlowp.checkpoint.documents import expect, setting
 from jaxlowp.checkpoint.layouts import fp8
 from jaxlowp.checkpoint.layouts.common import Tensors, quantized
+from jaxlowp.checkpoint.layouts.compressed_tensors import config_groups
+from jaxlowp.checkpoint.layouts.options import refuse_unknown
 from jaxlowp.checkpoint.reading import DTYPES, Stored
 from jaxlowp.quant.array import abstract
 from jaxlowp.quant.scheme import get_scheme
 
 _NVFP4 = ["NVFP4", "W4A16_NVFP4"]
 _TILES = {"FP8": None, "FP8_PER_CHANNEL_PER_TOKEN": None, "FP8_PB_WO": (128, 128)}
+_OF_AWQ = "has_zero_point", "pre_quant_scale"
+_OPTIONS = "quant_algo", "group_size", "quantized_layers", "config_groups", *_OF_AWQ
 
 
 def read(tensors: Tensors, settings: Settings, dtype: np.dtype) -> dict[str, Stored]:
+    # It may hold the same as `hf_quant_config.json`.
+    settings = settings | expect(settings.get("quantization") or {}, dict, "quantization")
     algorithms = _algorithms(settings)
+    config_groups(settings, ["quant_algo"])  # only checked, as they repeat the rest
     weights = {}
     # A block scale is FP8 too, so the weights that own one go first.
     for name in _having(tensors, "U8") if algorithms & set(_NVFP4) else []:
@@ -32,6 +39,9 @@ def read(tensors: Tensors, settings: Settings, dtype: np.dtype) -> dict[str, Sto
 def _algorithms(settings: Settings) -> set[str]:
     def checked(layer: Settings, *more: str) -> str:
         name = setting({"quant_algo": None} | layer, "quant_algo", [*_NVFP4, *_TILES, *more])
+        refuse_unknown(layer, [*_OPTIONS, "quantization"])
+        for option in _OF_AWQ:
+            setting(layer, option, [False, None])
         if name in _NVFP4:
             setting(layer, "group_size", [16, None])
         return name
