@@ -23,6 +23,12 @@ TOWERS = (
 TIED = r"(^|\.)(embed_tokens|word_embeddings|embed_in|wte|shared)$"
 LAYER = r"(^|\.)\d+\."
 EXPERTS = r"(^|\.)experts\.\d+\."
+# vLLM looks an expert's matrices up under these names, whatever the file calls them.
+EXPERT_NAMES = {
+    "gate_proj": ("w1", "linear", "up_proj"),
+    "up_proj": ("w3", "linear_v"),
+    "down_proj": ("w2", "linear_1"),
+}
 
 # Readers add, drop and swap these at the start of a name, and the model's type too.
 WRAPPERS = (

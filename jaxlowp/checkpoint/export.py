@@ -35,8 +35,8 @@ def save_pretrained(
     that multiplies is inverted, which can move a float32 value by its last bits. To avoid that,
     quantize with `get_scheme("nvfp4", tensor_scale="divide")`.
 
-    It warns where transformers is known to fail, and where weights that engines fuse have
-    different tensor scales: see `quantize_tree`'s `share_tensor_scales`.
+    It warns where transformers or vLLM is known to fail, as where weights that engines fuse have
+    different schemes or tensor scales: see `quantize_tree`'s `share_tensor_scales`.
 
     Args:
         folder: Where to write.

@@ -6,7 +6,11 @@ from collections.abc import Mapping, Sequence
 from jaxlowp._types import Shaped
 from jaxlowp.checkpoint import architectures as known
 from jaxlowp.checkpoint.layouts.compressed_tensors import MICROSCALED
-from jaxlowp.checkpoint.layouts.compressed_tensors_writer import layout_of, usable_block
+from jaxlowp.checkpoint.layouts.compressed_tensors_writer import (
+    LEAST_FAST_GROUP,
+    layout_of,
+    usable_block,
+)
 from jaxlowp.checkpoint.reading import Stored
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.quant.paths import first_matches, is_float_array
@@ -48,6 +52,7 @@ def plan(
     for name, stored in weights.items():
         if name not in kept and (reason := _obstacle(name, stored.spec, scheme, config)):
             kept[name] = reason
+    _keep_odd_widths(weights, kept, scheme)
     _keep_experts_together(weights, kept)
     specs = {name: stored.spec for name, stored in weights.items() if name not in kept}
     widths, schemes = {spec.shape[1] for spec in specs.values()}, {}
@@ -78,6 +83,18 @@ def _obstacle(name: str, spec: Shaped, scheme: Scheme, config: Mapping) -> str |
     if not usable_block(scheme, spec.shape[1]):
         return f"blocks of {scheme.block} do not divide its rows"
     return None
+
+
+def _keep_odd_widths(weights: dict[str, Stored], kept: dict[str, str], scheme: Scheme) -> None:
+    """One weight in groups that its kernel refuses would keep vLLM from loading the others."""
+    blocks = {n: usable_block(scheme, s.spec.shape[1]) for n, s in weights.items() if n not in kept}
+    odd = [
+        name
+        for name, block in blocks.items()
+        if isinstance(block, int) and block != scheme.block and block < LEAST_FAST_GROUP
+    ]
+    if 2 * len(odd) <= len(blocks):  # or too little would be quantized, and the writer warns
+        kept |= dict.fromkeys(odd, f"groups of {LEAST_FAST_GROUP} do not divide its rows")
 
 
 def _keep_experts_together(weights: dict[str, Stored], kept: dict[str, str]) -> None:

@@ -22,7 +22,8 @@ def sharded(tmp_path, monkeypatch):
     weights = {f"{i}.weight": lp.quantize(w, scheme) for i, scheme in enumerate(schemes)}
     weights["naïve/t"] = w.T
     (tmp_path / "notes.txt").write_text("mine")
-    lp.save_pretrained(tmp_path, weights, {"model_type": "llama"})
+    with pytest.warns(UserWarning, match="Marlin"):
+        lp.save_pretrained(tmp_path, weights, {"model_type": "llama"})
     return weights
 
 
@@ -77,7 +78,7 @@ def settings_of(folder):
     return json.loads((folder / "config.json").read_text())["quantization_config"]
 
 
-@pytest.mark.filterwarnings("ignore:transformers")
+@pytest.mark.filterwarnings("ignore:transformers", "ignore:.*vLLM")
 @pytest.mark.parametrize("seed", range(4))
 def test_the_config_declares_exactly_what_is_quantized(tmp_path, seed):
     stems = ["model.layers", "model.vision_model.layers", "tower.layers", "a+b", "llm.a+b"]
@@ -174,3 +175,60 @@ def test_known_failures_of_the_reader_are_named(tmp_path, config, name, failure)
     weights = {f"{name}.weight": lp.quantize(normal(2, 32), "fp8"), "l.0.x.weight": normal(2, 32)}
     with pytest.warns(UserWarning, match=f"transformers 5.27 {failure}"):
         lp.save_pretrained(tmp_path, weights, config)
+
+
+def group_of(settings, module):
+    """The bits that vLLM's matching finds for a module, or None if it is ignored."""
+    if module in settings["ignore"]:
+        return None
+    (bits,) = [
+        group["weights"]["num_bits"]
+        for group in settings["config_groups"].values()
+        if any(re.match(t[3:], module) if t[:3] == "re:" else t == module for t in group["targets"])
+    ]
+    return bits
+
+
+@pytest.mark.filterwarnings("ignore:transformers")
+@pytest.mark.parametrize("parts", ["w1 w2 w3", "linear linear_1 linear_v", "up_proj down_proj"])
+def test_vllm_finds_experts_under_its_own_names(tmp_path, parts):
+    w = normal(2, 128)
+    forms = [lp.quantize(w, "int4"), w, lp.quantize(w, "int8")]
+    weights = {
+        f"model.layers.{i}.moe.experts.{e}.{part}.weight": form
+        for i, form in enumerate(forms)
+        for e in (0, 1)
+        for part in parts.split()
+    }
+    lp.save_pretrained(tmp_path, weights, {})
+    for part in ("gate_proj", "up_proj", "down_proj"):
+        modules = [f"model.layers.{i}.moe.experts.0.{part}" for i in range(3)]
+        assert [group_of(settings_of(tmp_path), module) for module in modules] == [4, None, 8]
+
+
+@pytest.mark.parametrize("other", ["mxfp8", None])
+@pytest.mark.parametrize(
+    "names", ["q_proj v_proj", "gate_proj up_proj", "experts.0.w2 experts.1.w2"]
+)
+def test_fused_weights_in_different_forms_are_warned_of(tmp_path, names, other):
+    (first, second), w = names.split(), normal(2, 32)
+    weights = {f"0.{first}.weight": lp.quantize(w, "mxfp4")}
+    weights[f"0.{second}.weight"] = lp.quantize(w, other) if other else w
+    with warnings.catch_warnings(record=True, action="always") as seen:
+        lp.save_pretrained(tmp_path, weights, {})
+        lp.save_pretrained(
+            tmp_path, dict(zip(["0.weight", "1.weight"], weights.values(), strict=True)), {}
+        )
+    (message,) = [str(w.message) for w in seen if "vLLM" in str(w.message)]
+    assert first in message
+    assert second in message
+
+
+def test_an_odd_width_does_not_narrow_the_others_groups(tmp_path):
+    weights = {f"{n}.weight": lp.quantize(normal(2, n), "int4") for n in (48, 144, 256)}
+    with pytest.warns(UserWarning, match="Marlin kernel refuses groups of 16, which 144 has"):
+        lp.save_pretrained(tmp_path, weights, {})
+    loaded = lp.load_pretrained(tmp_path)
+    assert [w.scheme.block for w in loaded.values()] == ["axis", 16, 128]
+    for name, weight in weights.items():
+        assert_same(loaded[name], weight)

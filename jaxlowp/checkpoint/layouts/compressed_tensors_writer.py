@@ -14,6 +14,7 @@ from jaxlowp.quant.array import QuantizedArray, stored_scaling
 from jaxlowp.quant.scheme import Block, Scheme
 
 _LEAST_GROUP = 16
+LEAST_FAST_GROUP = 32  # vLLM's Marlin kernel takes groups of 32, 64 or 128, or whole rows
 _SCALE_DTYPES = {DTYPES[code].name: DTYPES[code] for code in FLOAT_SCALES}
 
 
@@ -47,15 +48,20 @@ def usable_block(scheme: Scheme, width: int, widths: Collection[int] = ()) -> Bl
     """The layout's groups divide a row. Gives the nearest block that does, or None.
 
     It prefers one that divides all `widths`, as transformers decodes a whole model with one.
+    A width that needs groups too small for fast kernels is left out of that.
     """
     if not isinstance(scheme.block, int):
         return scheme.block
     if layout_of(scheme) in MICROSCALED:
         return None if width % scheme.block else scheme.block
-    for size in (math.gcd(scheme.block, width, *widths), math.gcd(scheme.block, width)):
-        if size >= min(scheme.block, _LEAST_GROUP):
+    least = min(scheme.block, LEAST_FAST_GROUP)
+    own, *others = (math.gcd(scheme.block, w) for w in (width, *widths))
+    for size in (math.gcd(own, *(other for other in others if other >= least)), own):
+        if size >= least:
             return size
-    return "axis" if width < scheme.block else None
+    if width < scheme.block:
+        return "axis"
+    return own if own >= _LEAST_GROUP else None
 
 
 def encode_weight(

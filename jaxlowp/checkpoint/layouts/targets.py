@@ -1,6 +1,7 @@
 """Declares in a compressed-tensors config exactly the modules that were quantized."""
 
 import collections
+import itertools
 import json
 import math
 import re
@@ -9,6 +10,8 @@ from collections.abc import Iterator, Mapping
 
 from jaxlowp._types import Settings
 from jaxlowp.checkpoint import architectures as known
+from jaxlowp.checkpoint.layouts.compressed_tensors_writer import LEAST_FAST_GROUP
+from jaxlowp.quant.siblings import fused_groups
 
 Numbers = tuple[str, ...]
 _ANY_LAYER = r"re:.*\.\d+(\.|$)"
@@ -20,9 +23,16 @@ def quantization_config(
     groups: dict[str, list[str]], plain: dict[str, int], model: Mapping
 ) -> Settings:
     """Takes the modules of each group, given as JSON, and the rank of each other one's weight."""
-    quantized = [module for modules in groups.values() for module in modules]
     kind, matrices = str(model.get("model_type")), [m for m, rank in plain.items() if rank == 2]
-    names = _Names([*quantized, *plain], kind)
+    _warn_of_vllm(groups, matrices)
+    aliases = _expert_aliases([*matrices, *itertools.chain(*groups.values())])
+
+    def with_aliases(modules: list[str]) -> list[str]:
+        return modules + [alias for module in modules for alias in aliases.get(module, [])]
+
+    groups, matrices = {g: with_aliases(ms) for g, ms in groups.items()}, with_aliases(matrices)
+    quantized = [module for modules in groups.values() for module in modules]
+    names = _Names([*quantized, *with_aliases(list(plain))], kind)
     listed = [json.loads(g) | {"targets": names.targets(modules)} for g, modules in groups.items()]
     characters = sum(len(target) for group in listed for target in group["targets"])
     if len(listed) > 1 and characters * len(quantized) > _MOST_MATCHING:
@@ -50,6 +60,47 @@ def quantization_config(
         # vLLM wants each linear layer to be mentioned, and a tied head has no tensor.
         "ignore": sorted({"lm_head", *matrices} - set(quantized)),
     }
+
+
+def _expert_aliases(modules: list[str]) -> dict[str, list[str]]:
+    """The other names under which vLLM looks for each expert's module."""
+    experts: dict[str, list[str]] = {}
+    for module in modules:
+        if found := re.search(known.EXPERTS, module):
+            experts.setdefault(module[: found.end()], []).append(module[found.end() :])
+    aliases: dict[str, list[str]] = {}
+    for expert, parts in experts.items():
+        for name, spellings in known.EXPERT_NAMES.items():
+            own = [part for part in spellings if part in parts]
+            if own and name not in parts:
+                aliases.setdefault(expert + own[0], []).append(expert + name)
+    return aliases
+
+
+def _warn_of_vllm(groups: dict[str, list[str]], matrices: list[str]) -> None:
+    forms = dict.fromkeys(matrices, "") | {m: g for g, modules in groups.items() for m in modules}
+    stacks: dict[str, list[str]] = {}
+    for module in forms:
+        if found := re.search(known.EXPERTS, module):
+            stacks.setdefault(module[: found.start()], []).append(module)
+    sets = [*fused_groups(forms), *stacks.values()]
+    if mixed := [modules for modules in sets if len({forms[m] for m in modules}) > 1]:
+        first = mixed[0][0]
+        others = [module for module in mixed[0] if forms[module] != forms[first]]
+        warnings.warn(
+            f"{first} is not stored as {' and '.join(others[:2])}, but engines such as vLLM fuse "
+            f"them, and cannot load them in different schemes or partly kept ({len(mixed)} such "
+            "sets in all). Give them one scheme, or keep them all.",
+            stacklevel=2,
+        )
+    for text, modules in groups.items():
+        size = (args := json.loads(text)["weights"]).get("group_size", LEAST_FAST_GROUP)
+        if args["type"] == "int" and size < LEAST_FAST_GROUP:
+            warnings.warn(
+                f"vLLM's Marlin kernel refuses groups of {size}, which {modules[0]} has "
+                f"({len(modules)} such weights in all). For that reader, keep them, or use int8.",
+                stacklevel=2,
+            )
 
 
 def _in_layer(module: str) -> bool:
