@@ -128,3 +128,29 @@ def test_escapes_never_reach_the_terminal(capsys):
     with pytest.raises(SystemExit):
         main(["inspect", "model", "\x1b[2J"])
     assert "unrecognized arguments: \\x1b[2J" in capsys.readouterr().err
+
+
+def test_inspect_groups_layers_and_names_schemes_briefly(tmp_path, capsys):
+    w, nvfp4 = normal(2, 64), lp.get_scheme("nvfp4", tensor_scale="divide")
+    forms = [lp.quantize(w, nvfp4), lp.quantize(w, lp.Scheme("int4", 64))]
+    weights = {f"l.{i}.fc.weight": forms[i in (3, 4)] for i in range(6)}
+    lp.save_pretrained(tmp_path, weights | {f"l.{i}.norm.weight": w[0] for i in range(6)}, {})
+    assert [
+        " ".join(row.split()) for row in run(capsys, "inspect", tmp_path)[1].splitlines()[3:]
+    ] == [
+        "l.{0-2,5}.fc.weight [2, 64] nvfp4 4.75 4 304 B",
+        "l.{3-4}.fc.weight [2, 64] int4 in blocks of 64 4.50 2 144 B",
+        "l.*.norm.weight [64] float32 32.00 6 1.54 kB",
+        "(total) 13.78 12 1.98 kB",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("widths", "blocks"), [((144, 256, 256), [None, 128, 128]), ((144, 144, 256), [16, 16, 128])]
+)
+def test_an_odd_width_is_kept_unless_most_are_odd(tmp_path, capsys, widths, blocks):
+    lp.save_pretrained(tmp_path, {f"{i}.weight": normal(2, n) for i, n in enumerate(widths)}, {})
+    err = run(capsys, "quantize", tmp_path, "--scheme", "int4", "-o", tmp_path / "out")[2]
+    weights = lp.load_pretrained(tmp_path / "out").values()
+    assert [w.scheme.block if hasattr(w, "scheme") else None for w in weights] == blocks
+    assert ("Marlin" in err) == (16 in blocks)
