@@ -69,7 +69,7 @@ def _label(scheme: Scheme) -> str:
             blocks = f"in tiles of {rows} × {columns}"
         case size:
             blocks = f"in blocks of {size}"
-    return f"{scheme.element.name} {blocks}" + ", zero points" * scheme.zero_point
+    return f"{scheme.element.name} {blocks}" + ", zero points" * bool(scheme.zero_point)
 
 
 def _by_layer(tensors: list[dict]) -> Iterator[tuple[str, list[dict]]]:
