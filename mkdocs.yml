@@ -7,6 +7,7 @@ nav:
   - index.md
   - choosing.md
   - conversions.md
+  - tensor-cores.md
   - quantization.md
   - models.md
   - calibration.md

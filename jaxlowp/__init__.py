@@ -19,6 +19,7 @@ from jaxlowp.ops.packing import pack, unpack
 from jaxlowp.ops.products.api import dot_general, matmul
 from jaxlowp.ops.quantize import dequantize, quantize
 from jaxlowp.ops.specs import partition_specs
+from jaxlowp.ops.tensor_cores import Chip, tensor_core_matmul
 from jaxlowp.ops.trees import dequantize_tree, fake_quantize, quantize_tree
 from jaxlowp.quant.array import QuantizedArray
 from jaxlowp.quant.recipe import Recipe
@@ -49,6 +50,7 @@ _exported.register(_LossScaleState, _LossScaleStats, _QuantizedState, _Stochasti
 __version__ = "0.1.0"
 
 __all__ = [
+    "Chip",
     "FloatFormat",
     "Minifloat",
     "Policy",
@@ -96,6 +98,7 @@ __all__ = [
     "scaled_value_and_grad",
     "share_loss_scale",
     "stochastic_updates",
+    "tensor_core_matmul",
     "to_int",
     "unless_skipped",
     "unpack",

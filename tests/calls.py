@@ -63,6 +63,9 @@ CALLS = {
     "fake_quantize": jax.grad(lambda x: (lp.fake_quantize(x, "mxfp4") ** 2).sum()),
     "matmul": lambda x: [lp.matmul(x[:8], lp.quantize(x, "mxfp4", axis=axis)) for axis in (0, 1)],
     "dot_general": products,
+    "tensor_core_matmul": lambda x: [
+        lp.tensor_core_matmul(v, v, x, chip="h100") for v in (x, x.astype(jnp.float8_e4m3fn))
+    ],
     "gptq": lambda x: lp.gptq(x, x, "nvfp4", samples=999),
     "dynamic_loss_scale": lambda x: SCALER.update(x, SCALER.init(x)),
     "scale_loss": lambda x: lp.scale_loss(x, SCALER.init(x)),
@@ -90,6 +93,6 @@ CALLS = {
 }
 ON_THE_HOST = {
     *("FloatFormat", "get_format", "Scheme", "get_scheme", "partition_specs", "nonfinite_leaves"),
-    *("save", "load", "save_pretrained", "load_pretrained"),
+    *("Chip", "save", "load", "save_pretrained", "load_pretrained"),
     *("quantize_calibrated", "compare", "plots", "verify", "Recipe", "explain", "choose_schemes"),
 }
