@@ -21,6 +21,7 @@ TOWERS = (
     r"|multi_modal_projector|mm_projector|connector|mlp1|projector|mlp_AR|patch_merge_mlp|resampler_model)\."
 )
 TIED = r"(^|\.)(embed_tokens|word_embeddings|embed_in|wte|shared)$"
+TABLES = r"(^|\.)(embed_tokens|lm_head)\.weight$"  # those that `--embedding` is for
 LAYER = r"(^|\.)\d+\."
 EXPERTS = r"(^|\.)experts\.\d+\."
 # vLLM looks an expert's matrices up under these names, whatever the file calls them.

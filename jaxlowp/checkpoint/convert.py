@@ -1,9 +1,11 @@
 """Quantizes a checkpoint on disk, a tensor at a time."""
 
 import functools
+import json
 import pathlib
+import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import jax
 import numpy as np
@@ -11,11 +13,14 @@ import numpy as np
 from jaxlowp._checks import blame
 from jaxlowp._types import Leaf
 from jaxlowp.checkpoint import export
+from jaxlowp.checkpoint.architectures import TABLES
 from jaxlowp.checkpoint.companions import companions, files_in, old_model
 from jaxlowp.checkpoint.folder import folder_of
+from jaxlowp.checkpoint.gguf.files import has_suffix, parts_of
+from jaxlowp.checkpoint.gguf.writer import Description, write_gguf
 from jaxlowp.checkpoint.pretrained import Model
 from jaxlowp.checkpoint.swap import replacing_files
-from jaxlowp.checkpoint.writing import HIDDEN
+from jaxlowp.checkpoint.writing import HIDDEN, check_writable, replacing_file
 from jaxlowp.ops.quantize import quantize
 from jaxlowp.ops.trees import own_tensor_scale
 from jaxlowp.quant.array import QuantizedArray
@@ -24,6 +29,8 @@ from jaxlowp.quant.siblings import fused_groups, widest
 
 
 def check_output(source: pathlib.Path, output: pathlib.Path, force: bool) -> None:
+    if has_suffix(output):
+        return _check_file(source, output, force)
     inputs = source.glob("*.safetensors") if source.is_dir() else [source]
     if output.resolve() in (folder_of(source).resolve(), *(p.resolve().parent for p in inputs)):
         raise ValueError(f"{output} holds the input, which is never overwritten.")
@@ -32,18 +39,26 @@ def check_output(source: pathlib.Path, output: pathlib.Path, force: bool) -> Non
         raise FileExistsError(f"{output} is not empty. Pass --force to replace its checkpoint.")
 
 
-def convert(
+def _check_file(source: pathlib.Path, output: pathlib.Path, force: bool) -> None:
+    parts = [] if source.is_dir() else [source.with_name(name) for name in parts_of(source.name)]
+    if output.resolve() in (part.resolve() for part in parts):
+        raise ValueError(f"{output} is the input, which is never overwritten.")
+    if output.exists() and not output.is_file():
+        raise FileExistsError(f"{output} exists, and is not a file.")
+    if output.exists() and not force:
+        raise FileExistsError(f"{output} exists. Pass --force to replace it.")
+    check_writable(output)
+
+
+def quantized_weights(
     model: Model,
-    output: pathlib.Path,
     schemes: dict[str, Scheme],
-    force: bool,
     observe: Callable[[str, np.ndarray, Leaf], None],
     calibrated: Callable[[str], QuantizedArray] | None = None,
-    input_peaks: Mapping[str, float] | None = None,
-) -> None:
-    """Writes the quantized model and its companion files, showing each weight to `observe`.
+) -> Iterator[tuple[str, Leaf]]:
+    """Each weight in turn, which is also shown to `observe`.
 
-    Without `calibrated`, it rounds to nearest. `input_peaks` is as in `write_model`.
+    It rounds to nearest, except that `calibrated` gives the layers' matrices.
     """
     groups = fused_groups(name for name, scheme in schemes.items() if scheme.tensor_scale)
     siblings = {name: tuple(group) for group in groups for name in group}
@@ -53,22 +68,49 @@ def convert(
         scales = [own_tensor_scale(model.weights[n].read(), schemes[n], -1) for n in names]
         return widest(scales, schemes[names[0]])
 
-    def stream() -> Iterator[tuple[str, Leaf]]:
-        for name, stored in model.weights.items():
-            x = result = stored.read()
-            if name in schemes and calibrated:
-                result = calibrated(name)
-            elif name in schemes:
-                with blame(name):
-                    shared = shared_scale(siblings[name]) if name in siblings else None
-                    result = quantize(x, schemes[name], tensor_scale=shared)
-            observe(name, x, result)
-            yield name, result
+    for name, stored in model.weights.items():
+        x = result = stored.read()
+        if name in schemes and calibrated and not re.search(TABLES, name):
+            result = calibrated(name)
+        elif name in schemes:
+            with blame(name):
+                shared = shared_scale(siblings[name]) if name in siblings else None
+                result = quantize(x, schemes[name], tensor_scale=shared)
+        observe(name, x, result)
+        yield name, result
 
+
+def to_folder(
+    model: Model,
+    weights: Iterable[tuple[str, Leaf]],
+    output: pathlib.Path,
+    force: bool,
+    input_peaks: Mapping[str, float] | None = None,
+) -> None:
+    """Writes compressed-tensors, and the companion files. `input_peaks` is as in `write_model`."""
     with replacing_files(output, old_model) as new:
         check_output(model.path, output, force)  # another writer may have come first
-        _copy_companions(model, output, new)
-        export.write_model(new, stream(), model.config, input_peaks=input_peaks)
+        if model.documents:
+            for name, document in model.documents().items():
+                (new / name).write_text(json.dumps(document))
+        else:
+            _copy_companions(model, output, new)
+        export.write_model(new, weights, model.config, input_peaks=input_peaks)
+
+
+def to_gguf(
+    model: Model,
+    weights: Iterable[tuple[str, Leaf]],
+    output: pathlib.Path,
+    force: bool,
+    description: Description,
+    schemes: dict[str, Scheme],
+) -> None:
+    specs = {name: stored.spec for name, stored in model.weights.items()}
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with replacing_file(output) as new:
+        write_gguf(new, description, specs, schemes, weights)
+        check_output(model.path, output, force)  # another writer may have come first
 
 
 def _copy_companions(model: Model, output: pathlib.Path, new: pathlib.Path) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from jaxlowp._checks import extra
 from jaxlowp.checkpoint.companions import companions, files_in
 from jaxlowp.checkpoint.folder import INDEX, SETTINGS, SINGLE, check_inside, entry_file, shards_of
+from jaxlowp.checkpoint.gguf.files import has_suffix, only_model, parts_of
 from jaxlowp.checkpoint.swap import CONFIG
 
 
@@ -29,9 +30,13 @@ def locate(
         if not (path / inside).exists():
             raise FileNotFoundError(f"{source} has no subfolder {inside}.")
         return path / inside
+    if isinstance(source, str) and has_suffix(source) and len(path.parts) > 2:
+        check_inside(file := "/".join(path.parts[2:]), "The file")
+        if not pathlib.Path(*path.parts[:2]).exists():  # or it is a mistyped local path
+            source, inside = "/".join(path.parts[:2]), inside / file
     is_repo = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source, re.ASCII)
-    if not is_repo or path.suffix == ".safetensors":
-        raise FileNotFoundError(f"{source} is not a file, a folder or a repo id (owner/name).")
+    if not is_repo or str(source).endswith((".safetensors", ".gguf")):
+        raise FileNotFoundError(f"{path} is not a file, a folder or a repo id (owner/name).")
     return _download(str(source), revision, inside, with_companions)
 
 
@@ -58,6 +63,14 @@ def _download(
             return files_in(cached)
         return [str(path.relative_to(inside)) for path in paths if inside in path.parents]
 
+    def fetch_gguf(name: str) -> pathlib.Path:
+        if not (file := fetch(parts_of(name)) / inside / name).is_file():
+            raise FileNotFoundError(f"{repo} has no file {inside / name}.")
+        return file
+
+    if has_suffix(name := inside.name):
+        inside = inside.parent
+        return fetch_gguf(name)
     try:
         snapshot = fetch([*SETTINGS, SINGLE, INDEX])
     except OSError as error:
@@ -71,6 +84,8 @@ def _download(
     names = [name for name in (SINGLE, INDEX) if (folder / name).exists()]
     if with_companions or not names:
         names = listing(folder)
+    if only := only_model(names, repo / inside):
+        return fetch_gguf(only)
     entry = entry_file([name for name in names if "/" not in name], repo / inside)
     wanted = [entry, *companions(names)] if with_companions else [entry]
     if missing := [name for name in wanted if not (folder / name).exists()]:

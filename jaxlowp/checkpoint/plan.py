@@ -16,6 +16,8 @@ from jaxlowp.quant.array import is_quantized
 from jaxlowp.quant.paths import first_matches, is_float_array
 from jaxlowp.quant.scheme import Scheme, get_scheme
 
+Plan = tuple[dict[str, Scheme], dict[str, str]]  # the schemes, and the reasons to keep the rest
+
 
 def reasons_to_keep(weights: dict[str, Stored], skip: Sequence[str]) -> dict[str, str]:
     """The tensors that are not worth quantizing, in any scheme."""
@@ -39,35 +41,52 @@ def reasons_to_keep(weights: dict[str, Stored], skip: Sequence[str]) -> dict[str
     return kept
 
 
-def plan(
-    weights: dict[str, Stored], scheme: Scheme, skip: Sequence[str], config: Mapping
-) -> tuple[dict[str, Scheme], dict[str, str]]:
+def plan(weights: dict[str, Stored], scheme: Scheme, skip: Sequence[str], config: Mapping) -> Plan:
     """Each quantized weight's scheme, in a form that the layout holds exactly, and the reasons."""
     if (kind := str(config.get("model_type"))) in known.NOT_LINEAR:
         raise ValueError(
             f"{kind} has {known.NOT_LINEAR[kind]} layers, "
             "which transformers cannot load from the compressed-tensors layout."
         )
-    microscaled, kept = layout_of(scheme) in MICROSCALED, reasons_to_keep(weights, skip)
+    layout_of(scheme)  # which refuses a scheme that the layout cannot hold
+    kept = reasons_to_keep(weights, skip)
     for name, stored in weights.items():
         if name not in kept and (reason := _obstacle(name, stored.spec, scheme, config)):
             kept[name] = reason
     _keep_odd_widths(weights, kept, scheme)
     _keep_experts_together(weights, kept)
     specs = {name: stored.spec for name, stored in weights.items() if name not in kept}
-    widths, schemes = {spec.shape[1] for spec in specs.values()}, {}
-    for name, spec in specs.items():
-        options = {"tensor_scale": "divide"} if scheme.tensor_scale else {}
-        if not microscaled and spec.dtype.itemsize == 2:
-            options["scale_format"] = spec.dtype  # readers hold scales in the model's dtype
-        block = usable_block(scheme, spec.shape[1], widths)
-        schemes[name] = get_scheme(scheme, block=block, **options)
+    schemes = _as_stored(scheme, specs)
     if not schemes:
         raise ValueError(
             "Nothing is left to quantize: it takes float matrices named <module>.weight, "
             "whose rows divide into blocks."
         )
     return schemes, {name: kept[name] for name in weights if name in kept}
+
+
+def _as_stored(scheme: Scheme, specs: dict[str, Shaped]) -> dict[str, Scheme]:
+    widths, schemes = {spec.shape[1] for spec in specs.values()}, {}
+    for name, spec in specs.items():
+        options: dict[str, object] = {"tensor_scale": "divide"} if scheme.tensor_scale else {}
+        if layout_of(scheme) not in MICROSCALED and spec.dtype.itemsize == 2:
+            options["scale_format"] = spec.dtype  # readers hold scales in the model's dtype
+        block = usable_block(scheme, spec.shape[1], widths)
+        schemes[name] = get_scheme(scheme, block=block, **options)
+    return schemes
+
+
+def table_plan(weights: dict[str, Stored], scheme: Scheme, kept: dict[str, str]) -> Plan:
+    """As `plan`, for the embedding and the head."""
+    specs = {name: weights[name].spec for name in tables_among(kept)}
+    misfits = [name for name, spec in specs.items() if not usable_block(scheme, spec.shape[1])]
+    schemes = _as_stored(scheme, {n: spec for n, spec in specs.items() if n not in misfits})
+    return schemes, dict.fromkeys(misfits, f"blocks of {scheme.block} do not divide its rows")
+
+
+def tables_among(kept: dict[str, str]) -> list[str]:
+    """The token embedding and the output head, unless they are skipped."""
+    return [n for n, reason in kept.items() if reason in known.KEPT and re.search(known.TABLES, n)]
 
 
 def _obstacle(name: str, spec: Shaped, scheme: Scheme, config: Mapping) -> str | None:

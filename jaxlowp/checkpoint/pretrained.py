@@ -13,6 +13,8 @@ from jaxlowp._checks import blame
 from jaxlowp._types import Leaf, Settings
 from jaxlowp.checkpoint import native
 from jaxlowp.checkpoint.folder import open_folder
+from jaxlowp.checkpoint.gguf.files import gguf_at
+from jaxlowp.checkpoint.gguf.reader import Documents, open_gguf
 from jaxlowp.checkpoint.hub import locate
 from jaxlowp.checkpoint.layouts.dispatch import read_layout
 from jaxlowp.checkpoint.placing import current_sharding, to_device
@@ -30,6 +32,7 @@ class Model(NamedTuple):
     path: pathlib.Path
     weights: dict[str, Stored]
     config: Settings
+    documents: Documents | None = None  # if it holds its tokenizer itself, as a GGUF file does
 
 
 def load_pretrained(
@@ -42,13 +45,15 @@ def load_pretrained(
 ) -> dict[str, Leaf]:
     """Reads a Hugging Face checkpoint as `{name: array or QuantizedArray}`, with weights packed.
 
-    The layouts are plain floats, compressed-tensors, FP8, ModelOpt, gpt-oss, GPTQ, AWQ and
-    bitsandbytes NF4; any other is refused. Names are the unquantized model's, so scales of
-    activations are left out. NaN and infinity are read as stored, and `rules` treat them as
-    `quantize` does. Besides the result, it holds one tensor at a time.
+    The layouts are plain floats, compressed-tensors, FP8, ModelOpt, gpt-oss, GPTQ, AWQ,
+    bitsandbytes NF4 and, with the `gguf` extra, GGUF; any other is refused. Names are the
+    unquantized model's, so scales of activations are left out. NaN and infinity are read as
+    stored, and `rules` treat them as `quantize` does. Besides the result, it holds one tensor at a
+    time.
 
     Args:
-        folder_or_repo_id: A folder, a safetensors file, or a repo id (with the `hub` extra).
+        folder_or_repo_id: A folder, a safetensors or GGUF file, or a repo id (with the `hub`
+            extra). `owner/name/file.gguf` names a GGUF file in a repo.
         revision: A repo's branch, tag or commit.
         subfolder: Where in the folder or repo the model is.
         shardings: One sharding for all tensors, or a dict to shardings from names or from regular
@@ -118,11 +123,13 @@ def _sharding(given: Placement, shape: tuple[int, ...]) -> Sharding | None:
 
 def open_model(path: pathlib.Path) -> Model:
     """Any checkpoint that we read, ours too, without its data."""
+    if file := gguf_at(path):
+        weights, config, documents = open_gguf(file)
+        return Model(file, _in_natural_order(weights), config, documents)
     tensors, metadata, settings = open_folder(path, native.METADATA_KEY)
     with blame(path):
         if native.METADATA_KEY not in metadata:
-            weights = read_layout(tensors, settings)
-            weights = dict(sorted(weights.items(), key=lambda item: _natural_order(item[0])))
+            weights = _in_natural_order(read_layout(tensors, settings))
         else:
             _, leaves = native.contents(tensors, metadata)
             weights = {"/".join(keys): s for keys, s in leaves.items() if s.spec is not None}
@@ -131,5 +138,8 @@ def open_model(path: pathlib.Path) -> Model:
     return Model(path, weights, settings.get(CONFIG, {}))
 
 
-def _natural_order(name: str) -> str:
-    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(12), name)
+def _in_natural_order(weights: dict[str, Stored]) -> dict[str, Stored]:
+    def padded(name: str) -> str:
+        return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(12), name)
+
+    return {name: weights[name] for name in sorted(weights, key=padded)}

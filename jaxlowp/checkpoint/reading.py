@@ -54,7 +54,7 @@ class Stored:
         return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(self.spec))
 
 
-class _File:
+class OpenFile:
     """One version of a file. While it is held open, a new file under its name does not matter."""
 
     def __init__(self, path: pathlib.Path, hold: bool) -> None:
@@ -80,7 +80,7 @@ def open_file(path: pathlib.Path, hold: bool = True) -> tuple[dict[str, Stored],
     """A safetensors file's tensors and metadata, from its header alone."""
     import safetensors
 
-    source = _File(path, hold)
+    source = OpenFile(path, hold)
     with blame(path), source.at(0) as file:
         refuse_lfs_pointer(start := file.read(64))
         length = int.from_bytes(start[:8], "little")
@@ -105,7 +105,7 @@ def open_file(path: pathlib.Path, hold: bool = True) -> tuple[dict[str, Stored],
         return {name: _tensor(source, 8 + length, name, e) for name, e in header.items()}, metadata
 
 
-def _tensor(source: _File, base: int, name: str, entry: Json) -> Stored:
+def _tensor(source: OpenFile, base: int, name: str, entry: Json) -> Stored:
     code = expect(expect(entry, dict, name)["dtype"], str, "dtype")
     shape, (start, end) = entry["shape"], entry["data_offsets"]
 

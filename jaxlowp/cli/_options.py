@@ -10,7 +10,10 @@ from jaxlowp.checkpoint.pretrained import Model, open_model
 
 
 def add_model(parser: argparse.ArgumentParser, skips: bool) -> None:
-    parser.add_argument("model", help="a safetensors file, a folder, or a Hugging Face repo id")
+    parser.add_argument(
+        "model",
+        help="a safetensors or GGUF file, a folder, a Hub repo id, or owner/name/file.gguf",
+    )
     parser.add_argument("--revision", help="the repo's branch, tag or commit")
     parser.add_argument("--subfolder", help="where in the folder or repo the model is")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")

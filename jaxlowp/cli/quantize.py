@@ -1,4 +1,4 @@
-"""Quantize a checkpoint into the compressed-tensors layout, with or without calibration."""
+"""Quantize a checkpoint into compressed-tensors or GGUF, with or without calibration."""
 
 import argparse
 import pathlib
@@ -7,31 +7,45 @@ import re
 import numpy as np
 
 from jaxlowp._checks import blame, whole_number
-from jaxlowp._display import Table, byte_size, progress_bar
+from jaxlowp._display import Table, byte_size, printable, progress_bar
 from jaxlowp._types import Leaf
 from jaxlowp.analysis import report
 from jaxlowp.calibration.gptq import check_scheme
 from jaxlowp.checkpoint import convert
+from jaxlowp.checkpoint.gguf.files import has_suffix
 from jaxlowp.checkpoint.layouts.activations import activation_kind
-from jaxlowp.checkpoint.plan import plan
 from jaxlowp.checkpoint.pretrained import open_model
 from jaxlowp.checkpoint.reading import Stored
+from jaxlowp.cli import _planning
 from jaxlowp.cli._options import add_model, open_argument, print_json
-from jaxlowp.models import calibrating
+from jaxlowp.models import calibrating, mixing, shipping
 from jaxlowp.models.loading import language_model
 from jaxlowp.models.scoring import score
-from jaxlowp.quant.scheme import Scheme, get_scheme
+from jaxlowp.quant.scheme import Scheme
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser, skips=True)
     parser.add_argument(
         "--scheme",
-        required=True,
-        help="nvfp4, mxfp4, mxfp8, fp8, fp8_block, int8 or int4; add :mse to search the scales",
+        help="for a folder nvfp4, mxfp4, mxfp8, fp8, fp8_block, int8 or int4; for GGUF q8_0, q5_0, "
+        "q4_0, iq4_nl, mxfp4, nvfp4 or float; add :mse to search the scales",
     )
-    parser.add_argument("-o", "--output", required=True, type=pathlib.Path, metavar="DIR")
-    parser.add_argument("--force", action="store_true", help="replace a checkpoint in DIR")
+    parser.add_argument(
+        "--bits",
+        type=float,
+        help="mix schemes, so that the layers' values take at most so many on average; --scheme "
+        "may name the narrowest, or list them all with commas",
+    )
+    parser.add_argument(
+        "--embedding",
+        metavar="SCHEME",
+        help="for the embedding and the head; default: q8_0 for GGUF, and float for a folder",
+    )
+    parser.add_argument(
+        "-o", "--output", required=True, type=pathlib.Path, help="a folder, or a .gguf file"
+    )
+    parser.add_argument("--force", action="store_true", help="replace a checkpoint there")
     parser.add_argument(
         "--calibrate",
         nargs="?",
@@ -46,13 +60,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--activations", action="store_true", help="quantize inputs too: int8, fp8 or nvfp4"
     )
+    parser.add_argument("--context", type=int, help="a shorter length for a GGUF file to declare")
 
 
-def _check(args: argparse.Namespace, scheme: Scheme) -> None:
-    if args.activations and activation_kind(scheme) == "nvfp4" and not args.calibrate:
-        raise ValueError("NVFP4 activations need --calibrate, which finds their scales.")
-    if args.calibrate:
-        check_scheme(scheme)
+def _check(args: argparse.Namespace, schemes: list[Scheme], embedding: Scheme | None) -> None:
+    if args.activations and has_suffix(args.output):
+        raise ValueError("GGUF takes no --activations: llama.cpp decides how to round them.")
+    if args.activations and embedding:
+        raise ValueError("--activations cannot go with --embedding, whose inputs are tokens.")
+    if args.context is not None and not has_suffix(args.output):
+        raise ValueError("--context is only for GGUF, so it needs an output that ends in .gguf.")
+    if args.calibrate and not schemes:
+        raise ValueError("--calibrate has nothing to do with --scheme float.")
+    for scheme in schemes:
+        if args.activations and activation_kind(scheme) == "nvfp4" and not args.calibrate:
+            raise ValueError("NVFP4 activations need --calibrate, which finds their scales.")
+        if args.calibrate:
+            check_scheme(scheme)
     if args.tokens is not None:
         whole_number("--tokens", args.tokens, 1)
         if not args.calibrate:
@@ -60,40 +84,62 @@ def _check(args: argparse.Namespace, scheme: Scheme) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    _check(args, scheme := get_scheme(args.scheme))
+    is_gguf = has_suffix(args.output)
+    choices, embedding = _planning.named_schemes(args.scheme, args.bits, args.embedding, is_gguf)
+    _check(args, choices, embedding)
     model = open_argument(args, with_companions=True)
     convert.check_output(model.path, args.output, args.force)
-    weights, calibrated, peaks = model.weights, None, dict[str, float]()
-    original = language_model(model) if args.calibrate else None
+    before = sum(stored.nbytes for stored in model.weights.values())
+    runs = args.calibrate or args.bits is not None
+    original = language_model(model) if runs or is_gguf or embedding or model.documents else None
+    description, calibrated, held_out, peaks = None, None, None, dict[str, float]()
+    if original and is_gguf:
+        description = shipping.describe(original, model.config, args.context)
+        model = model._replace(weights=shipping.shipped_weights(original))
+    elif original and embedding:
+        model = _planning.for_folder_tables(model, original, embedding)
     with blame(model.path):
-        schemes, kept = plan(weights, scheme, args.skip, model.config)
-    if original:
-        text = None if args.calibrate is True else args.calibrate
-        windows, held_out = calibrating.samples(original, text, args.tokens or calibrating.TOKENS)
-        calibrated = calibrating.by_layer(original, schemes, windows, peaks)
-    before = sum(stored.nbytes for stored in weights.values())
-    errors = []
-    with progress_bar("Quantizing", before) as advance:
+        tables, kept = _planning.plan_tables(model, embedding, args.skip, is_gguf)
+        plans, others = _planning.plan_layers(model, choices, args.bits, args.skip, is_gguf)
+    schemes = tables | plans[0]
+    kept = {name: reason for name, reason in (others | kept).items() if name not in tables}
+    if original and runs:
+        text = args.calibrate if isinstance(args.calibrate, pathlib.Path) else None
+        tokens = args.tokens or (calibrating.TOKENS if args.calibrate else mixing.TOKENS)
+        windows, held_out = calibrating.samples(original, text, tokens)
+        if args.bits is not None:
+            schemes |= mixing.choose_mixture(original, plans, windows, args.bits)
+        if args.calibrate:
+            calibrated = calibrating.by_layer(original, schemes, windows, peaks)
+    weights, errors = model.weights, []
+    with progress_bar("Quantizing", sum(stored.nbytes for stored in weights.values())) as advance:
 
         def observe(name: str, x: np.ndarray, result: Leaf) -> None:
             if name in schemes:
                 errors.append(report.measure(name, x, result))
             advance(x.nbytes)
 
-        inputs = peaks if args.activations else None
-        convert.convert(model, args.output, schemes, args.force, observe, calibrated, inputs)
+        stream = convert.quantized_weights(model, schemes, observe, calibrated)
+        if description:
+            convert.to_gguf(model, stream, args.output, args.force, description, schemes)
+        else:
+            inputs = peaks if args.activations else None
+            convert.to_folder(model, stream, args.output, args.force, inputs)
 
-    scores = original and score(language_model(open_model(args.output)), held_out, original)
-
-    total = report.total(errors, scheme.name).summary()
-    after = total["bytes"] + sum(weights[name].nbytes for name in kept)
+    scores = None
+    if held_out is not None:
+        scores = score(language_model(open_model(args.output)), held_out, original)
+    title = ", ".join(scheme.name for scheme in choices) or _planning.FLOAT
+    total = report.total(errors, title).summary() if errors else None
+    after = sum(row.nbytes for row in errors) + sum(weights[name].nbytes for name in kept)
+    after = args.output.stat().st_size if is_gguf else after
     if args.json:
         sizes = {"bytes_before": before, "bytes_after": after}
         tensors = [row.summary() for row in errors]
-        others = {"kept": list(kept), "reasons": kept, **({"held_out": scores} if scores else {})}
-        return print_json({"tensors": tensors, "total": total, **others, **sizes})
-    print(_table(weights, {row.name: row for row in errors}, kept, scheme.name))
-    print(f"\nWrote {args.output}: {byte_size(after)}, from {byte_size(before)}")
+        rest = {"kept": list(kept), "reasons": kept, **({"held_out": scores} if scores else {})}
+        return print_json({"tensors": tensors, "total": total, **rest, **sizes})
+    print(_table(weights, {row.name: row for row in errors}, kept, title))
+    print(f"\nWrote {printable(args.output)}: {byte_size(after)}, from {byte_size(before)}")
     if scores:
         print(
             f"KL from the float model: {scores['kl']:.3f} nats a token, on {scores['tokens']:,} "
@@ -102,21 +148,23 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _table(
-    weights: dict[str, Stored], errors: dict[str, report.Errors], kept: dict[str, str], scheme: str
+    weights: dict[str, Stored], errors: dict[str, report.Errors], kept: dict[str, str], title: str
 ) -> Table:
     """One row for the tensors that differ only in their layer's number."""
-    families: dict[tuple[str, str], list[str]] = {}
+    families: dict[tuple[str, str, str], list[str]] = {}
     for name in weights:
-        families.setdefault((re.sub(r"\.\d+\.", ".*.", name), kept.get(name, "")), []).append(name)
-    families["(all quantized)", ""] = list(errors)
+        outcome = (errors[name].scheme, "") if name in errors else ("", kept[name])
+        families.setdefault((re.sub(r"\.\d+\.", ".*.", name), *outcome), []).append(name)
+    if errors:
+        families["(all quantized)", "", ""] = list(errors)
     rows = []
-    for (family, reason), names in families.items():
+    for (family, scheme, reason), names in families.items():
         size = byte_size(sum(weights[name].nbytes for name in names))
-        outcome = ["kept", "", "", ""]
+        figures = ["kept", "", "", ""]
         if not reason:
             row = report.total([errors[name] for name in names], scheme).summary()
-            outcome = [byte_size(row["bytes"]), f"{row['bits_per_value']:.2f}"]
-            outcome += [f"{row['sqnr_db']:.1f}", f"{row['max_error']:.3g}"]
-        rows.append([family, reason, len(names), size, *outcome])
-    figures = ["count", "before", "after", "bits", "SQNR (dB)", "max error"]
-    return Table(scheme, ["tensors", "why kept", *figures], rows, labels=2)
+            figures = [byte_size(row["bytes"]), f"{row['bits_per_value']:.2f}"]
+            figures += [f"{row['sqnr_db']:.1f}", f"{row['max_error']:.3g}"]
+        rows.append([family, scheme or reason, len(names), size, *figures])
+    columns = ["count", "before", "after", "bits", "SQNR (dB)", "max error"]
+    return Table(title, ["tensors", "scheme, or why kept", *columns], rows, labels=2)

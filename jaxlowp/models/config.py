@@ -60,6 +60,7 @@ _ROPE = {
     *("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor"),
     *("original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
 }
+_LONGROPE = {"short_factor", "long_factor", "attention_factor"}
 _LARGEST, _LONGEST, _WIDEST_HEAD = float(np.finfo(np.float32).max), 2**31 - 1, 1 << 16
 # These describe the file, training or generation.
 _WITHOUT_EFFECT = re.compile(
@@ -163,18 +164,38 @@ def _number(settings: Settings, name: str, least: float) -> float:
     return float(value)
 
 
-def _rates(settings: Settings, head_width: int, context: int) -> tuple[float, ...]:
+def rope_settings(settings: Settings, context: int) -> Settings:
+    """In one form, with `rope_theta` and `rope_type`, whichever transformers wrote."""
+    settings = _DEFAULTS[settings["model_type"]] | settings
     given = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
     rope = {"rope_theta": settings["rope_theta"], "original_max_position_embeddings": context}
     rope |= expect(given, dict, "rope_scaling")
     rope.setdefault("rope_type", rope.get("type", "default"))
-    kind = setting(rope, "rope_type", ["default", "linear", "llama3"])
-    if unknown := rope.keys() - _ROPE:
+    return rope
+
+
+def _divisors(rope: Settings, count: int) -> np.ndarray:
+    """LongRoPE that treats all lengths alike, which is how a GGUF file's scaling is presented."""
+    listed = expect(rope.get("short_factor"), list, "longrope's short_factor")
+    if listed != rope.get("long_factor") or rope.get("attention_factor") != 1:
+        raise ValueError("rope_type='longrope' needs attention_factor=1, and equal factors.")
+    divisors = np.array(listed, np.float64)
+    if divisors.shape != (count,) or not (np.isfinite(divisors) & (divisors > 0)).all():
+        raise ValueError(f"The rotary rates need {count} positive divisors, not {listed!r:.80}.")
+    return divisors
+
+
+def _rates(settings: Settings, head_width: int, context: int) -> tuple[float, ...]:
+    rope = rope_settings(settings, context)
+    kind = setting(rope, "rope_type", ["default", "linear", "llama3", "longrope"])
+    if unknown := rope.keys() - _ROPE - (_LONGROPE if kind == "longrope" else set()):
         raise ValueError(f"The rotary option {min(unknown)} is unknown.")
     setting(rope, "partial_rotary_factor", [1, None])
     rates = _number(rope, "rope_theta", 1) ** -(np.arange(0, head_width, 2) / head_width)
     if kind == "default":
         return tuple(rates.tolist())
+    if kind == "longrope":
+        return tuple((rates / _divisors(rope, len(rates))).tolist())
     kept = np.zeros_like(rates)
     if kind == "llama3":  # fast rotations stay, slow ones are stretched, and the rest blend
         turns = rates * _number(rope, "original_max_position_embeddings", 1) / (2 * np.pi)

@@ -14,6 +14,7 @@ from jaxlowp._checks import blame
 from jaxlowp._jax.compat import outermost_jit
 from jaxlowp._types import Index, Leaf, Settings
 from jaxlowp.backends import cpu_vectors
+from jaxlowp.checkpoint.gguf.reader import Documents
 from jaxlowp.checkpoint.pretrained import Model
 from jaxlowp.checkpoint.reading import Stored
 from jaxlowp.models import llama
@@ -30,6 +31,7 @@ class LanguageModel:
     config: Config
     stored: dict[str, Stored]
     resident: bool = False
+    documents: Documents | None = None  # as in `Model`
 
     @functools.cached_property
     def ends(self) -> llama.Weights:
@@ -92,7 +94,7 @@ def language_model(model: Model, resident: bool = False) -> LanguageModel:
             f"{model.path} also asks engines to quantize activations. Here they stay float.",
             stacklevel=2,
         )
-    return LanguageModel(model.path, config, stored, resident)
+    return LanguageModel(model.path, config, stored, resident, model.documents)
 
 
 def _declares_activations(settings: Settings) -> bool:

@@ -35,18 +35,22 @@ class Tokenizer:
 
     def __init__(self, model: LanguageModel) -> None:
         self.model, file = model, folder_of(model.path) / "tokenizer.json"
-        if not file.is_file():
+        if model.documents:
+            file = model.path
+        elif not file.is_file():
             raise FileNotFoundError(f"{file.parent} has no tokenizer.json.")
         tokenizers = extra("tokenizers", "text")
-        settings = read_json(file) | {"truncation": None, "padding": None}
+        self.settings = self._document("tokenizer.json") | {"truncation": None, "padding": None}
         try:
-            own = tokenizers.Tokenizer.from_str(json.dumps(settings))
+            own = tokenizers.Tokenizer.from_str(json.dumps(self.settings))
             self._own = own.compile() if hasattr(own, "compile") else own  # from version 1.0
         except Exception as error:  # the library has no class for its errors
             raise ValueError(f"{file}: {error}") from error
 
     def _document(self, name: str) -> Settings:
         """One of the model's JSON files, which is empty if there is none."""
+        if self.model.documents:
+            return self.model.documents().get(name, {})
         file = folder_of(self.model.path) / name
         return read_json(file) if file.is_file() else {}
 
@@ -62,16 +66,24 @@ class Tokenizer:
         with blame(self.model.path):
             if not (template := self.chat_template()):
                 raise ValueError("It has no chat template, so leave out --chat.")
-            older, newer = map(self._special_tokens, _TOKEN_FILES)
-            # transformers reads the older file last, unless the newer one lists its added tokens.
-            complete = "added_tokens_decoder" in self._document(_TOKEN_FILES[1])
-            tokens = older | newer if complete else newer | older
-            text = chat_prompt(default_template(template), message, tokens)
+            text = chat_prompt(default_template(template), message, self._named_tokens())
         return self.encode(text, starts=False)
+
+    def _named_tokens(self) -> dict[str, str]:
+        older, newer = map(self._special_tokens, _TOKEN_FILES)
+        # transformers reads the older file last, unless the newer one lists its added tokens.
+        complete = "added_tokens_decoder" in self._document(_TOKEN_FILES[1])
+        return older | newer if complete else newer | older
+
+    def roles(self) -> dict[str, int]:
+        """The ids of the tokens that its settings name, by such roles as `bos` and `eos`."""
+        ids = {key: self._own.token_to_id(text) for key, text in self._named_tokens().items()}
+        return {key.removesuffix("_token"): i for key, i in ids.items() if i is not None}
 
     def chat_template(self) -> Json:
         """From the file that transformers prefers, or None."""
-        if (file := folder_of(self.model.path) / "chat_template.jinja").is_file():
+        file = folder_of(self.model.path) / "chat_template.jinja"
+        if not self.model.documents and file.is_file():
             return read_text(file)
         documents = map(self._document, ("tokenizer_config.json", "chat_template.json"))
         return next(filter(None, (d.get("chat_template") for d in documents)), None)

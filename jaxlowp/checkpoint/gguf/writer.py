@@ -1,0 +1,83 @@
+"""Writes a GGUF file, a tensor at a time."""
+
+import collections
+import contextlib
+import math
+import pathlib
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxlowp._checks import blame
+from jaxlowp._types import Leaf, Settings
+from jaxlowp.checkpoint.gguf import blocks, names
+from jaxlowp.checkpoint.gguf.header import package, stored_bytes
+from jaxlowp.quant.array import is_quantized
+from jaxlowp.quant.scheme import Scheme
+
+_FILE_TYPES = {"F32": "ALL_F32", "MXFP4": "MOSTLY_MXFP4_MOE"}  # the others are MOSTLY_<type>
+
+
+class Description(NamedTuple):
+    """All that a file holds but the weights: metadata, and small float32 vectors."""
+
+    metadata: Settings
+    vectors: dict[str, np.ndarray]
+
+
+def write_gguf(
+    path: pathlib.Path,
+    description: Description,
+    specs: Mapping[str, Leaf],
+    schemes: Mapping[str, Scheme],
+    weights: Iterable[tuple[str, Leaf]],
+) -> None:
+    """The header comes first, so it needs the float `specs` of the weights, in their order."""
+    gguf, (metadata, vectors) = package(), description
+    kinds = {name: _kind(spec, schemes.get(name)) for name, spec in specs.items()}
+    entries = [(name, "F32", x.shape) for name, x in vectors.items()]
+    for name, spec in specs.items():
+        entries.append((own := names.gguf_name(name), kinds[name], spec.shape))
+        if kinds[name] == "NVFP4":
+            entries.append((own.removesuffix("weight") + "scale", "F32", (1,)))
+    with contextlib.closing(gguf.GGUFWriter(path, metadata["general.architecture"])) as writer:
+        writer.add_file_type(_file_type(entries))
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        for key, value in metadata.items():
+            if type(value) is int:  # llama.cpp refuses a signed one
+                writer.add_uint32(key, value)
+            elif key != "general.architecture":
+                writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+        for name, kind, shape in entries:
+            size, number = stored_bytes(kind, shape), gguf.GGMLQuantizationType[kind]
+            writer.add_tensor_info(name, shape, np.dtype(np.float32), size, number)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        for vector in vectors.values():
+            writer.write_tensor_data(vector)
+        for name, x in weights:
+            with blame(name):
+                rows = blocks.to_rows(x) if is_quantized(x) else x.astype(blocks.PLAIN[kinds[name]])
+                order = names.row_order(names.gguf_name(name), len(rows), metadata)
+            writer.write_tensor_data(rows if order is None else rows[order])
+            if kinds[name] == "NVFP4":
+                writer.write_tensor_data(np.asarray(x.tensor_scale).reshape(1))
+
+
+def _kind(spec: Leaf, scheme: Scheme | None) -> str:
+    """llama.cpp wants vectors in float32, and computes in nothing wider."""
+    if scheme:
+        return blocks.kind_of(scheme)
+    halves = [kind for kind in ("F16", "BF16") if blocks.PLAIN[kind] == spec.dtype]
+    return halves[0] if halves and spec.ndim > 1 else "F32"
+
+
+def _file_type(entries: list[tuple[str, str, tuple[int, ...]]]) -> int:
+    """The label that tools show: the type of most of the layers' values."""
+    values = collections.Counter[str]()
+    for name, kind, shape in entries:
+        values[kind] += math.prod(shape) * name.startswith("blk.")
+    ((kind, _),) = values.most_common(1)
+    return package().LlamaFileType[_FILE_TYPES.get(kind, f"MOSTLY_{kind}")]

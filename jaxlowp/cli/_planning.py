@@ -1,0 +1,99 @@
+"""Turns the options of `quantize` into a scheme for each weight, for either kind of output."""
+
+import math
+import warnings
+from collections.abc import Sequence
+
+from jaxlowp.checkpoint import plan as folders
+from jaxlowp.checkpoint.gguf import plan as files
+from jaxlowp.checkpoint.gguf.blocks import kind_of
+from jaxlowp.checkpoint.gguf.header import package
+from jaxlowp.checkpoint.layouts.compressed_tensors_writer import layout_of
+from jaxlowp.checkpoint.pretrained import Model
+from jaxlowp.models import llama, mixing
+from jaxlowp.models.loading import LanguageModel
+from jaxlowp.quant.scheme import Scheme, get_scheme
+
+FLOAT = "float"
+_GGUF_MIXTURE, _FOLDER_MIXTURE = ("iq4_nl", "q5_0", "q8_0"), ("int4", "int8")
+
+Schemes = dict[str, Scheme]
+
+
+def named_schemes(
+    scheme: str | None, bits: float | None, embedding: str | None, is_gguf: bool
+) -> tuple[list[Scheme], Scheme | None]:
+    """Those that the layers may have, and that of the embedding and the head. Float is none."""
+    if is_gguf:
+        package()  # which says what to install, before anything is downloaded
+    names = [] if scheme is None else scheme.split(",")
+    if bits is None and len(names) != 1:
+        raise ValueError("Give one --scheme, or --bits to mix several.")
+    if bits is not None and not 0 < bits < math.inf:
+        raise ValueError(f"--bits must be a positive number, not {bits}.")
+    if FLOAT in names and (bits is not None or not is_gguf):
+        raise ValueError("--scheme float is only for writing a whole model as GGUF.")
+    choices = [get_scheme(name) for name in names if name != FLOAT]
+    if bits is not None and len(choices) < 2:
+        least = choices[0].element.bits if choices else 0
+        usual = map(get_scheme, _GGUF_MIXTURE if is_gguf else _FOLDER_MIXTURE)
+        choices += [other for other in usual if other.element.bits > least]
+        if len(choices) < 2:
+            raise ValueError(f"--bits has no scheme wider than {scheme} to mix it with.")
+    if embedding is None:
+        embedding = "q8_0" if is_gguf and choices else FLOAT
+    table = None if embedding == FLOAT else get_scheme(embedding)
+    for each in filter(None, [*choices, table]):
+        (kind_of if is_gguf else layout_of)(each)
+    return choices, table
+
+
+def plan_layers(
+    model: Model, choices: list[Scheme], bits: float | None, skip: Sequence[str], is_gguf: bool
+) -> tuple[list[Schemes], dict[str, str]]:
+    """A plan for each choice, all for the same weights, and why each other weight is kept."""
+    if is_gguf:
+        options: Sequence[Scheme | None] = choices
+        plans = [files.plan(model.weights, s, skip, model.config) for s in options or [None]]
+    else:
+        plans = [folders.plan(model.weights, scheme, skip, model.config) for scheme in choices]
+    reasons = {name: reason for _, kept in plans for name, reason in kept.items()}
+    common = [{n: s for n, s in schemes.items() if n not in reasons} for schemes, _ in plans]
+    if bits is not None and bits < (least := mixing.least_bits(model.weights, common)):
+        least = math.ceil(100 * least) / 100
+        raise ValueError(f"--bits is {bits:g}, but the narrowest of these schemes takes {least:g}.")
+    return common, {name: reasons[name] for name in model.weights if name in reasons}
+
+
+def plan_tables(
+    model: Model, scheme: Scheme | None, skip: Sequence[str], is_gguf: bool
+) -> folders.Plan:
+    """The schemes of the embedding and the head, and why any that does not fit is kept."""
+    if scheme is None:
+        return {}, {}
+    kept = folders.reasons_to_keep(model.weights, skip)
+    return (files if is_gguf else folders).table_plan(model.weights, scheme, kept)
+
+
+def for_folder_tables(model: Model, original: LanguageModel, scheme: Scheme) -> Model:
+    """The model in the form in which some reader of compressed-tensors takes quantized tables."""
+    layout, weights = layout_of(scheme), dict(original.stored)
+    if "fp4" in layout:
+        raise ValueError(
+            f"Neither transformers nor vLLM loads an embedding in {scheme.name}. Use fp8 for the "
+            "first, int8 or int4 for the second, or write GGUF."
+        )
+    if original.config.tied and llama.HEAD not in weights:
+        table = weights[llama.EMBEDDING]
+        if 2 * scheme.element.bits >= 8 * table.spec.dtype.itemsize:
+            raise ValueError(
+                "Readers of compressed-tensors cannot tie a head to a quantized embedding, and two "
+                f"copies in {scheme.name} would save nothing. Use --embedding int4, or write GGUF."
+            )
+        weights = {llama.HEAD: table} | weights
+        warnings.warn("Readers cannot tie quantized tables, so the head is a copy.", stacklevel=2)
+    if layout == "pack-quantized":
+        warnings.warn(
+            "vLLM loads an integer embedding, but transformers 5.27 cannot.", stacklevel=2
+        )
+    return model._replace(weights=weights, config=model.config | {"tie_word_embeddings": False})

@@ -1,0 +1,90 @@
+"""Describes a language model to llama.cpp, and refuses what that would run otherwise than we do."""
+
+import numpy as np
+
+from jaxlowp._checks import blame, whole_number
+from jaxlowp._types import Settings
+from jaxlowp.checkpoint.gguf.config import KEYS
+from jaxlowp.checkpoint.gguf.names import ARCHITECTURES, ROPE_DIVISORS
+from jaxlowp.checkpoint.gguf.tokenizer import ROLES, TEMPLATE
+from jaxlowp.checkpoint.gguf.vocabulary import vocabulary_metadata
+from jaxlowp.checkpoint.gguf.writer import Description
+from jaxlowp.checkpoint.reading import Stored
+from jaxlowp.models import llama
+from jaxlowp.models.chat import default_template
+from jaxlowp.models.config import Config, rope_settings
+from jaxlowp.models.loading import LanguageModel
+from jaxlowp.models.text import Tokenizer
+
+
+def shipped_weights(model: LanguageModel) -> dict[str, Stored]:
+    """Some checkpoints hold a tied table twice. llama.cpp ties the head if a file has none."""
+    stored = dict(model.stored)
+    tables = (stored[name].read() for name in (llama.EMBEDDING, llama.HEAD))
+    if model.config.tied and llama.HEAD in stored and np.array_equal(*tables):
+        del stored[llama.HEAD]
+    return stored
+
+
+def describe(model: LanguageModel, settings: Settings, context: int | None) -> Description:
+    """`settings` is its `config.json`, and `context` may shorten the length that this gives."""
+    config, family = model.config, ARCHITECTURES[settings["model_type"]]
+    tokenizer = Tokenizer(model)
+    with blame(model.path):
+        context = config.context if context is None else context
+        _check(config, family, whole_number("--context", context, 1, config.context))
+        rope = rope_settings(settings, config.context)
+        values = {
+            "vocab_size": config.vocabulary,
+            "num_hidden_layers": config.layers,
+            "max_position_embeddings": context,
+            "hidden_size": config.width,
+            "intermediate_size": config.hidden,
+            "num_attention_heads": config.heads,
+            "num_key_value_heads": config.groups,
+            "head_dim": config.head_width,
+            "rms_norm_eps": config.epsilon,
+            "rope_theta": float(rope["rope_theta"]),
+        }
+        own: Settings = {KEYS[name]: value for name, value in values.items()}
+        own |= dict.fromkeys(["attention.value_length", "rope.dimension_count"], config.head_width)
+        if rope["rope_type"] == "linear":
+            own |= {"rope.scaling.type": "linear", "rope.scaling.factor": float(rope["factor"])}
+        metadata = {"general.architecture": family} | {f"{family}.{k}": v for k, v in own.items()}
+        metadata |= _tokenizer_metadata(tokenizer, settings)
+        return Description(metadata, _divisors(config, family, rope))
+
+
+def _check(config: Config, family: str, context: int) -> None:
+    if config.window and config.window < context:
+        raise ValueError(
+            f"llama.cpp would ignore sliding_window={config.window}. Pass --context "
+            f"{config.window} to declare a length within which it has no effect."
+        )
+    if family == "qwen3" and config.biased:
+        raise ValueError("llama.cpp cannot run qwen3 with attention_bias.")
+    if family == "qwen2" and config.heads * config.head_width != config.width:
+        raise ValueError(f"llama.cpp cannot run qwen2 with head_dim={config.head_width}.")
+
+
+def _divisors(config: Config, family: str, rope: Settings) -> dict[str, np.ndarray]:
+    """Any scaling that differs between the rotary rates goes into the file as a vector."""
+    if (kind := rope["rope_type"]) in ("default", "linear"):
+        return {}
+    if family != "llama":
+        raise ValueError(f"llama.cpp cannot run {family} with rope_type={kind!r}.")
+    plain = rope["rope_theta"] ** -(np.arange(0, config.head_width, 2) / config.head_width)
+    return {ROPE_DIVISORS: (plain / config.rates).astype(np.float32)}
+
+
+def _tokenizer_metadata(tokenizer: Tokenizer, settings: Settings) -> Settings:
+    given = {role: settings.get(f"{role}_token_id") for role in ROLES}
+    roles = {role: i for role, i in given.items() if type(i) is int}
+    roles |= {role: i for role, i in tokenizer.roles().items() if role in ROLES}
+    ends = [*([roles["eos"]] if "eos" in roles else []), *sorted(tokenizer.stops())]
+    metadata = vocabulary_metadata(
+        tokenizer.settings, tokenizer.model.config.vocabulary, roles, ends
+    )
+    if template := tokenizer.chat_template():
+        metadata[TEMPLATE] = default_template(template)
+    return metadata
