@@ -13,6 +13,7 @@ jobs:
           - { part: colab, python: "3.13" }
           - { part: coming, python: "3.12" }
           - { part: readers, python: "3.11" }
+          - { part: llama_cpp, python: "3.12" }
           - { part: cuda, python: "3.12" }
     steps:
       - uses: actions/checkout@v4
@@ -21,6 +22,10 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
+      - uses: mamba-org/setup-micromamba@v2
+        if: matrix.part == 'llama_cpp'
+        with:
+          init-shell: none
       # Lets .ci/offline make its own network namespace.
       - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: .ci/run ${{ matrix.part }}
