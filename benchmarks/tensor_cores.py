@@ -1,9 +1,12 @@
 """The time and memory of `tensor_core_matmul`, beside the float32 product of the same size.
 
+Times are the processor's, over all cores.
+
 python benchmarks/tensor_cores.py
 """
 
 import functools
+import time
 
 import jax.numpy as jnp
 import numpy as np
@@ -29,7 +32,8 @@ if __name__ == "__main__":
     plain, rows = Job(jnp.matmul, *wide), []
     for chip, dtype in MODES:
         a, b = (x.astype(dtype) for x in wide)
-        ours, theirs = race(Job(functools.partial(lp.tensor_core_matmul, chip=chip), a, b), plain)
+        job = Job(functools.partial(lp.tensor_core_matmul, chip=chip), a, b)
+        ours, theirs = race(job, plain, clock=time.process_time)
         times = [f"{1000 * t.seconds:.1f}" for t in (ours, theirs)]
         ratios = ours.seconds / theirs.seconds, ours.temporary_bytes / (a.nbytes + b.nbytes)
         rows.append(

@@ -30,18 +30,18 @@ class Job:
             self.compile_seconds = time.perf_counter() - start
             self.temporary_bytes = self.fn.memory_analysis().temp_size_in_bytes
 
-    def run(self):
-        start = time.perf_counter()
+    def run(self, clock=time.perf_counter):
+        start = clock()
         result = jax.block_until_ready(self.fn(*self.args))
-        seconds = time.perf_counter() - start
+        seconds = clock() - start
         if self.carries:
             self.args = result, *self.args[1:]
         return seconds
 
 
-def race(*jobs, rounds=ROUNDS):
+def race(*jobs, rounds=ROUNDS, clock=time.perf_counter):
     """Each job's best time. They take turns, so that a busy spell slows all alike."""
-    best = map(min, zip(*([job.run() for job in jobs] for _ in range(rounds)), strict=True))
+    best = map(min, zip(*([job.run(clock) for job in jobs] for _ in range(rounds)), strict=True))
     return [
         Timing(s, j.compile_seconds, j.temporary_bytes) for s, j in zip(best, jobs, strict=True)
     ]

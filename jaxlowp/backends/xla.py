@@ -57,6 +57,10 @@ class Xla(Schedule):
         """The same backend, whose kernels carry a label in a profile."""
         return self
 
+    def stored(self, x: jax.Array) -> jax.Array:
+        """`x`, which is written to memory instead of being fused into what reads it."""
+        return self.once(lax.optimization_barrier(x))
+
     def after(self, q: QuantizedArray, x: jax.Array) -> QuantizedArray:
         """`q`, once `x` is there. XLA would otherwise decode all of a model's weights up front."""
         return lax.optimization_barrier((q, x))[0]

@@ -224,8 +224,8 @@ def _chain(
     columns, rows = _terms(a[..., None], count), _terms(b[..., None, :, :], count)
 
     def step(total: jax.Array, i: jax.Array) -> tuple[jax.Array, None]:
-        # A CPU would not vectorize a loop that also takes these slices.
-        x, y = jax.tree.map(lambda part: backend.once(part[i]), (columns, rows))
+        # With these slices fused in, a CPU would not vectorize the step and a GPU would split it.
+        x, y = jax.tree.map(lambda part: backend.stored(part[i]), (columns, rows))
         products = [
             Term(*(part[k] for part in x)).times(Term(*(part[k] for part in y)))
             for k in range(count)
