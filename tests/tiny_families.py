@@ -95,7 +95,9 @@ def sentencepiece(*normalizers, pre_tokenizer=None):
     symbols = "".join(c for c in AWKWARD if " " <= c < "\u0500").replace(" ", "▁")
     alphabet = ["<unk>", *(f"<0x{byte:02X}>" for byte in range(256)), *sorted(set(symbols))]
     undo = [SPACES | {"pattern": {"String": "▁"}, "content": " "}, {"type": "ByteFallback"}]
-    undo += [{"type": "Fuse"}, {"type": "Strip", "content": " ", "start": 1, "stop": 0}]
+    undo.append({"type": "Fuse"})
+    if normalizers != (SPACES,):
+        undo.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     parts = {"pre_tokenizer": pre_tokenizer, "decoder": {"type": "Sequence", "decoders": undo}}
     parts["normalizer"] = {"type": "Sequence", "normalizers": normalizers} if normalizers else None
     model = {"byte_fallback": True, "unk_token": "<unk>", "fuse_unk": True}

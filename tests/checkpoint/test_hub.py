@@ -3,6 +3,7 @@ import os
 import shutil
 from unittest import mock
 
+import gguf
 import huggingface_hub
 import numpy as np
 import pytest
@@ -76,6 +77,40 @@ def test_the_command_fetches_companions_too(tmp_path, publish):
     assert main(["quantize", "a/b", "--revision", "v2", "--scheme", "fp8", "-o", str(out)]) == 0
     assert cached() == {"config.json", "model.safetensors", *COMPANIONS}
     assert all((out / name).exists() for name in COMPANIONS)
+
+
+@pytest.mark.parametrize(
+    ("source", "subfolder"),
+    [("a/b/q8/m-00002-of-00002.gguf", None), ("a/b", "q8/m-00001-of-00002.gguf"), ("a/b", "q8")],
+)
+def test_just_the_parts_of_one_gguf_model_are_fetched(tmp_path, publish, source, subfolder):
+    cached = publish(dict.fromkeys(["other.gguf", "README.md", "q8/README.md"]), [])
+    writer = gguf.GGUFWriter(tmp_path / "repo/q8/m.gguf", "llama", split_max_tensors=1)
+    for name in ("token_embd.weight", "output.weight"):
+        writer.add_tensor(name, np.ones((2, 32), "f4"))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    weights = lp.load_pretrained(source, revision="v2", subfolder=subfolder)
+    assert list(weights) == ["lm_head.weight", "model.embed_tokens.weight"]
+    assert cached() == {"q8/m-00001-of-00002.gguf", "q8/m-00002-of-00002.gguf"}
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("a/b", "a/b has 2 GGUF files, so name one, as in a/b/q4.gguf. They are q4.gguf, q8.gguf"),
+        ("a/b/q5.gguf", "a/b has no file q5.gguf"),
+        ("a/b/../../q4.gguf", "leaves the folder"),
+        ("out/q4.gguf", "out/q4.gguf is not a file"),
+    ],
+)
+def test_a_gguf_file_must_be_named_rightly(publish, source, cause):
+    cached = publish(dict.fromkeys(["q4.gguf", "q8.gguf"]), [])
+    with pytest.raises((ValueError, OSError), match=cause):
+        lp.load_pretrained(source, revision="v2")
+    assert not cached()
 
 
 def test_wrong_places_are_named(tmp_path, publish):
