@@ -83,7 +83,7 @@ def _tokenizer_metadata(tokenizer: Tokenizer, settings: Settings) -> Settings:
     roles |= {role: i for role, i in tokenizer.roles().items() if role in ROLES}
     ends = [*([roles["eos"]] if "eos" in roles else []), *sorted(tokenizer.stops())]
     metadata = vocabulary_metadata(
-        tokenizer.settings, tokenizer.model.config.vocabulary, roles, ends
+        tokenizer.as_loaded(), tokenizer.model.config.vocabulary, roles, ends
     )
     if template := tokenizer.chat_template():
         metadata[TEMPLATE] = default_template(template)

@@ -40,9 +40,9 @@ class Tokenizer:
         elif not file.is_file():
             raise FileNotFoundError(f"{file.parent} has no tokenizer.json.")
         tokenizers = extra("tokenizers", "text")
-        self.settings = self._document("tokenizer.json") | {"truncation": None, "padding": None}
+        self._settings = self._document("tokenizer.json") | {"truncation": None, "padding": None}
         try:
-            own = tokenizers.Tokenizer.from_str(json.dumps(self.settings))
+            own = tokenizers.Tokenizer.from_str(json.dumps(self._settings))
             self._own = own.compile() if hasattr(own, "compile") else own  # from version 1.0
         except Exception as error:  # the library has no class for its errors
             raise ValueError(f"{file}: {error}") from error
@@ -74,6 +74,12 @@ class Tokenizer:
         # transformers reads the older file last, unless the newer one lists its added tokens.
         complete = "added_tokens_decoder" in self._document(_TOKEN_FILES[1])
         return older | newer if complete else newer | older
+
+    def as_loaded(self) -> Settings:
+        """Its `tokenizer.json`. The library numbers added tokens itself, whatever that says."""
+        listed = self._settings.get("added_tokens") or []
+        added = [token | {"id": self._own.token_to_id(token["content"])} for token in listed]
+        return self._settings | {"added_tokens": [t for t in added if t["id"] is not None]}
 
     def roles(self) -> dict[str, int]:
         """The ids of the tokens that its settings name, by such roles as `bos` and `eos`."""

@@ -7,6 +7,7 @@ import gguf
 import numpy as np
 import pytest
 import safetensors.numpy
+import tokenizers
 
 import jaxlowp as lp
 from jaxlowp.checkpoint.pretrained import open_model
@@ -67,6 +68,18 @@ def test_a_tokenizer_comes_back(tmp_path, name):
     ours, theirs = tokenizer_of(file), tokenizer_of(folder)
     assert ours.encode(AWKWARD) == (ids := theirs.encode(AWKWARD))
     assert "".join(ours.pieces([], ids)) == "".join(theirs.pieces([], ids))
+
+
+@pytest.mark.parametrize("name", ["smollm", "llama-bpe", "metaspace"])
+def test_a_tokenizer_as_the_installed_library_saves_it(tmp_path, name):
+    """Its newer versions write another form. All of them renumber an added token after a gap."""
+    given = TOKENIZERS.get(name, lambda: tiny.sentencepiece(pre_tokenizer=tiny.METASPACE))()
+    given["added_tokens"][-1]["id"] += 9
+    saved = json.loads(tokenizers.Tokenizer.from_str(json.dumps(given)).to_str())
+    one, other = (
+        ship(tiny.write(tmp_path / n, tokenizer=t)) for n, t in [("a", given), ("b", saved)]
+    )
+    assert one.read_bytes() == other.read_bytes()
 
 
 def changed(name, part, **changes):

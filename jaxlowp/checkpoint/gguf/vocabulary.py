@@ -9,6 +9,7 @@ from jaxlowp._types import Json, Settings
 from jaxlowp.checkpoint.gguf.header import package
 from jaxlowp.checkpoint.gguf.splitting import DIGIT, GPT2, SPLITTINGS
 from jaxlowp.checkpoint.gguf.tokenizer import END_KEYS, KNOWN_ENDS, PREFIX, ROLES, SPACE, halves
+from jaxlowp.checkpoint.gguf.tokenizer_versions import as_version_1, steps_of
 
 _BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 _NO_MERGE = "<none> <none>"  # llama.cpp needs a list of merges, and a file cannot hold an empty one
@@ -33,7 +34,7 @@ def vocabulary_metadata(
         roles: The ids of such tokens as `bos` and `pad`.
         ends: The ids of the tokens that end a text, the usual one first.
     """
-    model = tokenizer["model"]
+    tokenizer, model = as_version_1(tokenizer), tokenizer["model"]
     if (kind := model.get("type", "BPE" if "merges" in model else None)) != "BPE":
         _refuse(f"a model of type {kind}, not BPE")
     for option in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
@@ -43,8 +44,8 @@ def vocabulary_metadata(
     merges = [
         (a, b) for a, b in (m.split(" ") if isinstance(m, str) else m for m in model["merges"])
     ]
-    normalizers = _steps(tokenizer.get("normalizer"), "normalizers")
-    splitters = _steps(tokenizer.get("pre_tokenizer"), "pretokenizers")
+    normalizers = steps_of(tokenizer.get("normalizer"), "normalizers")
+    splitters = steps_of(tokenizer.get("pre_tokenizer"), "pretokenizers")
     if any(step["type"] == "ByteLevel" for step in splitters):
         own = _byte_level(model, merges, normalizers, splitters)
     else:
@@ -57,12 +58,6 @@ def vocabulary_metadata(
     own |= {"tokens": tokens, "token_type": list(map(int, kinds))}
     own |= _special_ids(tokenizer, tokens, roles, ends)
     return {PREFIX + key: value for key, value in own.items()}
-
-
-def _steps(part: Json, key: str) -> list[Settings]:
-    if part and part["type"] == "Sequence":
-        return [step for inner in part[key] for step in _steps(inner, key)]
-    return [part] if part else []
 
 
 def _tokens(tokenizer: Settings, rows: int) -> tuple[list[str], list[int]]:
@@ -94,6 +89,8 @@ def _byte_level(
     patterns = tuple(pattern for step in splitters for pattern in _patterns(step))
     if splitters[-1]["type"] != "ByteLevel":
         _refuse(f"the pre-tokenizer {splitters[-1]['type']} after ByteLevel")
+    if not merges and not model.get("ignore_merges"):
+        patterns = (GPT2,)  # each byte is a token, however the text is split
     if not (names := [name for name, s in SPLITTINGS.items() if s.patterns == patterns]):
         _refuse(f"a pre-tokenizer that it does not know, with the patterns {patterns}")
     ignores = bool(model.get("ignore_merges"))
@@ -147,7 +144,7 @@ def _sentencepiece(
     prefixes = _PREPEND in normalizers
     for step in splitters:
         if step.get("split", True) or step["replacement"] != SPACE:
-            _refuse(f"a Metaspace pre-tokenizer with split, or another replacement than {SPACE}")
+            _refuse("a Metaspace pre-tokenizer with split, whitespace_match or another replacement")
         scheme = step.get(
             "prepend_scheme", "always" if step.get("add_prefix_space", 1) else "never"
         )
@@ -202,7 +199,7 @@ def _special_ids(
 def _round_the_text(tokenizer: Settings) -> tuple[list[int], list[int]]:
     """The tokens that the post-processor puts before a text, and after it."""
     ids: list[Json] = [None]
-    for step in _steps(tokenizer.get("post_processor"), "processors"):
+    for step in steps_of(tokenizer.get("post_processor"), "processors"):
         if step["type"] == "TemplateProcessing":
             special = {name: entry["ids"] for name, entry in step["special_tokens"].items()}
             parts = (
