@@ -13,6 +13,7 @@ from jaxlowp.models import llama
 from jaxlowp.models.config import read_config
 from jaxlowp.models.generation import continuation
 from jaxlowp.models.loading import language_model
+from jaxlowp.models.text import Tokenizer
 
 import tiny_llama
 from helpers import round_trip, sqnr
@@ -278,3 +279,22 @@ def test_the_options_that_transformers_writes_are_known(tmp_path):
         lp.save_pretrained(tmp_path, {"w": np.ones(2, "f4")}, {})
         transformers.LlamaConfig(quantization_config=settings).save_pretrained(tmp_path)
         assert list(lp.load_pretrained(tmp_path)) == ["w"]
+
+
+def test_a_chat_has_the_tokens_that_transformers_gives_it(tmp_path):
+    import transformers
+
+    tiny_llama.write(tmp_path)
+    theirs = transformers.PreTrainedTokenizerFast(tokenizer_file=str(tmp_path / "tokenizer.json"))
+    theirs.bos_token, theirs.chat_template = (
+        "a",
+        """{{ bos_token }}{{ pad_token }}
+    {% for m in messages %}
+        {% generation %}{{ m | tojson }}{% endgeneration %} {{ tools }} {{ documents }}
+    {% endfor %}{{ add_generation_prompt }}
+""",
+    )
+    theirs.save_pretrained(tmp_path)
+    message = {"role": "user", "content": " <é> "}
+    want = theirs.apply_chat_template([message], add_generation_prompt=True)["input_ids"]
+    assert Tokenizer(language_model(open_model(tmp_path))).encode_chat(" <é> ") == want
