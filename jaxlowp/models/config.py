@@ -97,12 +97,16 @@ class Config:
 def read_config(settings: Mapping[str, Json]) -> Config:
     """Of a `config.json`, with transformers' defaults."""
     try:
-        return _read(dict(settings))
+        family = _supported_family(dict(settings))
     except (TypeError, ValueError) as error:
         raise ValueError(f"{error} {ELSEWHERE}") from error
+    try:
+        return _read(family, _DEFAULTS[family] | dict(settings))
+    except (TypeError, OverflowError) as error:
+        raise ValueError(str(error)) from error
 
 
-def _read(settings: Settings) -> Config:
+def _supported_family(settings: Settings) -> str:
     family = setting({"model_type": None} | settings, "model_type", FAMILIES)
     for name in settings.keys() - _READ - _FIXED.keys():
         if not _WITHOUT_EFFECT.fullmatch(name):
@@ -114,9 +118,21 @@ def _read(settings: Settings) -> Config:
     for kind in settings.get("architectures") or []:
         if not str(kind).endswith("ForCausalLM"):
             raise ValueError(f"{kind} is no causal language model.")
+    _check_rope(rope_settings(settings, context=1))
+    return family
 
-    settings = _DEFAULTS[family] | settings
 
+def _check_rope(rope: Settings) -> None:
+    kind = setting(rope, "rope_type", ["default", "linear", "llama3", "longrope"])
+    if unknown := rope.keys() - _ROPE - (_LONGROPE if kind == "longrope" else set()):
+        raise ValueError(f"The rotary option {min(unknown)} is unknown.")
+    setting(rope, "partial_rotary_factor", [1, None])
+    uniform = rope.get("short_factor") == rope.get("long_factor")
+    if kind == "longrope" and not (uniform and rope.get("attention_factor") == 1):
+        raise ValueError("rope_type='longrope' needs attention_factor=1, and equal factors.")
+
+
+def _read(family: str, settings: Settings) -> Config:
     def size(name: str, if_null: int | None = None, most: int = _LONGEST) -> int:
         value = settings.get(name)
         return whole_number(name, if_null if value is None else value, 1, most)
@@ -177,8 +193,6 @@ def rope_settings(settings: Settings, context: int) -> Settings:
 def _divisors(rope: Settings, count: int) -> np.ndarray:
     """LongRoPE that treats all lengths alike, which is how a GGUF file's scaling is presented."""
     listed = expect(rope.get("short_factor"), list, "longrope's short_factor")
-    if listed != rope.get("long_factor") or rope.get("attention_factor") != 1:
-        raise ValueError("rope_type='longrope' needs attention_factor=1, and equal factors.")
     divisors = np.array(listed, np.float64)
     if divisors.shape != (count,) or not (np.isfinite(divisors) & (divisors > 0)).all():
         raise ValueError(f"The rotary rates need {count} positive divisors, not {listed!r:.80}.")
@@ -187,10 +201,7 @@ def _divisors(rope: Settings, count: int) -> np.ndarray:
 
 def _rates(settings: Settings, head_width: int, context: int) -> tuple[float, ...]:
     rope = rope_settings(settings, context)
-    kind = setting(rope, "rope_type", ["default", "linear", "llama3", "longrope"])
-    if unknown := rope.keys() - _ROPE - (_LONGROPE if kind == "longrope" else set()):
-        raise ValueError(f"The rotary option {min(unknown)} is unknown.")
-    setting(rope, "partial_rotary_factor", [1, None])
+    kind = rope["rope_type"]
     rates = _number(rope, "rope_theta", 1) ** -(np.arange(0, head_width, 2) / head_width)
     if kind == "default":
         return tuple(rates.tolist())
