@@ -11,11 +11,11 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jaxlowp._jax import calls
+from jaxlowp._jax.compat import vary
 from jaxlowp._jax.jaxprs import (
     AnyJaxpr,
     bind,
     is_mutable,
-    opened,
     operand_types,
     operation,
     source_line,
@@ -25,7 +25,7 @@ from jaxlowp._jax.jaxprs import (
 from jaxlowp._types import Mesh, Tree
 from jaxlowp.transform import custom_rules
 from jaxlowp.transform.caching import traced_once
-from jaxlowp.transform.notes import Note, Opaque, Stop
+from jaxlowp.transform.notes import Located, Note, Opaque
 from jaxlowp.transform.tracing import Traced, trace
 from jaxlowp.transform.values import Value, is_box
 
@@ -38,6 +38,13 @@ class _Notes:
     notes: tuple[Note, ...]
 
 
+@dataclasses.dataclass(eq=False)
+class State:
+    """A pytree that the rules replace as they go, always by one of the same type."""
+
+    value: Tree = None
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Interpreter:
     """A subclass says which equations it changes, and how. It may hold values in boxes.
@@ -46,11 +53,13 @@ class Interpreter:
         looping: Whether it is inside a loop.
         linear: Whether it is in a custom derivative, which must stay linear.
         notes: What it has done so far.
+        state: Arrays that it carries into and out of all control flow, but not custom rules.
     """
 
     looping: bool = False
     linear: bool = False
     notes: list[Note] = dataclasses.field(default_factory=list, compare=False)
+    state: State = dataclasses.field(default_factory=State, compare=False)
 
     # The rules.
 
@@ -103,6 +112,16 @@ class Interpreter:
         """The same, in which no leaf but the first has a gradient, and all share their axes."""
         return x
 
+    # What becomes of the state in `shard_map` and `pmap`.
+
+    def state_in_shard(self, state: Tree, axes: frozenset[str]) -> Tree:
+        """What each device starts from."""
+        return state
+
+    def merged_state(self, states: Tree) -> Tree:
+        """One state, from those of all devices stacked along a first axis."""
+        return self.state.value
+
     # The walk.
 
     def trace(self, fn: Callable, args: tuple, kwargs: dict) -> Traced:
@@ -135,30 +154,34 @@ class Interpreter:
 
     def enter(self, eqn: JaxprEqn, call: calls.HigherOrder, inputs: list[Value]) -> Sequence[Value]:
         match call:
-            case calls.Remat():
-                return self._remat(eqn, call, inputs)
+            case calls.Remat() | calls.Pmap():
+                return self.rebuild(eqn, call, inputs)
             case calls.CustomDerivative():
                 return custom_rules.with_derivative(self, eqn, call, inputs)
             case calls.CustomVmap():
                 return custom_rules.with_vmap(self, eqn, call, inputs)
-            case calls.Pmap():
-                return self._pmap(eqn, call, inputs)
             case calls.Scan() if any(map(is_mutable, operand_types(eqn))):
                 # Under `jax_scan3`, jit drops a scan whose only results are in its carry.
-                return self._compiled(eqn, call, inputs)
+                return self.rebuild(eqn, call, inputs)
 
-        def run(inputs: list[Value]) -> tuple[list[Value], _Notes]:
-            own = dataclasses.replace(self, notes=[])
-            return list(own._compiled(eqn, call, inputs)), _Notes(tuple(own.notes))
+        def run(given: tuple[Tree, list[Value]]) -> tuple[Tree, list[Value], _Notes]:
+            own = dataclasses.replace(self, notes=[], state=State(given[0]))
+            outputs = list(own.rebuild(eqn, call, given[1]))
+            return own.state.value, outputs, _Notes(tuple(own.notes))
 
-        outputs, noted = traced_once(call, self, run, inputs)
+        given = self.state.value, inputs
+        self.state.value, outputs, noted = traced_once(call, self.with_state(None), run, given)
         self.notes.extend(noted.notes)
         return outputs
 
-    def _compiled(
+    def with_state(self, state: Tree) -> Self:
+        """The same rules, with a state of their own."""
+        return dataclasses.replace(self, state=State(state))
+
+    def rebuild(
         self, eqn: JaxprEqn, call: calls.HigherOrder, inputs: list[Value]
     ) -> Sequence[Value]:
-        """The calls that JAX compiles even outside jit."""
+        """Makes a call again, with its jaxprs under the rules."""
         match call:
             case calls.Scan():
                 return self._in_loop()._scan(eqn, call, inputs)
@@ -168,33 +191,51 @@ class Interpreter:
                 return self._cond(eqn, call, inputs)
             case calls.ShardMap():
                 return self._shard_map(eqn, call, inputs)
+            case calls.Pmap():
+                return self._pmap(eqn, call, inputs)
+            case calls.Remat():
+                return self._remat(eqn, call, inputs)
         assert isinstance(call, calls.Call)
         return self._call(eqn, call, inputs)
 
     def _in_loop(self) -> Self:
         return dataclasses.replace(self, looping=True)
 
+    def _body(
+        self, jaxpr: AnyJaxpr, state: Tree, inputs: Sequence[Value], unbox: JaxprEqn | None = None
+    ) -> tuple[Tree, list[Value]]:
+        """`run` as a pure function of the state. Given the call, it unboxes the results."""
+        own = self.with_state(state)
+        outputs = own.run_unboxed(unbox, jaxpr, *inputs) if unbox else own.run(jaxpr, inputs)
+        return own.state.value, outputs
+
     def _call(self, eqn: JaxprEqn, call: calls.Call, inputs: list[Value]) -> Sequence[Value]:
         if not any(call.in_shardings + call.out_shardings):
             return self.run(call.body, inputs)
-        ins = tuple(
-            None if is_box(x) else s for x, s in zip(inputs, call.in_shardings, strict=True)
-        )
-        body = functools.partial(self.run_unboxed, eqn, call.body)
-        return jax.jit(body, in_shardings=ins, out_shardings=list(call.out_shardings))(*inputs)
+        ins = [None if is_box(x) else s for x, s in zip(inputs, call.in_shardings, strict=True)]
+        self.state.value, outputs = jax.jit(
+            functools.partial(self._body, call.body, unbox=eqn),
+            in_shardings=(None, ins),
+            out_shardings=(None, list(call.out_shardings)),
+        )(self.state.value, list(inputs))
+        return outputs
 
     def _remat(self, eqn: JaxprEqn, call: calls.Remat, inputs: list[Value]) -> Sequence[Value]:
         again = jax.checkpoint(
-            lambda: self.run(call.body, inputs),
+            lambda: self._body(call.body, self.state.value, inputs),
             prevent_cse=call.prevent_cse,
             policy=self.policy(call.policy),
         )
-        return with_param_of(eqn, "differentiated", again)
+        self.state.value, outputs = with_param_of(eqn, "differentiated", again)
+        return outputs
 
     def _cond(self, eqn: JaxprEqn, call: calls.Cond, inputs: list[Value]) -> Sequence[Value]:
-        index, *operands = inputs
-        branches = [functools.partial(self.run_unboxed, eqn, b, *operands) for b in call.jaxprs]
-        return with_param_of(eqn, "branches_platforms", lambda: lax.switch(index, branches))
+        (index, *operands), state = inputs, self.state.value
+        branches = [functools.partial(self._body, b, state, operands, eqn) for b in call.jaxprs]
+        self.state.value, outputs = with_param_of(
+            eqn, "branches_platforms", lambda: lax.switch(index, branches)
+        )
+        return outputs
 
     def _carry(
         self, eqn: JaxprEqn, unchanged: list[bool], old: list[Value], new: list[Value]
@@ -207,14 +248,15 @@ class Interpreter:
         shared, carry, stacked = call.split(inputs)
         unchanged = _unchanged(call.body, call.split(range(len(inputs)))[1])
 
-        def step(carry: list[Value], slices: list[Value]) -> tuple[list[Value], list[Value]]:
-            outputs = self.run(call.body, call.join(shared, carry, slices))
+        def step(before: tuple[Tree, list[Value]], slices: list[Value]) -> tuple[Tree, list]:
+            state, carry = before
+            state, outputs = self._body(call.body, state, call.join(shared, carry, slices))
             results = [self.stackable(x, eqn) for x in outputs[len(carry) :]]
-            return self._carry(eqn, unchanged, carry, outputs), results
+            return (state, self._carry(eqn, unchanged, carry, outputs)), results
 
-        carry, results = lax.scan(
+        (self.state.value, carry), results = lax.scan(
             step,
-            self._carry(eqn, unchanged, carry, carry),
+            (self.state.value, self._carry(eqn, unchanged, carry, carry)),
             [self.sliceable(x, eqn) for x in stacked],
             call.length,
             call.reverse,
@@ -226,24 +268,28 @@ class Interpreter:
         for_test, for_body, carry = call.split(inputs)
         unchanged = _unchanged(call.body, range(len(for_body), len(for_body + carry)))
 
-        def going(carry: list[Value]) -> jax.Array:
-            return jnp.asarray(self.run(call.test, for_test + carry)[0])
+        def tested(state: Tree, carry: list[Value]) -> tuple[jax.Array, Tree, list[Value]]:
+            """The test ends each step, since a loop's own test cannot change the state."""
+            state, (going,) = self._body(call.test, state, for_test + carry)
+            return jnp.asarray(going), state, carry
 
-        def step(carry: list[Value]) -> list[Value]:
-            new = self._carry(eqn, unchanged, carry, self.run(call.body, for_body + carry))
-            if not opened(call.test).outvars[0].aval.shape:  # type: ignore[attr-defined]
-                return new
+        def step(before: tuple[jax.Array, Tree, list[Value]]) -> tuple:
+            going, state, carry = before
+            state, outputs = self._body(call.body, state, for_body + carry)
+            new = self._carry(eqn, unchanged, carry, outputs)
+            if not going.shape:
+                return tested(state, new)
+
             # Under vmap, the loop goes on until the last member of the batch has stopped.
-            keep = going(carry)
-
             def choose(a: jax.Array, b: jax.Array) -> jax.Array:
-                return jnp.where(lax.expand_dims(keep, range(keep.ndim, jnp.ndim(a))), a, b)
+                return jnp.where(lax.expand_dims(going, range(going.ndim, jnp.ndim(a))), a, b)
 
             pairs = zip(unchanged, new, carry, strict=True)
-            return [a if stays else jax.tree.map(choose, a, b) for stays, a, b in pairs]
+            return tested(state, [a if s else jax.tree.map(choose, a, b) for s, a, b in pairs])
 
-        start = self._carry(eqn, unchanged, carry, carry)
-        return lax.while_loop(lambda carry: going(carry).any(), step, start)
+        start = tested(self.state.value, self._carry(eqn, unchanged, carry, carry))
+        _, self.state.value, carry = lax.while_loop(lambda now: now[0].any(), step, start)
+        return carry
 
     def _shard_map(
         self, eqn: JaxprEqn, call: calls.ShardMap, inputs: list[Value]
@@ -251,14 +297,22 @@ class Interpreter:
         pairs = [
             self.sharded(*pair, call.mesh, eqn) for pair in zip(inputs, call.in_specs, strict=True)
         ]
-        return jax.shard_map(
-            lambda *shards: tuple(self.run_unboxed(eqn, call.body, *shards)),
+        axes = frozenset(call.axis_names)
+
+        def body(state: Tree, *shards: Value) -> tuple:
+            state, outputs = self._body(call.body, self.state_in_shard(state, axes), shards, eqn)
+            return jax.tree.map(lambda x: vary(x, axes)[None], state), *outputs
+
+        states, *outputs = jax.shard_map(
+            body,
             mesh=call.mesh,
-            in_specs=tuple(spec for _, spec in pairs),
-            out_specs=call.out_specs,
+            in_specs=(jax.P(), *(spec for _, spec in pairs)),
+            out_specs=(jax.P(tuple(a for a in call.mesh.axis_names if a in axes)), *call.out_specs),
             axis_names=call.axis_names,
             check_vma=call.check_vma,
-        )(*(x for x, _ in pairs))
+        )(self.state.value, *(x for x, _ in pairs))
+        self.state.value = self.merged_state(states)
+        return outputs
 
     def _pmap(self, eqn: JaxprEqn, call: calls.Pmap, inputs: list[Value]) -> Sequence[Value]:
         def mapped(x: Value, axis: int | None) -> Value:
@@ -266,20 +320,22 @@ class Interpreter:
                 return x
             return self.sliceable(self.call(lambda x: jnp.moveaxis(x, axis, 0), x), eqn)
 
-        return jax.pmap(
-            lambda *shards: tuple(self.run_unboxed(eqn, call.body, *shards)),
+        states, outputs = jax.pmap(
+            lambda state, *shards: self._body(call.body, state, shards, eqn),
             call.axis_name,
-            in_axes=tuple(None if axis is None else 0 for axis in call.in_axes),
-            out_axes=call.out_axes,
+            in_axes=(None, *(None if axis is None else 0 for axis in call.in_axes)),
+            out_axes=(0, list(call.out_axes)),
             devices=call.devices,
             backend=call.backend,
             axis_size=call.axis_size,
-        )(*map(mapped, inputs, call.in_axes))
+        )(self.state_in_shard(self.state.value, frozenset()), *map(mapped, inputs, call.in_axes))
+        self.state.value = self.merged_state(states)
+        return outputs
 
 
 def _with_line(note: Note, call: JaxprEqn) -> Note:
     """What happens inside one of JAX's own functions is put at the line that calls it."""
-    if isinstance(note, Stop | Opaque) and not note.line:
+    if isinstance(note, Located) and not note.line:
         return dataclasses.replace(note, line=source_line(call))
     return note
 

@@ -64,7 +64,17 @@ class Changed:
     """The rules changed an equation."""
 
 
-Note = Use | Stop | Opaque | Changed
+@dataclasses.dataclass(frozen=True)
+class Unordered(Located):
+    """A sum that does not use the accumulator that was asked for."""
+
+
+@dataclasses.dataclass(frozen=True)
+class TooNarrow(Located):
+    """An operation whose dtype cannot hold the format that it was rounded to."""
+
+
+Note = Use | Stop | Opaque | Changed | Unordered | TooNarrow
 N = TypeVar("N", bound=Note)
 
 _MOST_LISTED = 8  # calls in one warning
@@ -75,11 +85,17 @@ def of_kind(notes: Iterable[Note], kind: type[N]) -> list[N]:
     return list(dict.fromkeys(note for note in notes if isinstance(note, kind)))
 
 
-def warn_of_opaque_calls(notes: Iterable[Note], name: str, consequence: str) -> None:
+def warn_of_opaque_calls(
+    notes: Iterable[Note], name: str, consequence: str, stacklevel: int = 5
+) -> None:
     """Warns the caller of the function that the transformation `name` made."""
-    if calls := [note.where for note in of_kind(notes, Opaque)]:
-        message = f"{name} cannot look into these calls, so {consequence}: {_listed(calls)}."
-        warnings.warn(message, stacklevel=4)
+    warn_of(notes, Opaque, f"{name} cannot look into these calls, so {consequence}", stacklevel)
+
+
+def warn_of(notes: Iterable[Note], kind: type[Located], problem: str, stacklevel: int = 4) -> None:
+    """The same, with a list of the operations in any one kind of note."""
+    if places := list(dict.fromkeys(note.where for note in notes if isinstance(note, kind))):
+        warnings.warn(f"{problem}: {_listed(places)}.", stacklevel=stacklevel)
 
 
 def by_reason(reasons: dict[str, str]) -> str:

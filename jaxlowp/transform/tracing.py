@@ -42,7 +42,7 @@ def trace(
     updates, `results` also writes what it did to their variables into the real arguments.
     """
     leaves, structure = jax.tree.flatten((args, kwargs), is_leaf)
-    places = [i for i, x in enumerate(leaves) if _is_array(x)]
+    places = [i for i, x in enumerate(leaves) if is_array(x)]
     variables, seen = flax_state.variables((args, kwargs), is_flax_variable), dict[str, Any]()
 
     def flat(*arrays: jax.Array) -> list[Leaf]:
@@ -51,8 +51,8 @@ def trace(
         result, changes = flax_state.run_on_copy(fn, variables, copy[0], copy[1], is_flax_variable)
         outputs, seen["structure"] = jax.tree.flatten((result, changes))
         seen["changed"] = {id(x) for x in jax.tree.leaves([variables[i] for i in changes], is_leaf)}
-        seen["static"] = [None if _is_array(x) else x for x in outputs]
-        return list(filter(_is_array, outputs))
+        seen["static"] = [None if is_array(x) else x for x in outputs]
+        return list(filter(is_array, outputs))
 
     def results(outputs: Sequence[Value]) -> Tree:
         rest = iter(outputs)
@@ -67,7 +67,7 @@ def trace(
     return Traced(jaxpr, inputs, places, results, changed)
 
 
-def _is_array(x: Leaf) -> bool:
+def is_array(x: Leaf) -> bool:
     arrays = jax.Array | jax.core.Tracer | jax.ShapeDtypeStruct
     if isinstance(x, np.ndarray | np.generic):
         return x.dtype.kind not in "OSU" and x.dtype != jax.dtypes.float0
