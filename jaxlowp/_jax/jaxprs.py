@@ -1,6 +1,5 @@
 """Reading a jaxpr: the one loop over its equations, and how to run one as it stands."""
 
-import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -14,10 +13,6 @@ T = TypeVar("T")
 AnyJaxpr = Jaxpr | ClosedJaxpr
 
 PRODUCTS = {"dot_general", "ragged_dot_general", "conv_general_dilated"}
-
-_LINEAR_ALGEBRA = re.compile(r"[/\\]jax[/\\].*[/\\](\w*linalg|polynomial|eigh|qdwh|svd)\.py$")
-_PLAIN_PRODUCTS = {"matmul", "multi_dot", "tensordot", "vecdot"}  # which `jnp.linalg` also has
-_JAX_FILE = re.compile(r"[/\\]jax[/\\](_src|experimental)[/\\]|[/\\]contextlib\.py$")
 
 
 def opened(jaxpr: AnyJaxpr) -> Jaxpr:
@@ -107,17 +102,3 @@ def is_mutable(kind: Any) -> bool:
 def is_backward(eqn: JaxprEqn) -> bool:
     """Whether an equation is part of a backward pass."""
     return "transpose(" in str(eqn.source_info.name_stack)
-
-
-def is_in_linear_algebra(eqn: JaxprEqn) -> bool:
-    """Whether one of JAX's solvers or matrix functions made it, and not a function given to one."""
-    if eqn.primitive.name == "custom_linear_solve":  # which may hold the user's own products
-        return False
-    traceback = eqn.source_info.traceback
-    frames: list[Any] = traceback.raw_frames()[0] if traceback else []
-    for code in frames:  # the innermost first
-        if not _JAX_FILE.search(code.co_filename):
-            break
-        if _LINEAR_ALGEBRA.search(code.co_filename) and code.co_name not in _PLAIN_PRODUCTS:
-            return True
-    return False

@@ -19,10 +19,10 @@ from jaxlowp._jax.jaxprs import (
     PRODUCTS,
     AnyJaxpr,
     bind,
-    is_in_linear_algebra,
     operand_types,
     result_types,
 )
+from jaxlowp._jax.origins import is_in_linear_algebra
 from jaxlowp._types import Array, ArrayType, Tree
 from jaxlowp.codec.dtypes import is_float
 from jaxlowp.ops.products.primitive import PRODUCT, Operands, bind_product, product_tangent
@@ -173,7 +173,10 @@ def _is_highest(precision: Any) -> bool:
 _bind_product = jax.jit(bind_product, static_argnames=("product", "sharding"), inline=INLINE)
 
 
-def _compute(*inputs: jax.Array, eqn: JaxprEqn, dtype: np.dtype, result: np.dtype) -> jax.Array:
+def expand_narrowed(
+    *inputs: jax.Array, eqn: JaxprEqn, dtype: np.dtype, result: np.dtype
+) -> jax.Array:
+    """What the primitive computes: casts round a plain product."""
     params = eqn.params
     if eqn.primitive is PRODUCT:
         x, q, *_ = params["structure"].unflatten(inputs)
@@ -256,9 +259,11 @@ def _result_type(*_: ArrayType, eqn: JaxprEqn, dtype: np.dtype, result: np.dtype
 
 # The product `eqn`, reading `dtype`. A primitive, so that the backward products are cast too.
 NARROWED = Primitive("jaxlowp_narrowed")
-NARROWED.def_impl(_compute)
+NARROWED.def_impl(expand_narrowed)
 NARROWED.def_abstract_eval(_result_type)
-mlir.register_lowering(NARROWED, mlir.lower_fun(_compute, multiple_results=False), cacheable=False)
+mlir.register_lowering(
+    NARROWED, mlir.lower_fun(expand_narrowed, multiple_results=False), cacheable=False
+)
 ad.primitive_jvps[NARROWED] = _jvp
 ad.primitive_transposes[NARROWED] = _transpose
 batching.primitive_batchers[NARROWED] = _map
