@@ -142,6 +142,22 @@ def add(a: Number, b: Number, mode: Mode) -> Number:
     )
 
 
+def square_root(n: Number) -> Number:
+    n = normalize(n)
+    # With an even exponent, the root of `square * 2**25` has 25 bits.
+    exponent = exponent_field(n.magnitude) - BIAS
+    square = significand(n.magnitude) << (exponent & 1)
+    estimate = lax.sqrt(square.astype(jnp.float32) * 2.0 ** (_PRECISION + 1))
+    # As in `divide_significands`, the remainder corrects an estimate that is a few ulp off.
+    root, wrapped = as_int(estimate), square << (_PRECISION + 1)
+    step = (wrapped - root * root).astype(jnp.float32) * _reciprocal(2 * root)
+    root += as_int(step + (_LIFT - 0.5)) - _LIFT
+    root += as_int(wrapped - root * root > 2 * root)
+    tail = as_uint((root << 31) | as_int(wrapped != root * root))
+    result = compose(n.negative & n.is_zero, (exponent >> 1) + BIAS, root >> 1, tail)
+    return override(result, zero=n.is_zero, inf=n.is_inf, nan=n.is_nan | (n.negative & ~n.is_zero))
+
+
 def to_nearest(n: Number) -> Number:
     """Rounds to float32's precision, but not its range: small results keep all 24 bits."""
     if n.tail is None:

@@ -61,11 +61,15 @@ def noise_for(like: Array, key: Key | None, random_bits: Array | None = None) ->
 
 
 def seed_for(like: Array, key: Key) -> Seed:
-    words = list(jax.random.key_data(key))
-    # In shard_map the indices restart on each shard, and a shared key would repeat its bits.
-    words += [as_uint(lax.axis_index(a)) for a in sorted(manual_axes(like) - manual_axes(key))]
     # Keys such as (0, 0) and (0, 1) differ in one bit, so they are mixed first.
-    return functools.reduce(_mix, words, Seed(np.uint32(0x9E3779B9), np.uint32(0x7F4A7C15)))
+    start = Seed(np.uint32(0x9E3779B9), np.uint32(0x7F4A7C15))
+    return for_each_shard(functools.reduce(fold_in, jax.random.key_data(key), start), like)
+
+
+def for_each_shard(seed: Seed, like: Array) -> Seed:
+    """In shard_map the indices restart on each shard, and a shared seed would repeat its bits."""
+    axes = sorted(manual_axes(like) - manual_axes(jnp.asarray(seed.first)))
+    return functools.reduce(fold_in, [as_uint(lax.axis_index(a)) for a in axes], seed)
 
 
 def rounding_for(shape: tuple[int, ...], mode: Mode, noise: Noise) -> Rounding:
@@ -85,7 +89,8 @@ def keyed_hash(x: jax.Array, first: Word, second: Word) -> jax.Array:
     return x ^ (x >> 14)
 
 
-def _mix(seed: Seed, word: jax.Array) -> Seed:
+def fold_in(seed: Seed, word: jax.Array) -> Seed:
+    """An independent seed for each uint32."""
     first = keyed_hash(word, *seed)
     return Seed(first, keyed_hash(first, seed.second, word))
 
@@ -100,7 +105,7 @@ def hash_indices(seed: Seed, shape: tuple[int, ...]) -> jax.Array:
         if is_symbolic_dim(stride * size):
             index += position * as_uint(jnp.asarray(stride))
         elif stride * size > (1 << 32):
-            seed = _mix(seed, position)  # the index would wrap, so this axis varies the key instead
+            seed = fold_in(seed, position)  # the index would wrap, so this axis varies the key
         else:
             index += position * np.uint32(stride % (1 << 32))
     return keyed_hash(index, *seed)

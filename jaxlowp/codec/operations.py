@@ -1,0 +1,108 @@
+"""Arithmetic on ordinary float arrays, with each result rounded once to a format."""
+
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlowp.codec import arithmetic, short_floats
+from jaxlowp.codec.codes import from_codes, to_codes, to_dtype
+from jaxlowp.codec.dtypes import is_float
+from jaxlowp.codec.inputs import read
+from jaxlowp.codec.number import SIGN, Number, bits_of, pick
+from jaxlowp.codec.rounding import Mode
+from jaxlowp.codec.stochastic import Seed, rounding_for
+from jaxlowp.formats import FORMATS, FloatFormat, Format, holds
+
+OPERATORS = "add", "sub", "mul", "div", "sqrt"  # these and the next have the names of JAX's
+COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge", "max", "min"
+
+
+class Target(NamedTuple):
+    """What results are rounded to, and how."""
+
+    format: Format
+    mode: Mode = "nearest_even"
+    saturate: bool = False
+
+    @property
+    def is_short(self) -> bool:
+        return self.mode == "nearest_even" and short_floats.is_short(self.format)
+
+
+def dtype_holds(dtype: np.dtype, fmt: Format) -> bool:
+    """Whether a float dtype has every value of the format."""
+    return dtype.itemsize >= 4 or holds(cast(FloatFormat, FORMATS[dtype.name]), fmt)
+
+
+def as_dtype(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    """`astype` between floats, which keeps subnormals and is never skipped."""
+    return x if x.dtype == dtype else to_dtype(read(x), dtype)
+
+
+def round_number(n: Number, target: Target, seed: Seed | None, dtype: np.dtype) -> jax.Array:
+    """The value of the format that `n` rounds to, as `dtype`."""
+    rounding = rounding_for(n.magnitude.shape, target.mode, seed)
+    codes = to_codes(n, target.format, rounding, target.saturate)
+    return to_dtype(from_codes(codes, target.format), dtype)
+
+
+def round_array(x: jax.Array, target: Target, seed: Seed | None, dtype: np.dtype) -> jax.Array:
+    """The same for an array of floats or integers."""
+    if not (target.is_short and is_float(x.dtype) and x.dtype.itemsize <= 4):
+        return round_number(read(x), target, seed, dtype)
+    fmt = cast(FloatFormat, target.format)
+    return as_dtype(short_floats.nearest(_float32(x), fmt, target.saturate), dtype)
+
+
+def compute(
+    name: str, operands: Sequence[jax.Array], target: Target, seed: Seed | None
+) -> jax.Array:
+    """One of `OPERATORS`, on values of the format."""
+    a, b, dtype = operands[0], operands[-1], operands[0].dtype
+    if target.is_short and (result := _short(name, _float32(a), _float32(b), target)) is not None:
+        return round_array(result, target, seed, dtype)
+    x, y = (read(v)._replace(tail=None) for v in (a, b))
+    match name:
+        case "add" | "sub":
+            n = arithmetic.add(x, y._replace(negative=y.negative ^ (name == "sub")), target.mode)
+        case "mul":
+            n = arithmetic.multiply(x, y)
+        case "div":
+            n = arithmetic.divide(x, y)
+        case _:
+            n = arithmetic.square_root(x)
+    return round_number(n, target, seed, dtype)
+
+
+def _short(name: str, a: jax.Array, b: jax.Array, target: Target) -> jax.Array | None:
+    fmt = cast(FloatFormat, target.format)
+    match name:
+        case "add" | "sub":
+            return short_floats.add(a, -b if name == "sub" else b, fmt)
+        case "mul":
+            return short_floats.multiply(a, b, fmt)
+        case "div" if short_floats.has_safe_range(fmt):
+            return short_floats.divide(a, b, fmt)
+    return None
+
+
+def compare(name: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    """One of `COMPARISONS`, on values that float32 holds. XLA would take subnormals for zero."""
+
+    def order(x: jax.Array) -> jax.Array:
+        bits = bits_of(_float32(x))
+        return pick(bits < 0, -(bits & ~SIGN), bits)
+
+    x, y, unordered = order(a), order(b), jnp.isnan(a) | jnp.isnan(b)
+    if name not in ("max", "min"):
+        return jnp.where(unordered, name == "ne", getattr(operator, name)(x, y))
+    picked = jnp.where(x > y if name == "max" else x < y, a, b)
+    return jnp.where(unordered | ((x == y) & (x == 0)), getattr(jax.lax, name)(a, b), picked)
+
+
+def _float32(x: jax.Array) -> jax.Array:
+    return as_dtype(x, np.dtype(np.float32))

@@ -1,0 +1,98 @@
+"""The operations of a simulated program. Their derivatives are those of the exact operations."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxlowp._jax.compat import vary, varying_axes
+from jaxlowp.codec import arithmetic, operations
+from jaxlowp.codec.dtypes import is_float
+from jaxlowp.codec.inputs import read
+from jaxlowp.codec.number import as_uint, from_float32
+from jaxlowp.codec.operations import Target
+from jaxlowp.codec.stochastic import Seed, fold_in, for_each_shard
+from jaxlowp.ops.convert import straight_through
+
+_FLOAT32 = np.dtype(np.float32)
+
+
+@functools.partial(jax.jit, static_argnames=("target", "dtype"))
+def rounded(x: jax.Array, target: Target, seed: Seed | None, dtype: np.dtype) -> jax.Array:
+    """`x` rounded to the target, as `dtype`. The two parts of a complex number round apart."""
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        parts = jnp.stack([x.real, x.imag])
+        return lax.complex(*rounded(parts, target, seed, jnp.finfo(dtype).dtype))
+    value = operations.round_array(
+        lax.stop_gradient(x), target, seed and for_each_shard(seed, x), dtype
+    )
+    return straight_through(x, value) if is_float(x.dtype) else value
+
+
+def converted(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    """`astype` between floats, which keeps subnormals and is never skipped."""
+    return x if jax.typeof(x).dtype == dtype else _converted(x, dtype)
+
+
+@functools.partial(jax.jit, static_argnames="dtype")
+def _converted(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    return straight_through(x, operations.as_dtype(lax.stop_gradient(x), dtype))
+
+
+@functools.partial(jax.jit, static_argnames=("name", "target"))
+def operate(
+    name: str, operands: Sequence[jax.Array], target: Target, seed: Seed | None
+) -> jax.Array:
+    """One of `OPERATORS` or `COMPARISONS`."""
+    plain, operands = getattr(lax, name)(*operands), lax.stop_gradient(operands)
+    if name in operations.OPERATORS:
+        value = operations.compute(name, operands, target, seed and for_each_shard(seed, plain))
+    else:
+        value = operations.compare(name, *operands)
+    return straight_through(plain, value) if is_float(plain.dtype) else value
+
+
+def add_term(
+    total: jax.Array, factors: Sequence[jax.Array], target: Target, seed: Seed | None
+) -> jax.Array:
+    """Adds a number, or a product of two, to a float32 partial sum, and rounds that once."""
+    terms = [arithmetic.to_nearest(read(x)) for x in factors]
+    term = functools.reduce(arithmetic.nearest_product, terms)
+    n = arithmetic.add(from_float32(total), term, target.mode)
+    return operations.round_number(n, target, seed and for_each_shard(seed, total), _FLOAT32)
+
+
+def ordered_sum(
+    factors: Callable[[jax.Array], Sequence[jax.Array]],
+    count: int,
+    zeros: jax.Array,
+    target: Target,
+    seed: Seed | None,
+) -> jax.Array:
+    """Adds the terms `factors(0)` to `factors(count - 1)` in order, holding one at a time."""
+
+    def step(before: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        index, total = before
+        return index + 1, add_term(
+            total, factors(index), target, seed and fold_in(seed, as_uint(index))
+        )
+
+    return lax.while_loop(lambda now: now[0] < count, step, (jnp.int32(0), zeros))[1]
+
+
+def ordered_cumsum(
+    x: jax.Array, axis: int, reverse: bool, target: Target, seed: Seed | None
+) -> jax.Array:
+    """Every partial sum of `ordered_sum` along an axis."""
+
+    def step(before: tuple[jax.Array, jax.Array], term: jax.Array) -> tuple:
+        index, total = before
+        total = add_term(total, [term], target, seed and fold_in(seed, as_uint(index)))
+        return (index + 1, total), total
+
+    terms = jnp.moveaxis(x, axis, 0)
+    zeros = vary(jnp.zeros(terms.shape[1:], _FLOAT32), varying_axes(jax.typeof(x)))
+    return jnp.moveaxis(lax.scan(step, (jnp.int32(0), zeros), terms, reverse=reverse)[1], 0, axis)
