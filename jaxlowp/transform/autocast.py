@@ -58,7 +58,7 @@ def autocast(fn: Callable, dtype: DTypeLike, *, activations: bool = False) -> Ca
 
 
 def full_precision(fn: Callable) -> Callable:
-    """Marks a function for `autocast` to leave alone. It changes no value.
+    """Marks a function for `autocast` and `simulate` to leave alone. It changes no value.
 
     Examples:
         >>> x, exact = jnp.array([1.001, 1.0]), lp.full_precision(jnp.dot)

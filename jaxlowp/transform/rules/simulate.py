@@ -1,0 +1,305 @@
+"""The rules of `simulate`: which results are rounded, and from what."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from jaxlowp._jax import calls, origins
+from jaxlowp._jax.jaxprs import (
+    PRODUCTS,
+    AnyJaxpr,
+    bind,
+    literals,
+    operand_types,
+    operation,
+    result_types,
+    source_line,
+    walk,
+)
+from jaxlowp._jax.names import ELEMENTWISE, REARRANGING, SELECTING, SUMS, UNORDERED_SUMS
+from jaxlowp.backends.xla import Xla
+from jaxlowp.codec.dtypes import is_float
+from jaxlowp.codec.operations import COMPARISONS, OPERATORS, Target, dtype_holds
+from jaxlowp.codec.stochastic import Seed, fold_in
+from jaxlowp.formats import BFLOAT16, FLOAT32, FloatFormat, holds, least_positive
+from jaxlowp.ops.convert import straight_through
+from jaxlowp.ops.products.primitive import PRODUCT
+from jaxlowp.ops.rounded import converted, operate, rounded
+from jaxlowp.transform.interpreter import Interpreter
+from jaxlowp.transform.notes import Changed, Opaque, TooNarrow, Unordered
+from jaxlowp.transform.rules.accumulate import Accumulator, accumulated, governs
+from jaxlowp.transform.rules.autocast import FULL_PRECISION, NARROWED, expand_narrowed
+from jaxlowp.transform.values import Value
+
+# These are computed in float32 or wider, whatever their dtype.
+_WIDENED = ELEMENTWISE | SUMS | PRODUCTS | {"reduce_prod", "cumprod", "cumlogsumexp"}
+# These round at most once by themselves, so there is nothing in them to look into.
+_SINGLE_STEPS = {"iota", "bitcast_convert_type", "reduce_precision", "nextafter", "rng_uniform"}
+_SINGLE_STEPS |= {"get", "swap", "addupdate", "freeze", "empty", "convert_element_type"}
+_KNOWN = _WIDENED | _SINGLE_STEPS | UNORDERED_SUMS
+_ENDLESS = 2.0**120  # a constant beyond this, such as a mask, only stands for infinity
+_ANY_PART, _OURS = "constant", "jaxlowp"
+_WINNING = {("max", np.inf), ("min", -np.inf)}  # constants that become the result
+_FLOAT32 = np.dtype(np.float32)
+
+
+@dataclasses.dataclass
+class _Unrounded:
+    """A constant, or a value in a part that runs as written. Others read it rounded."""
+
+    value: Value
+    part: Hashable
+    round: Callable[[], Value]
+
+    def read_by(self, part: Hashable | None) -> Value:
+        return self.value if part is not None and self.part in (part, _ANY_PART) else self._rounded
+
+    @functools.cached_property
+    def _rounded(self) -> Value:
+        return self.round()
+
+
+@dataclasses.dataclass(frozen=True)
+class Simulate(Interpreter):
+    """Keeps every float a value of the format.
+
+    To round stochastically, its state is a seed and a count of the seeds that were drawn from it.
+
+    Attributes:
+        target: What results are rounded to, if anything.
+        accumulator: What adds terms, if not float32.
+        only_products: Whether sums keep float32, as those that choose a quantizer's scales must.
+    """
+
+    target: Target | None
+    accumulator: Accumulator | None
+    only_products: bool = False
+
+    def argument(self, x: Value) -> Value:
+        return self._nearest(x, jax.typeof(x))
+
+    def run(self, jaxpr: AnyJaxpr, inputs: Sequence[Value]) -> list[Value]:
+        if self.target is None:
+            return super().run(jaxpr, inputs)
+
+        def constant(x: Value, kind: Any) -> _Unrounded:
+            return _Unrounded(x, _ANY_PART, lambda: self._nearest(self._within_reach(x), kind))
+
+        def step(eqn: JaxprEqn, given: list[Value]) -> Sequence[Value]:
+            part = _part_run_as_written(eqn)
+            inputs = [_read(x, part) for x in given]
+            if part is None:
+                return self.equation(eqn, inputs)
+            outputs = dataclasses.replace(self, target=None).equation(eqn, inputs)
+            if part == _OURS and any(
+                map(_is_product, [eqn, *calls.equations(calls.inner_jaxprs(eqn))])
+            ):
+                return list(map(self._round, outputs))  # only a quantizer's scales stay exact
+            return [_Unrounded(y, part, functools.partial(self._round, y)) for y in outputs]
+
+        return [_read(x, None) for x in walk(jaxpr, inputs, step, constant)]
+
+    def equation(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
+        if not self.only_products and origins.is_in_our_numerics(eqn):
+            return dataclasses.replace(self, target=None, only_products=True).equation(eqn, inputs)
+        return super().equation(eqn, inputs)
+
+    def concerns(self, eqn: JaxprEqn, inputs: list[Value]) -> bool:
+        if self.target is not None:
+            return True
+        if self.accumulator is None or _is_users_or_random(eqn):
+            return False
+        inside = calls.equations(calls.inner_jaxprs(eqn), skip=_is_users_or_random)
+        return self._adds_terms(eqn) or any(map(self._adds_terms, inside))
+
+    def enter(self, eqn: JaxprEqn, call: calls.HigherOrder, inputs: list[Value]) -> Sequence[Value]:
+        # With a seed of its own, a call leaves the count here the same on every shard and branch.
+        own = self.with_state((seed := self._seed()) and (seed, np.uint32(0)))
+        if not isinstance(call, calls.CustomDerivative | calls.CustomVmap):
+            return Interpreter.enter(own, eqn, call, inputs)
+        if eqn.effects:  # which running it twice would repeat
+            self.notes.append(Opaque(operation(eqn), source_line(eqn)))
+            return list(map(self._round, bind(eqn, *inputs)))
+        values = own.run(call.body, [lax.stop_gradient(x) if _is_inexact(x) else x for x in inputs])
+        pairs = zip(bind(eqn, *inputs), values, strict=True)
+        return [straight_through(x, y) if _is_inexact(y) else y for x, y in pairs]
+
+    def apply(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value] | None:
+        name = operation(eqn)
+        if eqn.primitive is NARROWED:
+            return [self.call(functools.partial(expand_narrowed, **eqn.params), *inputs)]
+        if eqn.primitive is PRODUCT:
+            return [self.call(functools.partial(eqn.params["impl"], Xla()), *inputs)]
+        if self.accumulator is not None and governs(self.accumulator, eqn):
+            self.notes.append(Changed())
+            fmt = self.target and self.target.format
+            sums = accumulated(
+                eqn, list(map(jnp.asarray, inputs)), self.accumulator, fmt, self._seed()
+            )
+            return [self._result(eqn, sums)]
+        if self.accumulator is not None and self._adds_terms(eqn):
+            self.notes.append(Unordered(name, source_line(eqn)))
+        if self.target is None:
+            return None
+        if name in COMPARISONS and is_float(operand_types(eqn)[0].dtype):
+            return self._compare(eqn, inputs, self.target)
+        if name in (REARRANGING | SELECTING) or not any(map(_is_inexact_type, result_types(eqn))):
+            return None
+        self.notes.append(Changed())
+        return self._arithmetic(eqn, inputs, self.target)
+
+    def _arithmetic(self, eqn: JaxprEqn, inputs: list[Value], target: Target) -> Sequence[Value]:
+        name, dtype = operation(eqn), getattr(result_types(eqn)[0], "dtype", None)
+        is_real = dtype is not None and is_float(dtype) and not any(map(_is_complex, inputs))
+        if is_real and name == "convert_element_type":
+            return [self._cast(eqn, jnp.asarray(inputs[0]), target)]
+        if is_real and name in ("neg", "abs") and _is_symmetric(target):
+            return bind(eqn, *inputs)
+        if is_real and (exact := _as_operator(eqn, inputs)):
+            self._check_dtype(eqn)
+            return [operate(*exact, target, self._seed())]
+        if is_real and name in _WIDENED:
+            return [self._result(eqn, _in_float32(eqn, inputs, target))]
+        if name not in _KNOWN:
+            self.notes.append(Opaque(name, source_line(eqn)))
+        return list(map(self._round, bind(eqn, *inputs)))
+
+    def _cast(self, eqn: JaxprEqn, x: jax.Array, target: Target) -> jax.Array:
+        dtype = result_types(eqn)[0].dtype
+        if not is_float(x.dtype):
+            return rounded(x, target, self._seed(), dtype)
+        if dtype_holds(dtype, target.format):
+            return converted(x, dtype)
+        return self._round(converted(x, dtype))
+
+    def _compare(self, eqn: JaxprEqn, inputs: list[Value], target: Target) -> Sequence[Value]:
+        name = operation(eqn)
+        # In `isinf`, and as the start of a maximum, infinity need not be in the format.
+        for place, constant in enumerate(literals(eqn)):
+            is_kept = constant is not None and (name, float(constant)) not in _WINNING
+            if is_kept and np.isinf(float(constant)):
+                inputs[place] = constant
+        if least_positive(target.format) >= FLOAT32.smallest_normal:
+            return bind(eqn, *inputs)
+        dtype = operand_types(eqn)[0].dtype
+        return [operate(name, [jnp.asarray(x, dtype) for x in inputs], target, None)]
+
+    def _adds_terms(self, eqn: JaxprEqn) -> bool:
+        """Whether it has sums that the accumulator ought to add."""
+        sums_too = isinstance(self.accumulator, Target) and not self.only_products
+        adds = _is_product(eqn) or (sums_too and eqn.primitive.name in (SUMS | UNORDERED_SUMS))
+        return adds and any(map(_is_inexact_type, result_types(eqn)))
+
+    def _seed(self) -> Seed | None:
+        if self.state.value is None:
+            return None
+        seed, count = self.state.value
+        self.state.value = seed, count + np.uint32(1)
+        return fold_in(seed, jnp.asarray(count))
+
+    def _round(self, x: Value) -> Value:
+        if self.target is None or not _is_inexact(x):
+            return x
+        return rounded(x, self.target, self._seed(), jax.typeof(x).dtype)
+
+    def _result(self, eqn: JaxprEqn, x: jax.Array) -> jax.Array:
+        """An equation's result, from one in float32."""
+        dtype = result_types(eqn)[0].dtype
+        if self.target is None:
+            return converted(x, dtype)
+        self._check_dtype(eqn)
+        return rounded(x, self.target, self._seed(), dtype)
+
+    def _check_dtype(self, eqn: JaxprEqn) -> None:
+        dtype = result_types(eqn)[0].dtype
+        if self.target is not None and not dtype_holds(dtype, self.target.format):
+            self.notes.append(TooNarrow(f"{dtype.name} {operation(eqn)}", source_line(eqn)))
+
+    def _nearest(self, x: Value, kind: Any) -> Value:
+        if self.target is None or not _is_inexact_type(kind):
+            return x
+        self.notes.append(Changed())
+        nearest = self.target._replace(mode="nearest_even")
+        return rounded(jnp.asarray(x, kind.dtype), nearest, None, kind.dtype)
+
+    def _within_reach(self, constant: Value) -> Value:
+        """Without an infinity in the format, a mask would become NaN, and not its nearest value."""
+        assert self.target is not None
+        fmt = self.target.format
+        if not _is_inexact(constant) or _is_complex(constant) or getattr(fmt, "infinity", False):
+            return constant
+        x = converted(constant, _FLOAT32)
+        edge = jnp.copysign(np.float32(fmt.max), x).astype(jax.typeof(constant).dtype)
+        return jnp.where(abs(x) > _ENDLESS, edge, constant)
+
+
+def _read(x: Value, part: Hashable | None) -> Value:
+    return x.read_by(part) if isinstance(x, _Unrounded) else x
+
+
+def _part_run_as_written(eqn: JaxprEqn) -> Hashable | None:
+    if (entry := origins.scope_entry(eqn, FULL_PRECISION)) is not None:
+        return entry
+    if origins.is_in_our_numerics(eqn):
+        return _OURS
+    return "random" if origins.is_random_draw(eqn) else None
+
+
+def _is_users_or_random(eqn: JaxprEqn) -> bool:
+    return _part_run_as_written(eqn) not in (None, _OURS)
+
+
+def _is_inexact_type(kind: Any) -> bool:
+    return isinstance(kind, jax.core.ShapedArray) and jnp.issubdtype(kind.dtype, jnp.inexact)
+
+
+def _is_inexact(x: Value) -> bool:
+    return _is_inexact_type(jax.typeof(x))
+
+
+def _is_complex(x: Value) -> bool:
+    return _is_inexact(x) and not is_float(jax.typeof(x).dtype)
+
+
+def _is_product(eqn: JaxprEqn) -> bool:
+    is_ours = eqn.primitive in (NARROWED, PRODUCT)
+    return is_ours or eqn.primitive.name in PRODUCTS or calls.is_foreign_product(eqn)
+
+
+def _is_symmetric(target: Target) -> bool:
+    fmt = target.format
+    return isinstance(fmt, FloatFormat) and fmt.signed and fmt.nan != "negative_zero"
+
+
+def _as_operator(eqn: JaxprEqn, inputs: list[Value]) -> tuple[str, list[jax.Array]] | None:
+    """The equation as one of the operators that round their exact result."""
+    name, dtype = eqn.primitive.name, result_types(eqn)[0].dtype
+    power = {"square": 2, "integer_pow": eqn.params.get("y")}.get(name)
+    if power == 2:
+        name, inputs = "mul", inputs * 2
+    elif power == -1:
+        name, inputs = "div", [np.ones((), dtype), *inputs]
+    if (name := name.removesuffix("_any")) not in OPERATORS:
+        return None
+    return name, [converted(x, dtype) for x in inputs]
+
+
+def _in_float32(eqn: JaxprEqn, inputs: list[Value], target: Target) -> jax.Array:
+    def wide(x: Value) -> Value:
+        dtype = jax.typeof(x).dtype
+        return converted(x, _FLOAT32) if is_float(dtype) and dtype.itemsize < 4 else x
+
+    inputs, changes = list(map(wide, inputs)), {}
+    if eqn.primitive.name in PRODUCTS:
+        # By default, TPUs and GPUs would round float32 operands to fewer bits.
+        precision = None if holds(BFLOAT16, target.format) else (lax.Precision.HIGHEST,) * 2
+        dtype = max(result_types(eqn)[0].dtype, _FLOAT32, key=lambda d: d.itemsize)
+        changes = {"precision": precision, "preferred_element_type": dtype}
+    return bind(eqn, *inputs, **changes)[0]
