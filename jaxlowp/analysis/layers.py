@@ -1,0 +1,58 @@
+"""Which layer an operation belongs to.
+
+Linen and Haiku put each layer in a named scope. NNX, Equinox and plain functions do not, so there
+an operation is named after the parameters that it reads, or else those that were read last.
+"""
+
+import collections
+from collections.abc import Sequence
+
+from jaxlowp.transform.dataflow import Graph, Node, sources
+
+Path = tuple[str, ...]
+
+_KINDS_OF_LAYER = "eqx."  # Equinox's scopes name a layer's class, and not which layer it is
+
+
+def layer_scopes(graph: Graph, arguments: Sequence[Path], results: Sequence[Path]) -> list[str]:
+    """The scope of each row, given each leaf's path within its argument, or within the result."""
+    operands = {n: [x for x in sources(n.operands) if x.row is not None] for n in graph.rows}
+    owners = {
+        node: "/".join(path[:-1]) for node, path in zip(graph.arguments, arguments, strict=True)
+    }
+    for node in graph.rows:
+        if _named_layer(node):
+            owners |= {x: "" for x in operands[node] if x in owners}
+    gradients = _gradient_owners(
+        graph, operands, dict(zip(arguments, owners.values(), strict=True)), results
+    )
+
+    layers: dict[Node, str] = collections.defaultdict(str)
+    for node in graph.rows:
+        read = [owners[x] for x in operands[node] if owners.get(x)]
+        # The backward pass of an operation reads what its forward pass gave.
+        latest = max(
+            operands[node],
+            key=lambda x: (bool(layers[x]), not x.place.backward, x.row),
+            default=node,
+        )
+        layers[node] = read[0] if read else gradients.get(node) or layers[latest]
+    return ["/".join(filter(None, (layers[node], *node.place.scopes))) for node in graph.rows]
+
+
+def _named_layer(node: Node) -> bool:
+    return any(not name.startswith(_KINDS_OF_LAYER) for name in node.place.scopes)
+
+
+def _gradient_owners(
+    graph: Graph, operands: dict[Node, list[Node]], owners: dict[Path, str], results: Sequence[Path]
+) -> dict[Node, str]:
+    """The layer of each backward operation that reaches the gradients of only one layer."""
+    reached: dict[Node, set[str]] = collections.defaultdict(set)
+    for node, path in zip(graph.results, results, strict=True):
+        tails = (path[start:] for start in range(len(path)))
+        reached[node].update([owners[tail] for tail in tails if tail in owners][:1])
+    for node in reversed(graph.rows):
+        for operand in operands[node]:
+            reached[operand].update(sorted(reached[node])[:2])  # two are as ambiguous as more
+    return {n: min(found) for n, found in reached.items() if len(found) == 1 and n.place.backward}

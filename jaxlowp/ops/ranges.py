@@ -1,0 +1,109 @@
+"""Where an array's values lie, against the range of a format, in one pass over it."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxlowp._jax.compat import manual_axes, vary
+from jaxlowp.codec.inputs import read
+from jaxlowp.codec.number import INF, SIGN, as_int, as_uint, bits_of, constant, pick
+from jaxlowp.codec.rounding import to_float32
+from jaxlowp.formats import FloatFormat
+
+# The flags: which values occur that are not finite, and which operand of a `where` gave any.
+NAN, PLUS_INFINITY, MINUS_INFINITY, FROM_FIRST, FROM_OTHERS = FLAGS = 1, 2, 4, 8, 16
+_MASK = constant(2.0**120)  # a negative value beyond this only stands for minus infinity
+_MOST_COUNTED = 2**31 - 1  # in an int32
+
+
+class Range(NamedTuple):
+    """Scalars. The magnitudes are float32's bits, of the finite values other than zero."""
+
+    largest: jax.Array
+    smallest: jax.Array
+    flags: jax.Array
+    overflow: jax.Array
+    infinite: jax.Array
+    underflow: jax.Array
+    below_normal: jax.Array
+
+
+_START = Range(*np.array([0, INF, 0, 0, 0, 0, 0], np.int32))
+_COMBINE = Range(lax.max, lax.min, lax.bitwise_or, *[lax.add] * 4)  # type: ignore[arg-type]
+
+
+@functools.partial(jax.jit, static_argnames="fmt")
+def measure(
+    result: jax.Array, exact: jax.Array | None, case: jax.Array | None, fmt: FloatFormat
+) -> Range:
+    """The counts are int32, or float32 for an array too large for that.
+
+    Args:
+        result: An operation's floats.
+        exact: If it is a cast, what it was given. That has the magnitudes which the cast lost.
+        case: If it is a `where`, the index of the operand that each element came from.
+        fmt: The format to set them against.
+    """
+    bits = _float32_bits(result)
+    size = bits & ~SIGN
+    flags = pick(size > INF, NAN, pick(bits < 0, MINUS_INFINITY, PLUS_INFINITY))
+    if case is not None:
+        flags |= pick(as_int(case) == 0, FROM_FIRST, FROM_OTHERS)
+    flags = pick(size >= INF, flags, 0)
+
+    bits = bits if exact is None else _float32_bits(exact)
+    size = bits & ~SIGN
+    # LLVM may turn `size != 0` into a comparison of floats, which takes subnormals for zero.
+    counts = as_uint(size - 1) < as_uint(pick(bits < 0, _MASK - 1, INF - 1))
+    high, low = pick(counts, size, 0), pick(counts, size, INF)
+    overflows, vanishes, is_normal = _limits(fmt)
+    masks = high >= overflows, size == INF, low <= vanishes, low < is_normal
+    return _reduced(Range(high, low, flags, *map(as_int, masks)))
+
+
+def _float32_bits(x: jax.Array) -> jax.Array:
+    if x.dtype == np.float32:
+        return bits_of(x)
+    n = read(x)
+    bits = bits_of(to_float32(n))
+    if x.dtype.itemsize < 8:
+        return bits
+    # A float64 beyond float32's range counts as the end of that range.
+    size = pick(n.is_zero | (n.magnitude >= INF), bits & ~SIGN, jnp.clip(bits & ~SIGN, 1, INF - 1))
+    return size | (bits & SIGN)
+
+
+def _limits(fmt: FloatFormat) -> tuple[int, int, int]:
+    """The least magnitude that overflows, the greatest that rounds to 0, and the least normal."""
+    midpoint = (fmt.max + fmt.magnitude(fmt.max_code + 1)) / 2
+    tie_overflows = fmt.max_code % 2 == 1 and constant(midpoint) != constant(fmt.max)
+    half_step = fmt.smallest_subnormal / 2
+    last_subnormal = constant(fmt.smallest_normal - fmt.smallest_subnormal)
+    is_normal = max(constant(fmt.smallest_normal - half_step), last_subnormal + 1)
+    return constant(midpoint) + (not tie_overflows), constant(half_step), is_normal
+
+
+def _reduced(parts: Range) -> Range:
+    """One reduction of all parts, into which XLA fuses the work above."""
+    shape, varying = parts.largest.shape, manual_axes(parts.flags) | manual_axes(parts.largest)
+    first = next(a for a in range(len(shape) + 1) if math.prod(shape[a:]) <= _MOST_COUNTED)
+
+    def reduce(parts: Range, axes: range) -> Range:
+        starts = (
+            vary(jnp.asarray(s, x.dtype), varying) for s, x in zip(_START, parts, strict=True)
+        )
+        return lax.reduce(parts, Range(*starts), _combined, tuple(axes)) if axes else parts
+
+    parts = reduce(Range(*(vary(x, varying) for x in parts)), range(first, len(shape)))
+    if not first:
+        return parts
+    return reduce(Range(*parts[:3], *(x.astype(jnp.float32) for x in parts[3:])), range(first))
+
+
+def _combined(a: Range, b: Range) -> Range:
+    return Range(*(combine(x, y) for combine, x, y in zip(_COMBINE, a, b, strict=True)))  # type: ignore[operator]

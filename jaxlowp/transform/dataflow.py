@@ -1,0 +1,183 @@
+"""A program as a graph of its float operations, with each call of a function apart."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn
+
+from jaxlowp._jax import calls, origins
+from jaxlowp._jax.jaxprs import (
+    AnyJaxpr,
+    is_backward,
+    is_mutable,
+    operand_types,
+    operation,
+    result_types,
+    walk,
+)
+from jaxlowp._jax.names import REARRANGING
+from jaxlowp.codec.dtypes import is_float
+from jaxlowp.transform.rules.autocast import NARROWED, expand_narrowed
+
+
+class Place(NamedTuple):
+    """Where an equation stands in the user's program."""
+
+    line: str = ""
+    framework_line: str = ""
+    scopes: tuple[str, ...] = ()
+    backward: bool = False
+    recomputed: bool = False
+
+    def of(self, eqn: JaxprEqn) -> "Place":
+        """That of an equation in the call that stands here."""
+        line, framework_line = origins.source_lines(eqn)
+        return Place(
+            line or self.line,
+            framework_line or self.framework_line,
+            (*self.scopes, *origins.scopes(eqn)),
+            self.backward or is_backward(eqn),
+            self.recomputed or origins.is_recomputed(eqn),
+        )
+
+
+@dataclasses.dataclass(eq=False)
+class Node:
+    """A value, and those that it is made from.
+
+    Attributes:
+        operands: For an operation, in its order. Loops make cycles.
+        row: Its place in the table of statistics. Without one, it only passes its operands on.
+        operation: The primitive's name, or else "argument" or "result".
+        place: Where it stands.
+        is_infinite: Whether it is a constant that holds an infinity.
+    """
+
+    operands: list["Node"] = dataclasses.field(default_factory=list, repr=False)
+    row: int | None = None
+    operation: str = ""
+    place: Place = Place()  # noqa: RUF009
+    is_infinite: bool = False
+
+
+class Entered(NamedTuple):
+    call: calls.HigherOrder
+    steps: "Steps"
+
+
+Steps = dict[JaxprEqn, Node | Entered]  # what to measure and what to enter, in one call
+
+
+class Graph:
+    """Its `rows` are in the program's order: arguments, operations, and then results."""
+
+    def __init__(self, jaxpr: AnyJaxpr) -> None:
+        self.rows: list[Node] = []
+        self.steps: Steps = {}
+        self.arguments = [self._row("argument", Place(), []) for _ in jaxpr.in_avals]
+        outputs = self._walk(self.steps, Place(), jaxpr, self.arguments)
+        self.results = [self._row("result", Place(), [node]) for node in outputs]
+
+    def _row(self, name: str, place: Place, operands: list[Node]) -> Node:
+        self.rows.append(Node(operands, len(self.rows), name, place))
+        return self.rows[-1]
+
+    def _walk(self, steps: Steps, at: Place, jaxpr: AnyJaxpr, inputs: Sequence[Node]) -> list[Node]:
+        return walk(jaxpr, inputs, functools.partial(self._step, steps, at), _constant)
+
+    def _step(self, steps: Steps, at: Place, eqn: JaxprEqn, inputs: list[Node]) -> list[Node]:
+        if call := _call(eqn):
+            entered = steps.setdefault(eqn, Entered(call, {}))
+            assert isinstance(entered, Entered)
+            return _through(
+                entered.call, functools.partial(self._walk, entered.steps, at.of(eqn)), inputs
+            )
+        for node, kind in zip(inputs, operand_types(eqn), strict=True):
+            if is_mutable(kind):  # which may now hold the other operands
+                node.operands.extend(inputs)
+        kinds = result_types(eqn)
+        if _only_moves(eqn) or not any(map(is_measurable, kinds)):
+            carries = [is_measurable(kind) or is_mutable(kind) for kind in kinds]
+            apart = len(inputs) == len(kinds) > 1  # a barrier
+            return [Node(([inputs[i]] if apart else inputs) * c) for i, c in enumerate(carries)]
+        if eqn not in steps:  # two branches may share a jaxpr
+            steps[eqn] = self._row(operation(eqn), at.of(eqn), [Node() for _ in inputs])
+        row = steps[eqn]
+        assert isinstance(row, Node)
+        for operand, given in zip(row.operands, inputs, strict=True):
+            operand.operands.append(given)
+        return [row if is_measurable(kind) else Node() for kind in kinds]
+
+
+def _constant(value: Any, kind: Any) -> Node:
+    return Node(is_infinite=is_measurable(kind) and bool(np.isinf(np.asarray(value)).any()))
+
+
+def is_measurable(kind: Any) -> bool:
+    return isinstance(kind, jax.core.ShapedArray) and jnp.issubdtype(kind.dtype, jnp.inexact)
+
+
+def is_narrowing(eqn: JaxprEqn) -> bool:
+    """Whether it casts floats to a dtype that may not hold them."""
+    if eqn.primitive.name != "convert_element_type":
+        return False
+    old, new = operand_types(eqn)[0].dtype, result_types(eqn)[0].dtype
+    return is_float(old) and is_float(new) and old != new and new.itemsize <= old.itemsize
+
+
+def _only_moves(eqn: JaxprEqn) -> bool:
+    if eqn.primitive.name == "convert_element_type":
+        return is_measurable(operand_types(eqn)[0]) and not is_narrowing(eqn)
+    return operation(eqn) in REARRANGING
+
+
+def _call(eqn: JaxprEqn) -> calls.HigherOrder | None:
+    """What to enter. A random draw or a conversion of ours is one operation."""
+    if eqn.primitive is NARROWED:
+        expand = functools.partial(expand_narrowed, **eqn.params)
+        with eqn.ctx.manager:
+            return calls.Call(jax.make_jaxpr(expand)(*operand_types(eqn)))
+    if origins.is_random_draw(eqn) or origins.is_in_our_numerics(eqn):
+        return None
+    return calls.as_call(eqn)
+
+
+def _through(
+    call: calls.HigherOrder, run: Callable[[AnyJaxpr, list[Node]], list[Node]], inputs: list[Node]
+) -> list[Node]:
+    match call:
+        case calls.Cond():
+            branches = [run(jaxpr, inputs[1:]) for jaxpr in call.jaxprs]
+            return [Node(list(nodes)) for nodes in zip(*branches, strict=True)]
+        case calls.Scan():
+            shared, start, stacked = call.split(inputs)
+            carry = [Node([node]) for node in start]
+            outputs = run(call.body, call.join(shared, carry, stacked))
+        case calls.While():
+            for_test, for_body, start = call.split(inputs)
+            carry = [Node([node]) for node in start]
+            run(call.test, for_test + carry)
+            outputs = run(call.body, for_body + carry)
+        case _:
+            return run(call.body, inputs)
+    for node, output in zip(carry, outputs, strict=False):
+        node.operands.append(output)
+    return carry + outputs[len(carry) :]
+
+
+def sources(nodes: Iterable[Node]) -> Iterator[Node]:
+    """The rows and constants that these are, or pass on."""
+    seen, waiting = set(), list(nodes)
+    while waiting:
+        if (node := waiting.pop()) in seen:
+            continue
+        seen.add(node)
+        if node.row is None and node.operands:
+            waiting.extend(node.operands)
+        else:
+            yield node
