@@ -1,6 +1,7 @@
 """Low-precision numerics for JAX."""
 
 from jaxlowp.analysis import plots
+from jaxlowp.analysis.audit import audit
 from jaxlowp.analysis.report import compare
 from jaxlowp.analysis.uses import explain
 from jaxlowp.analysis.verify import verify
@@ -44,6 +45,7 @@ from jaxlowp.training.updates import StochasticUpdatesState as _StochasticUpdate
 from jaxlowp.training.updates import apply_updates, stochastic_updates
 from jaxlowp.transform.autocast import autocast, full_precision
 from jaxlowp.transform.models import quantization_aware, quantize_model, quantized
+from jaxlowp.transform.simulate import simulate
 
 _exported.register(_LossScaleState, _LossScaleStats, _QuantizedState, _StochasticUpdatesState)
 
@@ -58,6 +60,7 @@ __all__ = [
     "Recipe",
     "Scheme",
     "apply_updates",
+    "audit",
     "autocast",
     "cast",
     "choose_schemes",
@@ -97,6 +100,7 @@ __all__ = [
     "scaled_training",
     "scaled_value_and_grad",
     "share_loss_scale",
+    "simulate",
     "stochastic_updates",
     "tensor_core_matmul",
     "to_int",

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import optax
 
 import jaxlowp as lp
+from jaxlowp.analysis.audit import measured
 
 from helpers import ASYMMETRIC, GGUF, MODES, PRESETS
 
@@ -20,6 +21,11 @@ def layer(w, x):
 
 
 TRAINING = lp.scaled_training(layer, optax.sgd(0.1))
+
+
+def audited(fn):
+    """The part of an audit that runs on the device."""
+    return lambda *args: measured(fn, args, {}, lp.get_format("float16"))[0]
 
 
 def codes(x):
@@ -89,6 +95,11 @@ CALLS = {
         jax.grad(lp.quantization_aware(layer, recipe))(x, x) for recipe in ("int8", "fp8")
     ],
     "autocast": lambda x: jax.grad(lp.autocast(layer, "bfloat16"))(x, x),
+    "simulate": lambda x: [
+        jax.grad(lp.simulate(layer, "bf16"))(x, x),
+        lp.simulate(layer, "e4m3", rounding="stochastic", accumulate="fp16", key=KEY)(x, x),
+    ],
+    "audit": lambda x: audited(jax.grad(layer))(x, x),
     "full_precision": lambda x: lp.autocast(lp.full_precision(layer), "bfloat16")(x, x),
 }
 ON_THE_HOST = {

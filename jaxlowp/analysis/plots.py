@@ -6,21 +6,31 @@ import jax
 import numpy as np
 
 from jaxlowp._checks import extra
+from jaxlowp._display import printable
 from jaxlowp._types import Tree
+from jaxlowp.analysis.audit import AuditReport, short_place
 from jaxlowp.analysis.report import Report
 from jaxlowp.codec.convert import decode
-from jaxlowp.formats import FloatFormat, FormatLike, get_format, least_positive
+from jaxlowp.formats import FloatFormat, Format, FormatLike, get_format, least_positive
 from jaxlowp.quant.paths import is_float_array
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-__all__ = ["error_against_bits", "format_values", "gradient_range", "loss_scale_history"]
+__all__ = [
+    "error_against_bits",
+    "format_values",
+    "gradient_range",
+    "layer_ranges",
+    "loss_scale_history",
+]
 
 
-def _axes(ax: "Axes | None") -> "Axes":
+def _axes(ax: "Axes | None", height: float = 3.6) -> "Axes":
     if ax is None:
-        _, ax = extra("matplotlib.pyplot", "plot").subplots(figsize=(7, 3.6), layout="constrained")
+        _, ax = extra("matplotlib.pyplot", "plot").subplots(
+            figsize=(7, height), layout="constrained"
+        )
     ax.spines[["top", "right"]].set_visible(False)
     return ax
 
@@ -87,15 +97,55 @@ def gradient_range(
         label = f"{'unscaled' if factor == 1 else f'× {factor:g}'}: {lost:.1%} lost"
         shares = np.histogram(scaled, edges)[0] * 100 / len(sizes)
         ax.stairs(shares, edges, fill=True, alpha=0.7, label=label)
-    ax.axvspan(edges[0], least / 2, color="C3", alpha=0.12, lw=0, label="out of range")
-    ax.axvspan(fmt.max, edges[-1], color="C3", alpha=0.12, lw=0)
+    _shade_outside(ax, fmt, edges[0], edges[-1])
+    ax.set(ylabel="% of gradients", title=f"Gradients and the range of {fmt.name}")
+    ax.set_ylim(0, ax.get_ylim()[1] * 1.35)
+    ax.legend(ncols=2, loc="upper center", fontsize="small", framealpha=1)
+    return ax
+
+
+def _shade_outside(ax: "Axes", fmt: Format, left: float, right: float) -> None:
+    least = least_positive(fmt)
+    ax.axvspan(left, least / 2, color="C3", alpha=0.12, lw=0, label="out of range")
+    ax.axvspan(fmt.max, right, color="C3", alpha=0.12, lw=0)
     if isinstance(fmt, FloatFormat) and fmt.smallest_normal > least:
         ax.axvspan(least / 2, fmt.smallest_normal, color="0.5", alpha=0.12, lw=0, label="subnormal")
     ax.set_xscale("log", base=2)
-    ax.set(xlabel="magnitude", ylabel="% of gradients", xlim=edges[[0, -1]])
-    ax.set_title(f"Gradients and the range of {fmt.name}")
-    ax.set_ylim(0, ax.get_ylim()[1] * 1.35)
-    ax.legend(ncols=2, loc="upper center", fontsize="small", framealpha=1)
+    ax.set(xlabel="magnitude", xlim=(left, right))
+
+
+def layer_ranges(report: AuditReport, *, ax: "Axes | None" = None) -> "Axes":
+    """Draws each layer's smallest to largest magnitude in an `audit`, against the format's range.
+
+    Operations outside any layer go by their line. Zeros, NaN and infinity are left out.
+
+    Examples:
+        >>> report = lp.audit(jax.grad(lambda x: (x * x).sum()))(jnp.array([1e-5, 300.0]))
+        >>> ax = lp.plots.layer_ranges(report)
+    """
+    if not isinstance(report, AuditReport):
+        raise TypeError(f"report must come from audit, but is a {type(report).__name__}.")
+    spans: dict[tuple[str, bool], tuple[float, float]] = {}
+    for row in (row for row in report.rows if row["largest"]):
+        key = row["scope"] or short_place(row["where"]), row["backward"]
+        low, high = spans.get(key, (np.inf, 0))
+        spans[key] = min(low, row["smallest"]), max(high, row["largest"])
+    if not spans:
+        raise ValueError("The report holds no finite value other than zero.")
+    layers, fmt = list(dict.fromkeys(layer for layer, _ in spans)), report.format
+    ax = _axes(ax, height=1.6 + 0.28 * len(layers))
+    for backward, name in enumerate(("forward", "backward")):
+        if own := {layer: span for (layer, side), span in spans.items() if side == backward}:
+            places = [layers.index(layer) + 0.36 * backward - 0.18 for layer in own]
+            lows, highs = np.array(list(own.values())).T
+            ax.hlines(places, lows, highs, f"C{backward}", lw=4, capstyle="projecting", label=name)
+    ends = [*np.ravel(list(spans.values())), least_positive(fmt), fmt.max]
+    _shade_outside(ax, fmt, min(ends) / 16, max(ends) * 16)
+    ax.set_yticks(
+        range(len(layers)), list(map(printable, layers)), fontsize="small", parse_math=False
+    )
+    ax.set(ylim=(len(layers) - 0.4, -1.6), title=f"Layers and the range of {fmt.name}")
+    ax.legend(ncols=4, loc="upper center", fontsize="x-small", framealpha=1)
     return ax
 
 
