@@ -99,3 +99,10 @@ def test_it_runs_and_shows_what_it_says(path, tmp_path):
             assert calibrated < nearest
         case "4":
             assert "E4M3 is 448." in text
+        case "5":
+            assert re.search(r"Error before: 1.0.*LayerNorm_0 +(square|mul)", text, re.DOTALL)
+            assert figures(text, r"Error after: ([\d.e-]+)")[0] < 0.01
+            ends = figures(text, r"ends at ([\d.e-]+)")
+            assert ends[0] > ends[2] > ends[3] > ends[4] > ends[5]
+            one_sum, in_chunks = figures(text, r"goes from \S+ to ([\d.e-]+)")
+            assert one_sum > 10 * in_chunks

@@ -11,6 +11,7 @@ import jaxlowp as lp
 from jaxlowp.analysis import bench
 
 import chips
+from calls import audited
 from notebooks import definitions
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -69,7 +70,15 @@ def qlora(n):
     yield step, smollm(n, adapt)[2], array(4, 17)
 
 
-WORK = {1: formats, 2: training, 3: quantizing, 4: qlora}
+def simulating(n):
+    x, matrix = (array(128, size, dtype=jnp.float32) for size in (16, 128))
+    params = jax.eval_shape(n["Model"]().init, KEY, x)
+    yield audited(n["Model"]().apply), params, x
+    yield lp.simulate(n["conjugate_gradient"], "tf32"), matrix, array(128, dtype=jnp.float32)
+    yield n["ON_H100"](n["in_chunks"]), *[array(128, 128, dtype=jnp.float8_e4m3fn)] * 2
+
+
+WORK = {1: formats, 2: training, 3: quantizing, 4: qlora, 5: simulating}
 
 
 @pytest.fixture(params=WORK)
@@ -82,7 +91,7 @@ def calls(request):
 @pytest.mark.slow
 def test_it_lowers_for_a_v5e_with_kernels(calls):
     programs = [chips.lower_for_v5e(*call).as_text() for call in calls]
-    assert "tpu_custom_call" in programs[-1]
+    assert "tpu_custom_call" in programs[-1] or calls.__name__ == "simulating"
 
 
 @pytest.mark.compilers
