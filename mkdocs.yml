@@ -7,6 +7,7 @@ nav:
   - index.md
   - choosing.md
   - conversions.md
+  - simulation.md
   - tensor-cores.md
   - quantization.md
   - models.md
@@ -14,6 +15,7 @@ nav:
   - language-models.md
   - training.md
   - checkpoints.md
+  - audit.md
   - reports.md
   - devices.md
   - benchmarks.md
