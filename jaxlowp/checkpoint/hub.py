@@ -21,7 +21,10 @@ def locate(
     subfolder: str | os.PathLike | None = None,
     with_companions: bool = False,
 ) -> pathlib.Path:
-    """A local file or folder. A string `owner/name` that is neither is downloaded."""
+    """A local file or folder. A string `owner/name` that is neither is downloaded.
+
+    So is `owner/name/file.gguf`.
+    """
     path, inside = pathlib.Path(source), pathlib.PurePosixPath(subfolder or "")
     check_inside(str(inside), "The subfolder")
     if path.exists():
@@ -30,10 +33,11 @@ def locate(
         if not (path / inside).exists():
             raise FileNotFoundError(f"{source} has no subfolder {inside}.")
         return path / inside
-    if isinstance(source, str) and has_suffix(source) and len(path.parts) > 2:
-        check_inside(file := "/".join(path.parts[2:]), "The file")
-        if not pathlib.Path(*path.parts[:2]).exists():  # or it is a mistyped local path
-            source, inside = "/".join(path.parts[:2]), inside / file
+    if isinstance(source, str) and has_suffix(source) and source.count("/") > 1:
+        owner, name, file = source.split("/", 2)
+        if not pathlib.Path(f"{owner}/{name}").exists():  # or it is a mistyped local path
+            check_inside(file, "The file")
+            source, inside = f"{owner}/{name}", inside / file
     is_repo = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source, re.ASCII)
     if not is_repo or str(source).endswith((".safetensors", ".gguf")):
         raise FileNotFoundError(f"{path} is not a file, a folder or a repo id (owner/name).")

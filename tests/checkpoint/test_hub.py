@@ -103,6 +103,7 @@ def test_just_the_parts_of_one_gguf_model_are_fetched(tmp_path, publish, source,
         ("a/b", "a/b has 2 GGUF files, so name one, as in a/b/q4.gguf. They are q4.gguf, q8.gguf"),
         ("a/b/q5.gguf", "a/b has no file q5.gguf"),
         ("a/b/../../q4.gguf", "leaves the folder"),
+        ("./a/b/q4.gguf", "a/b/q4.gguf is not a file"),
         ("out/q4.gguf", "out/q4.gguf is not a file"),
     ],
 )

@@ -48,6 +48,8 @@ def config_of(
     if family == "llama":
         config["mlp_bias"] = "model.layers.0.mlp.up_proj.bias" in names
     config["rope_scaling"] = _rope_scaling(own, divisors, config["max_position_embeddings"])
+    for key in ("tensor_data_layout", "use_parallel_residual"):  # llama.cpp does not read these
+        own.pop(key, None)
     harmless = dict.fromkeys(["attention.value_length", "rope.dimension_count"], config["head_dim"])
     harmless |= {"expert_count": 0, "expert_used_count": 0, "attention.causal": True}
     return config | {prefix + k: v for k, v in own.items() if v != harmless.get(k)}

@@ -1,5 +1,6 @@
 """Which files make up a GGUF model, going by their names."""
 
+import contextlib
 import os
 import pathlib
 import re
@@ -20,8 +21,12 @@ def gguf_at(path: pathlib.Path) -> pathlib.Path | None:
     if path.is_dir():
         name = None if is_swapping(path) else only_model(os.listdir(path), path)
         return path / name if name else None
-    with path.open("rb") as file:  # Ollama's files have no suffix
-        return path if has_suffix(path) or file.read(len(MAGIC)) == MAGIC else None
+    if has_suffix(path):
+        return path
+    # Ollama's files have no suffix. A safetensors file is missing while its folder is replaced.
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        return path if file.read(len(MAGIC)) == MAGIC else None
+    return None
 
 
 def parts_of(name: str) -> list[str]:
