@@ -15,6 +15,7 @@ from jaxlowp.models.generation import continuation
 from jaxlowp.models.loading import language_model
 from jaxlowp.models.text import Tokenizer
 
+import tiny_families
 import tiny_llama
 from helpers import round_trip, sqnr
 
@@ -167,6 +168,33 @@ def test_the_body_loads_without_its_head(tmp_path):
     assert main(["quantize", str(tmp_path / "in"), "--scheme", "int8", "-o", f"{tmp_path}/o"]) == 0
     options = {"add_pooling_layer": False, "output_loading_info": True}
     assert not transformers.AutoModel.from_pretrained(tmp_path / "o", **options)[1]["missing_keys"]
+
+
+@pytest.mark.parametrize("options", ["--bits 6", "--scheme int4 --embedding fp8"])
+def test_mixtures_and_tables_that_the_command_writes(tmp_path, options):
+    import transformers
+
+    folder = tiny_families.write(tmp_path / "in", "qwen2", max_position_embeddings=32)
+    assert main(["quantize", str(folder), *options.split(), "-o", str(tmp_path / "out")]) == 0
+    weights, ours = (
+        lp.load_pretrained(tmp_path / "out"),
+        language_model(open_model(tmp_path / "out")),
+    )
+    assert (
+        len({w.scheme.element for w in weights.values() if isinstance(w, lp.QuantizedArray)}) == 2
+    )
+    got = logits(load(transformers.Qwen2ForCausalLM, tmp_path / "out"))
+    want = llama.logits(ours.config, lp.dequantize_tree(weights), np.arange(4, 20)[None])
+    np.testing.assert_allclose(got, want, atol=2e-4)
+
+
+def test_a_gguf_files_rotary_divisors_mean_the_same_in_a_folder(tmp_path):
+    import transformers
+
+    file = tiny_families.ship(folder := tiny_families.write(tmp_path / "in"))
+    lp.save_pretrained(tmp_path / "out", lp.load_pretrained(file), open_model(file).config)
+    got, want = (logits(load(transformers.LlamaForCausalLM, f)) for f in (tmp_path / "out", folder))
+    np.testing.assert_allclose(got, want, atol=2e-4)
 
 
 def test_save_pretrained_with_a_mixture(tmp_path):
