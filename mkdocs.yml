@@ -13,6 +13,7 @@ nav:
   - models.md
   - calibration.md
   - language-models.md
+  - gguf.md
   - training.md
   - checkpoints.md
   - audit.md
