@@ -150,11 +150,13 @@ def run(args: argparse.Namespace) -> None:
 def _table(
     weights: dict[str, Stored], errors: dict[str, report.Errors], kept: dict[str, str], title: str
 ) -> Table:
-    """One row for the tensors that differ only in their layer's number."""
+    """One row for the tensors that differ only in their layer's number, and each scheme."""
     families: dict[tuple[str, str, str], list[str]] = {}
     for name in weights:
         outcome = (errors[name].scheme, "") if name in errors else ("", kept[name])
         families.setdefault((re.sub(r"\.\d+\.", ".*.", name), *outcome), []).append(name)
+    order = [family for family, _, _ in families]
+    families = dict(sorted(families.items(), key=lambda item: order.index(item[0][0])))
     if errors:
         families["(all quantized)", "", ""] = list(errors)
     rows = []
