@@ -163,7 +163,8 @@ def _row_sums(x: jax.Array, q: QuantizedArray) -> tuple[jax.Array, ...]:
         q.scheme.element,
         decoder(scaling_of(q), blocks.inner, q.scheme, np.dtype(np.float32)),
     )
-    low, high = (decode(encode(np.float32(end), fmt)) for end in (fmt.min, fmt.max))
+    ends = [decode(encode(np.float32(end), fmt)) for end in (fmt.min, fmt.max)]
+    low, high = jnp.minimum(*ends), jnp.maximum(*ends)  # a negative scale swaps them
     # A scale that maps the maximum onto the range's end is itself rounded.
     outside = blocks.split(x) * (1 - 2.0**-22)
     clipped = blocks.merge((outside < low) | (outside > high))

@@ -79,3 +79,9 @@ def test_loss_scale_history_plot(ax):
 def test_error_against_bits_plot():
     ax = lp.plots.error_against_bits(lp.compare(normal(8, 64), ["int8", "mxfp4"]))
     assert [(text.get_text(), text.xy[0]) for text in ax.texts] == [("mxfp4", 4.25), ("int8", 8.5)]
+
+
+def test_a_negative_scale_clips_only_what_is_out_of_range():
+    """The scale is -1, so the range is from -7 to 8."""
+    w = np.float32([[8, -7.5, 3, -3] * 8])
+    assert lp.compare({"w": w}, ["q4_0"]).totals[0]["clipped"] == 0.25
