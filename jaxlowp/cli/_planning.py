@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Sequence
 
+from jaxlowp._checks import blame
 from jaxlowp.checkpoint import plan as folders
 from jaxlowp.checkpoint.gguf import plan as files
 from jaxlowp.checkpoint.gguf.blocks import kind_of
@@ -42,7 +43,8 @@ def named_schemes(
             raise ValueError(f"--bits has no scheme wider than {scheme} to mix it with.")
     if embedding is None:
         embedding = "q8_0" if is_gguf and choices else FLOAT
-    table = None if embedding == FLOAT else get_scheme(embedding)
+    with blame(f"--embedding takes {FLOAT} or a scheme"):
+        table = None if embedding == FLOAT else get_scheme(embedding)
     for each in filter(None, [*choices, table]):
         (kind_of if is_gguf else layout_of)(each)
     return choices, table

@@ -156,6 +156,7 @@ def test_a_tied_table_that_is_stored_twice_is_written_once(tmp_path):
         ("--scheme float --calibrate -o m.gguf", "nothing to do"),
         ("--scheme q8_0 --activations -o m.gguf", "GGUF takes no --activations"),
         ("--scheme q8_0 --embedding nvfp4 -o m.gguf", "--embedding cannot be nvfp4"),
+        ("--scheme q8_0 --embedding f16 -o m.gguf", "--embedding takes float or a scheme"),
         ("--scheme q8_0 --skip . -o m.gguf", "Nothing is left"),
         ("--scheme int8 --context 8 -o out", "--context is only for GGUF"),
         ("--scheme int8 --embedding mxfp4 -o out", "Neither transformers nor vLLM"),
