@@ -5,7 +5,7 @@ import dataclasses
 import html
 import importlib.util
 import io
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 
 def printable(text: object) -> str:
@@ -21,6 +21,18 @@ def byte_size(count: float) -> str:
     return f"{count:.3g} GB"
 
 
+def grouped(title: str, reasons: Iterable[tuple[str, str]], most: int = 3) -> list[str]:
+    """A line for each reason, with the first few of the names that are paired with it."""
+    groups: dict[str, list[str]] = {}
+    for name, reason in reasons:
+        groups.setdefault(reason, []).append(name)
+    return [
+        f"{title} ({reason}): {', '.join(names[:most])}"
+        + f" and {len(names) - most} more" * (len(names) > most)
+        for reason, names in groups.items()
+    ]
+
+
 @dataclasses.dataclass(frozen=True)
 class Table:
     """Rows of text for a terminal or a notebook. The first `labels` columns align left."""
@@ -29,6 +41,7 @@ class Table:
     columns: Sequence[str]
     rows: Sequence[Sequence[object]]
     labels: int = 1
+    notes: Sequence[str] = ()  # lines below the table
 
     def __str__(self) -> str:
         import rich.box
@@ -47,7 +60,7 @@ class Table:
         rich.console.Console(file=out, width=10_000, color_system=None, force_jupyter=False).print(
             table
         )
-        lines = [printable(self.title), *out.getvalue().splitlines()]
+        lines = [printable(self.title), *out.getvalue().splitlines(), *map(printable, self.notes)]
         return "\n".join(line.rstrip() for line in lines)
 
     def _repr_html_(self) -> str:
@@ -61,7 +74,10 @@ class Table:
             )
 
         body = line("th", self.columns) + "".join(line("td", row) for row in self.rows)
-        return f"<table><caption>{html.escape(printable(self.title))}</caption>{body}</table>"
+        notes = "".join(f"<div>{html.escape(printable(note))}</div>" for note in self.notes)
+        return (
+            f"<table><caption>{html.escape(printable(self.title))}</caption>{body}</table>{notes}"
+        )
 
 
 class Tabular:

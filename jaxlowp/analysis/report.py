@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,16 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlowp._checks import blame
-from jaxlowp._display import Table, Tabular
+from jaxlowp._display import Table, Tabular, grouped
 from jaxlowp._types import Array, Tree
+from jaxlowp.analysis.buffers import buffer_kind
 from jaxlowp.codec.number import MAX_FIELD, SIGN, binades, bits_of, exponent_field, float_of
 from jaxlowp.ops.convert import encode
 from jaxlowp.ops.hosts import gathered
 from jaxlowp.ops.quantize import dequantize, quantize
-from jaxlowp.quant.array import QuantizedArray, scaling_of
+from jaxlowp.quant.array import QuantizedArray, is_quantized, scaling_of
 from jaxlowp.quant.blocks import Blocks
 from jaxlowp.quant.elements import decoder
-from jaxlowp.quant.paths import match, named_leaves
+from jaxlowp.quant.paths import is_float_array, match, named_leaves
 from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme
 
 DEFAULT_SCHEMES = "int8", "mxfp8", "mxfp6_e2m3", "nvfp4", "nf4", "mxfp4", "int4"
@@ -64,10 +65,12 @@ class Report(Tabular):
         leaves: A dict for each leaf and scheme, with the keys `name`, `scheme`, `values`, `bytes`,
             `bits_per_value`, `sqnr_db`, `max_error`, and the shares `flushed` and `clipped`.
         totals: The same for each scheme, over all leaves.
+        left_out: A dict with the `name` and `reason` of each array that is not scored.
     """
 
     leaves: list[dict[str, Any]]
     totals: list[dict[str, Any]]
+    left_out: Sequence[dict[str, str]] = ()
 
     def table(self) -> Table:
         rows = [
@@ -79,7 +82,8 @@ class Report(Tabular):
             for row in self.leaves + self.totals
         ]
         columns = ["leaf", "scheme", "bits", "SQNR (dB)", "max error", "flushed", "clipped"]
-        return Table("Quantization error", columns, rows, labels=2)
+        notes = grouped("Left out", ((row["name"], row["reason"]) for row in self.left_out))
+        return Table("Quantization error", columns, rows, 2, notes)
 
 
 def compare(
@@ -93,7 +97,8 @@ def compare(
 
     A value is flushed if it was not zero and decodes as zero, and clipped if it lies beyond the
     range that its block can hold. A leaf with NaN or infinity has NaN errors, and an exact one has
-    infinite SQNR.
+    infinite SQNR. Masks, position ids, rotary tables and other such buffers in a tree are no
+    weights, and are left out. The report lists them; to score one, pass it alone.
 
     Args:
         params: An array or a pytree. Leaves and axes are chosen as in `quantize_tree`.
@@ -116,7 +121,16 @@ def compare(
         for name, leaf, choice in zip(names, leaves, match(rules, names, leaves, axis), strict=True)
         if choice
     ]
-    return compare_each(selected, chosen)
+    scored = {name for name, _, _ in selected}
+    arrays = {name: x for name, x in zip(names, leaves, strict=True) if hasattr(x, "dtype")}
+    left_out = {name: _why_unselected(x) for name, x in arrays.items() if name not in scored}
+    return compare_each(selected, chosen, left_out)
+
+
+def _why_unselected(x: Array | QuantizedArray) -> str:
+    if is_quantized(x):
+        return "already quantized"
+    return "skipped" if is_float_array(x) and x.ndim >= 2 else "not a float matrix"
 
 
 def as_schemes(schemes: Sequence[SchemeLike] | SchemeLike) -> list[Scheme]:
@@ -126,16 +140,23 @@ def as_schemes(schemes: Sequence[SchemeLike] | SchemeLike) -> list[Scheme]:
     return list(dict.fromkeys(map(get_scheme, listed)))
 
 
-def compare_each(leaves: Iterable[tuple[str, Array, int]], schemes: list[Scheme]) -> Report:
-    """Takes each leaf with its name and axis, and holds one at a time."""
-    rows = []
+def compare_each(
+    leaves: Iterable[tuple[str, Array, int]], schemes: list[Scheme], left_out: Mapping[str, str]
+) -> Report:
+    """Takes each leaf with its name and axis, and holds one at a time. `left_out` has reasons."""
+    rows, reasons = [], dict(left_out)
     for name, x, axis in leaves:
+        if name and (kind := buffer_kind(name, x)):
+            reasons[name] = kind
+            continue
         with blame(name):
             rows += [measure(name, x, quantize(x, scheme, axis=axis)) for scheme in schemes]
     if not rows:
-        raise ValueError("There is no float array of rank 2 or more to compare.")
+        notes = "".join(f" {line}." for line in grouped("Left out", reasons.items()))
+        raise ValueError(f"There is no float array of rank 2 or more to compare.{notes}")
     totals = [total(rows[i :: len(schemes)], scheme.name) for i, scheme in enumerate(schemes)]
-    return Report([row.summary() for row in rows], [row.summary() for row in totals])
+    listed = [{"name": name, "reason": reason} for name, reason in reasons.items()]
+    return Report([row.summary() for row in rows], [row.summary() for row in totals], listed)
 
 
 def total(rows: Sequence[Errors], scheme: str) -> Errors:

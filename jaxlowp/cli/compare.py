@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
                 yield name, weights[name].read(), default_axis(name, weights[name].spec.shape)
                 advance()
 
-        result = report.compare_each(leaves(), schemes)
+        result = report.compare_each(leaves(), schemes, kept)
     if args.json:
         return print_json(vars(result))
     print(result)

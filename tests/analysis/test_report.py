@@ -37,6 +37,34 @@ def test_figures_equal_numpys():
     assert json.loads(json.dumps(report.totals))[0]["values"] == 1024
 
 
+def test_buffers_are_listed_and_not_scored():
+    lower, angles = np.tri(32), np.outer(np.arange(32), 0.5 ** np.arange(16))
+    masks = {
+        "h.0.attn.bias": np.ones((1, 1, 32, 32)),
+        "causal_mask": np.ones((32, 32)),
+        "lower": lower[None],
+        "upper": 1 - lower,
+        "additive": np.where(lower, 0, -np.inf),
+        "window": lower - np.tri(32, k=-4),
+    }
+    tables = {"rotary.cos_cached": normal(32, 32), "pe": np.sin(angles)[:, None]}
+    tables["rope"] = np.stack([np.cos(angles), np.sin(angles)], -1)
+    reasons = dict.fromkeys(masks, "a mask") | dict.fromkeys(tables, "a rotary or sinusoidal table")
+    reasons |= {"ids": "position ids", "batch_stats/n/mean": "running state"}
+    others = {"ids": np.arange(32)[None], "batch_stats/n/mean": normal(2, 32)}
+    weights = {"mask_head.weight": normal(32, 32), "eye": np.eye(32), "ones": np.ones((32, 32))}
+    weights |= {"binary": normal(32, 32) > 0, "triangle": lower * normal(32, 32)}
+    params = {name: x.astype("f4") for name, x in (masks | tables | others | weights).items()}
+    report = lp.compare(params | {"b": normal(3), "own": normal(2, 2)}, "int8", skip="^own")
+    assert {row["name"] for row in report.leaves} == set(weights)
+    assert report.totals[0]["values"] == len(weights) * 32 * 32
+    reasons |= {"b": "not a float matrix", "own": "skipped"}
+    assert {row["name"]: row["reason"] for row in report.left_out} == reasons
+    assert "Left out (a mask): additive, causal_mask, h.0.attn.bias and 3 more" in str(report)
+    assert "Left out (skipped): own" in report._repr_html_()
+    assert lp.compare(params["lower"], "int8").totals[0]["values"] == 32 * 32
+
+
 def test_names_are_shown_as_text():
     report = lp.compare({"<b>[red]x\x1b[2J": np.zeros((2, 2), "f4")}, "int8")
     assert "<b>[red]x\\x1b[2J" in str(report)

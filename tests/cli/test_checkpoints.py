@@ -99,6 +99,15 @@ def test_compare_agrees_with_the_function(model, capsys):
     assert result["totals"] == [pytest.approx(row) for row in report.totals]
 
 
+def test_compare_lists_what_it_leaves_out(tmp_path, capsys):
+    weights = {"h.0.attn.bias": np.tri(8, dtype="f4")[None, None], "wte.weight": normal(8, 192)}
+    lp.save_pretrained(tmp_path / "m", weights | {"h.0.attn.c_proj.weight": normal(8, 192)}, {})
+    result = json.loads(run(capsys, "compare", tmp_path / "m", "--schemes", "int8", "--json")[1])
+    assert [row["name"] for row in result["leaves"]] == ["h.0.attn.c_proj.weight"]
+    reasons = {row["name"]: row["reason"] for row in result["left_out"]}
+    assert reasons == {"h.0.attn.bias": "a mask", "wte.weight": "an embedding"}
+
+
 def test_what_is_kept_is_listed_with_its_reason(tmp_path, capsys):
     reasons = {
         "cls.predictions.decoder.weight": "the output head",
