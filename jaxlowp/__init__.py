@@ -8,6 +8,7 @@ from jaxlowp.analysis.verify import verify
 from jaxlowp.calibration.budget import choose_schemes
 from jaxlowp.calibration.gptq import gptq
 from jaxlowp.calibration.model import quantize_calibrated
+from jaxlowp.calibration.sensitivity import sensitivity
 from jaxlowp.checkpoint import exported as _exported
 from jaxlowp.checkpoint.export import save_pretrained
 from jaxlowp.checkpoint.native import load, save
@@ -99,6 +100,7 @@ __all__ = [
     "scale_loss",
     "scaled_training",
     "scaled_value_and_grad",
+    "sensitivity",
     "share_loss_scale",
     "simulate",
     "stochastic_updates",

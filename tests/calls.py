@@ -104,6 +104,6 @@ CALLS = {
 }
 ON_THE_HOST = {
     *("FloatFormat", "get_format", "Scheme", "get_scheme", "partition_specs", "nonfinite_leaves"),
-    *("Chip", "save", "load", "save_pretrained", "load_pretrained"),
+    *("Chip", "sensitivity", "save", "load", "save_pretrained", "load_pretrained"),
     *("quantize_calibrated", "compare", "plots", "verify", "Recipe", "explain", "choose_schemes"),
 }

@@ -1,27 +1,19 @@
 """Shares out a budget of bits among a model's weights."""
 
-import functools
 import math
 import numbers
 import re
 from collections.abc import Callable, Iterable, Sequence
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import PyTreeDef
 
-from jaxlowp._jax.compat import outermost_jit
-from jaxlowp._types import Key, Leaf, Tree
-from jaxlowp.ops.quantize import dequantize, quantize
+from jaxlowp._types import Tree
+from jaxlowp.calibration.effects import as_model, effects, squared_error
 from jaxlowp.quant.array import abstract, is_quantized
-from jaxlowp.quant.paths import is_float_array, named_leaves
+from jaxlowp.quant.paths import named_leaves
 from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme
-from jaxlowp.transform.models import packed_if_quantized
 from jaxlowp.transform.survey import choose_axis, matrices, survey, usages
 from jaxlowp.transform.tracing import trace
-
-_PROBES = 8  # at least, over all batches
 
 
 def choose_schemes(
@@ -78,56 +70,14 @@ def choose_schemes(
     count, least = sum(leaves[i].size for i in options), sum(map(min, costs.values()))
     if bits * count < least:
         raise ValueError(f"bits is {bits}, but the smallest schemes take {least / count:.3f}.")
-    errors = {}
-    for i, effect in _effects(fn, leaves, structure, batches, list(options)).items():
-        errors[i] = [float(_error(leaves[i], effect, get_scheme(s), a)) for s, a in options[i]]
+    model, errors = as_model(fn, leaves, structure, options), {}
+    for i, effect in effects(model, batches).items():
+        w = model.weights[i]
+        errors[i] = [float(squared_error(w, effect, get_scheme(s), a)) for s, a in options[i]]
         if not np.isfinite(errors[i]).all():
             raise ValueError(f"{names[i]} or its gradient holds NaN or infinity.")
     picks = _spend(costs, errors, bits * count - least)
     return {f"^{re.escape(names[i])}$": options[i][pick] for i, pick in picks.items()}
-
-
-def _effects(
-    fn: Callable, leaves: list[Leaf], structure: PyTreeDef, batches: list[Tree], places: list[int]
-) -> dict[int, jax.Array]:
-    """For each value of each weight, how much its squared error adds to that of the output."""
-    arrays = {i: x for i, x in enumerate(leaves) if hasattr(x, "dtype")}
-    weights = {i: arrays.pop(i) for i in places}
-    run = packed_if_quantized(fn)
-
-    @functools.partial(outermost_jit, donate_argnames="sums")
-    def add(
-        sums: dict[int, jax.Array],
-        weights: dict[int, jax.Array],
-        arrays: dict[int, Leaf],
-        batch: Tree,
-        key: Key,
-    ) -> dict[int, jax.Array]:
-        def projection(weights: dict[int, jax.Array]) -> jax.Array | int:
-            given = weights | arrays
-            output = run(
-                structure.unflatten([given.get(i, x) for i, x in enumerate(leaves)]), batch
-            )
-            if not (floats := list(filter(is_float_array, jax.tree.leaves(output)))):
-                raise TypeError("fn must return floats, whose error can be measured.")
-            return sum(
-                (y.astype(jnp.float32) * jax.random.rademacher(k, y.shape, jnp.float32)).sum()
-                for y, k in zip(floats, jax.random.split(key, len(floats)), strict=True)
-            )
-
-        grads = jax.grad(projection)(weights)
-        return jax.tree.map(lambda s, g: s + jnp.square(g.astype(s.dtype)), sums, grads)
-
-    sums = {i: jnp.zeros_like(w, jnp.float32) for i, w in weights.items()}
-    for n, batch in enumerate(batches * -(-_PROBES // len(batches))):
-        sums = jax.block_until_ready(add(sums, weights, arrays, batch, jax.random.key(n)))
-    return sums
-
-
-@functools.partial(jax.jit, static_argnames=("scheme", "axis"))
-def _error(w: jax.Array, effect: jax.Array, scheme: Scheme, axis: int) -> jax.Array:
-    rounded = dequantize(quantize(w, scheme, axis=axis))
-    return (effect * jnp.square(rounded.astype(jnp.float32) - w.astype(jnp.float32))).sum()
 
 
 def _spend(

@@ -14,12 +14,12 @@ from jaxlowp.codec.rounding import Mode
 from jaxlowp.ops.products.forward import quantize_operand
 from jaxlowp.ops.trees import quantize_leaves
 from jaxlowp.quant.array import is_quantized
-from jaxlowp.quant.paths import Choice, Rules, first_matches, match, named_leaves
+from jaxlowp.quant.paths import Rules, first_matches, match, named_leaves
 from jaxlowp.quant.recipe import OperandLike, Recipe, get_recipe, warn_of_shared_scales
 from jaxlowp.transform.enclosing import transformed
 from jaxlowp.transform.notes import Note, by_reason, warn_of_opaque_calls
 from jaxlowp.transform.rules.packed import Packed
-from jaxlowp.transform.survey import Usage, choose_axis, matrices, survey, usages
+from jaxlowp.transform.survey import Usage, choose_axis, matrices, survey, usages, with_axes
 from jaxlowp.transform.tracing import Traced, trace, wraps
 from jaxlowp.transform.values import Value
 from jaxlowp.transform.weights import Weight, is_weight
@@ -62,10 +62,7 @@ def quantize_model(
     choices = match(rules, names, leaves, None)
     notes = survey(trace(fn, (params, batch), {}, is_quantized), matrices(leaves))
     matched = usages(notes, [i for i, choice in enumerate(choices) if choice])
-    for i, usage in matched.items():
-        scheme, given = choices[i]  # type: ignore[misc]
-        axis = choose_axis(usage, leaves[i], scheme)
-        choices[i] = None if axis is None else Choice(scheme, axis if given is None else given)
+    choices = with_axes(choices, matched, leaves)
     floats = {i: usage for i, usage in matched.items() if choices[i] is None}
     _warn_of_floats("quantize_model", names, leaves, floats, any(choices), stacklevel=3)
     new = quantize_leaves(names, leaves, choices, rounding, key, share_tensor_scales)

@@ -8,7 +8,7 @@ import jax
 from jaxlowp._types import Leaf, Shaped
 from jaxlowp.quant.array import abstract, is_quantized
 from jaxlowp.quant.blocks import spans_matrix
-from jaxlowp.quant.paths import is_float_array
+from jaxlowp.quant.paths import Choice, is_float_array
 from jaxlowp.quant.scheme import Scheme
 from jaxlowp.transform.notes import Note, Stop, Use, of_kind
 from jaxlowp.transform.rules.packed import Packed
@@ -75,6 +75,18 @@ def survey(traced: Traced, places: Iterable[int]) -> list[Note]:
 
     jax.eval_shape(run, traced.inputs)
     return rules.notes
+
+
+def with_axes(
+    choices: list[Choice | None], found: dict[int, Usage], leaves: list[Leaf]
+) -> list[Choice | None]:
+    """Gives each choice its leaf's axis, unless it has one. A leaf without any stays float."""
+
+    def completed(i: int, scheme: Scheme, given: int | None) -> Choice | None:
+        axis = choose_axis(found[i], leaves[i], scheme)
+        return None if axis is None else Choice(scheme, axis if given is None else given)
+
+    return [choice and completed(i, *choice) for i, choice in enumerate(choices)]
 
 
 def choose_axis(usage: Usage, leaf: Shaped, scheme: Scheme) -> int | None:
