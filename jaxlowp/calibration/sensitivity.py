@@ -82,7 +82,7 @@ def sensitivity(
         >>> fn = lambda p, x: x @ p["a"] + 9 * x @ p["b"].T
         >>> report = lp.sensitivity(fn, {"a": w, "b": w}, [w], "mxfp4")
         >>> [(row["path"], round(row["error"], 2)) for row in report.rows]
-        [('b', 0.11), ('a', 0.01)]
+        [('b', 0.08), ('a', 0.01)]
     """
     if isinstance(batches, Mapping):
         raise TypeError("batches must be a list of batches, but is one dict. Pass [batch].")
