@@ -80,6 +80,25 @@ def test_a_metaspace_tokenizer_agrees_but_for_the_spaces_that_are_warned_of(tmp_
     assert their_tokens(file, AWKWARD) == tokenizer_of(file).encode(AWKWARD)
 
 
+def test_runs_of_spaces_whose_tokens_have_one_score(tmp_path):
+    """As in Llama 2. The file's own scores decide, and survive being written again."""
+    tokenizer = TOKENIZERS["sentencepiece"]()
+    tokens = ["<unk>", *(f"<0x{i:02X}>" for i in range(256)), *("▁" * n for n in range(1, 17))]
+    tokenizer["model"]["vocab"] = {token: i for i, token in enumerate(tokens)}
+    tokenizer["model"]["merges"] = [
+        ["▁" * a, "▁" * b] for a in range(1, 16) for b in range(1, 17 - a)
+    ]
+    tokenizer["post_processor"] = None
+    file = ship(tiny.write(tmp_path / "m", tokenizer=tokenizer))
+    field = gguf.GGUFReader(file, "r+").fields["tokenizer.ggml.scores"]
+    for i in field.data:
+        field.parts[i][0] = -1e9
+    text = "x".join(" " * length for length in range(40))
+    want = their_tokens(file, text)
+    assert len(want) < 150
+    assert tokenizer_of(file).encode(text) == want == their_tokens(ship(file), text)
+
+
 def test_a_tokenizer_without_merges(tmp_path):
     tokenizer = TOKENIZERS["gpt-2"]()
     tokenizer["model"]["merges"] = []

@@ -96,10 +96,10 @@ def _byte_level(
 
 
 def halves(token: str, vocabulary: Collection[str]) -> Iterator[tuple[str, str]]:
-    """The pairs of tokens that make up this one, from the longest first half."""
+    """The pairs of tokens that make up this one."""
     if len(token) > _LONGEST_PIECE:
         raise ValueError(f"A token exceeds the limit of {_LONGEST_PIECE:,} characters.")
-    for cut in range(len(token) - 1, 0, -1):
+    for cut in range(1, len(token)):
         if token[:cut] in vocabulary and token[cut:] in vocabulary:
             yield token[:cut], token[cut:]
 
@@ -107,8 +107,9 @@ def halves(token: str, vocabulary: Collection[str]) -> Iterator[tuple[str, str]]
 def _sentencepiece(own: Settings, vocabulary: dict[str, int]) -> Settings:
     """llama.cpp joins any two neighbours that make a token, the one of the highest score first."""
     scores = _array(own, "scores", int | float, [0.0] * len(vocabulary))
-    ranked = sorted(vocabulary, key=lambda token: -scores[vocabulary[token]])
-    merges = [list(pair) for token in ranked for pair in halves(token, vocabulary)]
+    merges = [list(pair) for token in vocabulary for pair in halves(token, vocabulary)]
+    # Llama's runs of spaces all have one score. The leftmost pair then wins, and keeps growing.
+    merges.sort(key=lambda pair: (-scores[vocabulary["".join(pair)]], -len(pair[0])))
     model = {"type": "BPE", "vocab": vocabulary, "merges": merges, "byte_fallback": True}
     before: list[Json] = [{"type": "Replace", "pattern": {"String": " "}, "content": SPACE}]
     after: list[Json] = [{"type": "Replace", "pattern": {"String": SPACE}, "content": " "}]
