@@ -63,12 +63,14 @@ def outermost_jit(fn: Callable, **options: Any) -> Callable:
     return lambda *args, **kwargs: jitted()(*args, **kwargs)
 
 
-def scan(step: Callable, carry: Any, xs: jax.Array) -> tuple[Any, Any]:
-    """`lax.scan`, for loops that are never differentiated.
+def jit_drops_carries() -> bool:
+    """Under `jax_scan3`, jit drops a scan of which only the carry is used."""
+    return bool(jax.config.values.get("jax_scan3"))
 
-    Under `jax_scan3`, jit drops a scan of which only the carry is used, and gives wrong results.
-    """
-    if not jax.config.values.get("jax_scan3"):
+
+def scan(step: Callable, carry: Any, xs: jax.Array) -> tuple[Any, Any]:
+    """A `lax.scan` that jit never drops, for loops that are never differentiated."""
+    if not jit_drops_carries():
         return lax.scan(step, carry, xs)
 
     def advance(state: tuple) -> tuple:

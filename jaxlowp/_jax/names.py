@@ -7,13 +7,14 @@ IDENTITIES |= {"name", "CheckpointName", "CheckpointNameFwd", "stop_gradient"}
 REARRANGING = IDENTITIES | {"reshape", "squeeze", "transpose", "rev", "broadcast_in_dim", "tile"}
 REARRANGING |= {"concatenate", "stack", "optimization_barrier", "layout_constraint"}
 REARRANGING |= {"all_gather", "all_gather_invariant", "all_to_all", "ppermute", "pbroadcast"}
+REARRANGING |= {"all_gather_reduced", "broadcast_to", "relayout", "stage"}
 
 # Their results hold some of those values, or zeros.
 SELECTING = {"slice", "dynamic_slice", "dynamic_update_slice", "split", "unstack", "pad", "gather"}
 SELECTING |= {"scatter", "select_n", "select_and_gather_add", "real", "imag", "complex"}
 SELECTING |= {"max", "min", "clamp", "sort", "top_k", "approx_top_k", "cummax", "cummin"}
 SELECTING |= {"reduce_max", "reduce_min", "reduce_window_max", "reduce_window_min", "pmax", "pmin"}
-SELECTING |= {"scatter-max", "scatter-min", "scatter_max", "scatter_min"}
+SELECTING |= {"scatter-max", "scatter-min", "zeros_like"}
 
 ELEMENTWISE = {"add", "add_any", "sub", "mul", "div", "rem", "neg", "abs", "sign", "conj"}
 ELEMENTWISE |= {"floor", "ceil", "round", "square", "integer_pow", "pow", "sqrt", "rsqrt", "cbrt"}
@@ -21,9 +22,11 @@ ELEMENTWISE |= {"exp", "exp2", "expm1", "log", "log2", "log1p", "logistic", "one
 ELEMENTWISE |= {"sin", "cos", "tan", "asin", "acos", "atan", "atan2"}
 ELEMENTWISE |= {"sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc", "erf_inv"}
 ELEMENTWISE |= {"lgamma", "digamma", "polygamma", "zeta", "igamma", "igammac", "igamma_grad_a"}
-ELEMENTWISE |= {"bessel_i0e", "bessel_i1e", "regularized_incomplete_beta"}
+ELEMENTWISE |= {"bessel_i0e", "bessel_i1e", "regularized_incomplete_beta", "polynomial"}
+ELEMENTWISE |= {"sinpi", "cospi", "tanpi", "asinpi", "acospi", "atanpi", "atan2pi"}
+ELEMENTWISE |= {"exp2m1", "log2p1", "fma", "fmuladd"}
 
 SUMS = {"reduce_sum", "cumsum", "reduce_window_sum"}
 # Sums whose order the data or the devices decide.
-UNORDERED_SUMS = {"scatter-add", "scatter-sub", "scatter_add", "scatter_sub"}
+UNORDERED_SUMS = {"scatter-add", "scatter-sub", "unreduced_psum"}
 UNORDERED_SUMS |= {"select_and_scatter_add", "psum", "psum2", "psum_invariant", "reduce_scatter"}

@@ -14,6 +14,7 @@ _JAX_FILE = re.compile(r"[/\\]jax[/\\](_src|experimental)[/\\]|[/\\]contextlib\.
 _LINEAR_ALGEBRA = re.compile(r"[/\\]jax[/\\].*[/\\](\w*linalg|polynomial|eigh|qdwh|svd)\.py$")
 _PLAIN_PRODUCTS = {"matmul", "multi_dot", "tensordot", "vecdot"}  # which `jnp.linalg` also has
 _RANDOM = re.compile(r"[/\\]jax[/\\]_src[/\\]random(\.py$|[/\\])")
+_ARRAY_FUNCTIONS = re.compile(r"[/\\]jax[/\\]_src[/\\](numpy|nn|lax|ops)[/\\]")
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _OUR_NUMERICS = tuple(_OUR_FOLDER + name + os.sep for name in ("codec", "quant", "backends", "ops"))
 _FRAMEWORKS = "flax|equinox|haiku|keras|optax|chex|jaxtyping|beartype|typeguard|einops"
@@ -25,12 +26,14 @@ _JAXS_SCOPES = {"", "checkpoint", "remat2", "rematted_computation", "while", "bo
 
 
 def _jax_frames(eqn: JaxprEqn) -> tuple[list[CodeType], CodeType | None]:
-    """JAX's own frames from the innermost on, and the frame that called into them."""
+    """JAX's own frames from the innermost on, and any frame that called into them."""
     traceback = eqn.source_info.traceback
     frames: list[CodeType] = traceback.raw_frames()[0] if traceback else []
     for depth, code in enumerate(frames):
         if not _JAX_FILE.search(code.co_filename):
             return frames[:depth], code
+        if _TRACING.match(code.co_name):
+            return frames[:depth], None
     return frames, None
 
 
@@ -58,6 +61,11 @@ def is_in_our_numerics(eqn: JaxprEqn) -> bool:
     return is_ours or any(file.startswith(_OUR_NUMERICS) for file in files)
 
 
+def is_array_function(eqn: JaxprEqn) -> bool:
+    """Whether it is a jit such as `jnp.where`, whose equations point at their first caller."""
+    return bool(_ARRAY_FUNCTIONS.search(_function_file(eqn)))
+
+
 def _function_file(eqn: JaxprEqn) -> str:
     """Where the function of a jit is defined."""
     if eqn.primitive.name not in ("jit", "pjit"):
@@ -71,7 +79,8 @@ def source_lines(eqn: JaxprEqn) -> tuple[str, str]:
     Either is empty if the function that was traced for this equation's jaxpr has none.
     """
     in_framework = ""
-    for file, line in _lines_outside_jax(eqn):
+    for code, line in _frames_outside_jax(eqn):
+        file = code.co_filename
         in_python = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
         if _FRAMEWORK_FILE.search(file) or file.startswith(_OUR_FOLDER) or in_python:
             in_framework = in_framework or f"{file}:{line}"
@@ -80,12 +89,18 @@ def source_lines(eqn: JaxprEqn) -> tuple[str, str]:
     return "", in_framework
 
 
-def _lines_outside_jax(eqn: JaxprEqn) -> Iterator[tuple[str, int]]:
+def framework_layer(eqn: JaxprEqn) -> str:
+    """The innermost layer of a framework that it is in, as in `LayerNorm.__call__`, if any."""
+    codes = (code for code, _ in _frames_outside_jax(eqn) if code.co_name == "__call__")
+    return next((c.co_qualname for c in codes if _FRAMEWORK_FILE.search(c.co_filename)), "")
+
+
+def _frames_outside_jax(eqn: JaxprEqn) -> Iterator[tuple[CodeType, int]]:
     if not (traceback := eqn.source_info.traceback):
         return
     for code, instruction in zip(*traceback.raw_frames(), strict=True):
         if not _JAX_FILE.search(code.co_filename):
-            yield code.co_filename, traceback.code_addr2line(code, instruction)
+            yield code, traceback.code_addr2line(code, instruction)
         elif _TRACING.match(code.co_name):
             return
 

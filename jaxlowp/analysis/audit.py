@@ -22,7 +22,7 @@ from jaxlowp.quant.paths import leaves_with_paths
 from jaxlowp.transform.dataflow import Graph, Node
 from jaxlowp.transform.notes import Note, warn_of_opaque_calls
 from jaxlowp.transform.rules.audit import Audit, Statistics
-from jaxlowp.transform.tracing import is_array, trace, wraps
+from jaxlowp.transform.tracing import call, is_array, trace, with_floats_as_arrays, wraps
 
 Row = dict[str, Any]
 
@@ -140,7 +140,7 @@ def audit(fn: Callable, fmt: FormatLike = "float16") -> Callable[..., AuditRepor
     @wraps(fn)
     def audited(*args: Any, **kwargs: Any) -> AuditReport:
         # A model's own parameters are arguments too, and then name its layers.
-        leaves, structure = jax.tree.flatten((fn, args, kwargs))
+        leaves, structure = jax.tree.flatten((fn, *with_floats_as_arrays((args, kwargs))))
         others = tuple(None if is_array(x) else _Static(x) for x in leaves)
         statistics, program = compiled(structure, others, list(filter(is_array, leaves)))
         if isinstance(statistics.clock, jax.core.Tracer):
@@ -186,7 +186,7 @@ def measured(
     fn: Callable, args: tuple, kwargs: dict, fmt: FloatFormat
 ) -> tuple[Statistics, _Program]:
     """The part of an audit that is compiled."""
-    traced = trace(lambda fn, args, kwargs: fn(*args, **kwargs), (fn, args, kwargs), {})
+    traced = trace(call, (fn, args, kwargs), {})
     graph = Graph(traced.jaxpr)
     rules = Audit(fmt, graph.steps).with_state(Statistics.empty(len(graph.rows)))
     for node, x in zip(graph.arguments, traced.inputs, strict=True):

@@ -5,6 +5,7 @@ an operation is named after the parameters that it reads, or else those that wer
 """
 
 import collections
+import itertools
 from collections.abc import Sequence
 
 from jaxlowp.transform.dataflow import Graph, Node, sources
@@ -27,16 +28,25 @@ def layer_scopes(graph: Graph, arguments: Sequence[Path], results: Sequence[Path
         graph, operands, dict(zip(arguments, owners.values(), strict=True)), results
     )
 
+    read = {n: next((owners[x] for x in operands[n] if owners.get(x)), "") for n in graph.rows}
+    # A norm computes its statistics before it reads its own parameters.
+    for node, following in reversed(list(itertools.pairwise(graph.rows))):
+        if (
+            node.place.layer
+            and node.place.layer == following.place.layer
+            and not node.place.backward
+        ):
+            read[node] = read[node] or read[following]
+
     layers: dict[Node, str] = collections.defaultdict(str)
+
+    def precedence(x: Node) -> tuple:
+        """The backward pass of an operation reads what its forward pass gave."""
+        return bool(layers[x]), not x.place.backward, x.row
+
     for node in graph.rows:
-        read = [owners[x] for x in operands[node] if owners.get(x)]
-        # The backward pass of an operation reads what its forward pass gave.
-        latest = max(
-            operands[node],
-            key=lambda x: (bool(layers[x]), not x.place.backward, x.row),
-            default=node,
-        )
-        layers[node] = read[0] if read else gradients.get(node) or layers[latest]
+        inherited = layers[max(operands[node], key=precedence, default=node)]
+        layers[node] = read[node] or gradients.get(node) or inherited
     return ["/".join(filter(None, (layers[node], *node.place.scopes))) for node in graph.rows]
 
 

@@ -33,9 +33,13 @@ class Place(NamedTuple):
     scopes: tuple[str, ...] = ()
     backward: bool = False
     recomputed: bool = False
+    layer: str = ""
+    in_array_function: bool = False
 
     def of(self, eqn: JaxprEqn) -> "Place":
         """That of an equation in the call that stands here."""
+        if self.in_array_function:
+            return self
         line, framework_line = origins.source_lines(eqn)
         return Place(
             line or self.line,
@@ -43,6 +47,8 @@ class Place(NamedTuple):
             (*self.scopes, *origins.scopes(eqn)),
             self.backward or is_backward(eqn),
             self.recomputed or origins.is_recomputed(eqn),
+            origins.framework_layer(eqn) or self.layer,
+            origins.is_array_function(eqn),
         )
 
 
@@ -106,12 +112,17 @@ class Graph:
             apart = len(inputs) == len(kinds) > 1  # a barrier
             return [Node(([inputs[i]] if apart else inputs) * c) for i, c in enumerate(carries)]
         if eqn not in steps:  # two branches may share a jaxpr
-            steps[eqn] = self._row(operation(eqn), at.of(eqn), [Node() for _ in inputs])
+            steps[eqn] = self._row(_name(eqn), at.of(eqn), [Node() for _ in inputs])
         row = steps[eqn]
         assert isinstance(row, Node)
         for operand, given in zip(row.operands, inputs, strict=True):
             operand.operands.append(given)
         return [row if is_measurable(kind) else Node() for kind in kinds]
+
+
+def _name(eqn: JaxprEqn) -> str:
+    is_jit = isinstance(calls.as_call(eqn), calls.Call)
+    return eqn.params.get("name", "call").lstrip("_") if is_jit else operation(eqn)
 
 
 def _constant(value: Any, kind: Any) -> Node:

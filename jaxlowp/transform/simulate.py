@@ -26,6 +26,7 @@ from jaxlowp.transform.notes import (
 )
 from jaxlowp.transform.rules.accumulate import Accumulator
 from jaxlowp.transform.rules.simulate import Simulate
+from jaxlowp.transform.tracing import call, with_floats_as_arrays
 
 
 def simulate(
@@ -49,7 +50,8 @@ def simulate(
     straight through. A warning names each operation that it cannot look into, such as an FFT.
 
     Args:
-        fn: A function that JAX can trace. Leaves that are no arrays pass through.
+        fn: A function that JAX can trace, or a model. Arguments that are Python floats
+            become arrays, and other leaves that are no arrays pass through.
         fmt: A format or its name. With None, only `accumulate` has an effect.
         rounding: Any mode of `encode`, for results and for partial sums.
         saturate: Whether overflow gives ±max.
@@ -75,7 +77,8 @@ def simulate(
     def run(*args: Any, **kwargs: Any) -> Any:
         state = None if key is None else (seed_for(key, key), np.uint32(0))
         rules = Simulate(target, accumulator).with_state(state)
-        traced, exact = rules.trace(fn, args, kwargs), _is_in_quantized_array((args, kwargs))
+        given = fn, *with_floats_as_arrays((args, kwargs))
+        traced, exact = rules.trace(call, given, {}), _is_in_quantized_array(given)
         pairs = zip(traced.places, traced.inputs, strict=True)
         outputs = rules.run(traced.jaxpr, [x if exact[i] else rules.argument(x) for i, x in pairs])
         for kind, problem in _PROBLEMS.items():

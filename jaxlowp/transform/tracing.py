@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
@@ -65,6 +66,23 @@ def trace(
     jaxpr = jax.make_jaxpr(flat)(*map(_type, inputs))
     changed = {i for i in places if id(leaves[i]) in seen["changed"]}
     return Traced(jaxpr, inputs, places, results, changed)
+
+
+def with_floats_as_arrays(tree: Tree) -> Tree:
+    """Python's floats in plain containers, or Python itself would do their arithmetic.
+
+    Those in a model are settings, such as a rate of dropout.
+    """
+
+    def is_leaf(node: Tree) -> bool:
+        return not isinstance(node, tuple | list | dict)
+
+    return jax.tree.map(lambda x: jnp.asarray(x) if type(x) is float else x, tree, is_leaf=is_leaf)
+
+
+def call(fn: Callable, args: tuple, kwargs: dict) -> Tree:
+    """To trace in place of `fn`, so that if that is a model, its parameters are arguments too."""
+    return fn(*args, **kwargs)
 
 
 def is_array(x: Leaf) -> bool:

@@ -18,7 +18,7 @@ import models
 import oracle
 from helpers import compilations, normal, random_floats
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*includes a pmap")
 
 
 def is_at(row, fn, text):
@@ -129,7 +129,7 @@ def sliced_away(x):
 
 def overflow_then_nan(x):
     big = jnp.exp(x * 200)  # origin
-    return big / big
+    return big / big.sum()
 
 
 def late_in_a_loop(x):
@@ -260,6 +260,18 @@ def test_a_training_step_leaves_its_nnx_model_unchanged(standard_promotion):
     assert lp.audit(step)(model, optimizer, normal(2, 4)).loss_scale
     assert (model.kernel[...] == before).all()
     assert lp.audit(model)(normal(2, 4)).rows
+
+
+@pytest.mark.slow
+def test_a_model_as_the_function(standard_promotion):
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(nnx.Linear(4, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs))
+    rows = lp.audit(model)(normal(8, 4) * 999).rows
+    assert {row["scope"] for row in rows if row["overflow"]} == {"layers/1"}
+    lp.simulate(model, "bfloat16")(normal(8, 4))
+    mean = model.layers[1].mean[...]
+    assert mean.any()
+    assert (mean == mean.astype(jnp.bfloat16)).all()
 
 
 def test_it_compiles_once_and_prints_text_as_text():

@@ -17,7 +17,7 @@ from jaxlowp.transform.rules.capture import FlatProgram
 
 from helpers import assert_close, compilations, flag_set, normal
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*includes a pmap")
 X, W = normal(4, 64), normal(64, 64, seed=1)
 Q = lp.quantize(W, "mxfp4", axis=0)
 
@@ -60,6 +60,9 @@ def check(fn):
     half = np.float32(X.astype("f2")) @ np.float32(W.astype("f2"))
     assert_close(lp.autocast(fn, "float16")(W, X), half, 1e-6)
     assert_close(lp.autocast(fn, "float16", activations=True)(W, X), half, 1e-3)
+    simulated = lp.simulate(fn, "float16")(W, X)
+    assert_close(simulated, half, 1e-3)
+    assert (simulated == np.float32(np.asarray(simulated, "f2"))).all()
     q = lp.quantize_model(fn, W, X, "mxfp4")
     assert not lp.explain(fn, q, X).rows[0]["decodes"]
     low = np.asarray(lp.quantize(X, "mxfp8"))
@@ -108,7 +111,11 @@ def test_the_coming_defaults(flag, fn):
         assert len(flat.products) == (2 if fn is scanned else 1)
         run = Run(flat.plan([], run_to_end=True), (W, X))
         assert_close(run.advance(), [X @ W])
-        if flag != "jax_scan3":  # which JAX cannot differentiate in reverse
+        if flag == "jax_scan3":  # which JAX cannot differentiate in reverse either
+            with pytest.warns(UserWarning, match="audit cannot look into.*jax_scan3"):
+                lp.audit(fn)(W, X)
+        else:
+            assert "dot_general" in [row["operation"] for row in lp.audit(fn)(W, X).rows]
             aware = lp.quantization_aware(fn, lp.Recipe("mxfp4"))
             got, want = (
                 jax.grad(lambda w, x, f=f: f(w, x).sum(), (0, 1))(w, X)

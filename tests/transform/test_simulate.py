@@ -17,7 +17,7 @@ from jaxlowp.codec.rounding import to_float32
 import oracle
 from helpers import MODES, assert_close, assert_same, compilations, normal, random_floats
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*includes a pmap")
 KEY = jax.random.key(0)
 WIDTHS = {"bfloat16": (8, 7), "tf32": (8, 10), "float32": (8, 23), "e7m22": (7, 22)}
 
@@ -138,6 +138,10 @@ def test_arguments_and_constants_go_to_the_nearest_value_in_any_mode():
     table = np.float32([1.001, 2.001])
     run = lp.simulate(lambda x: (x, jnp.asarray(table), jnp.full(2, 1.001)), "bf16", rounding="up")
     assert np.array(jax.jit(run)(table)).tolist() == [[1, 2], [1, 2], [1, 1]]
+
+
+def test_python_floats_are_rounded_too():
+    assert lp.simulate(lambda a, b: a + b["c"], "float16")(2048.0, b={"c": 1.0}) == 2048
 
 
 def test_an_integer_is_left_alone_and_rounds_once_to_a_float():

@@ -10,8 +10,8 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jaxlowp._jax import calls
-from jaxlowp._jax.compat import manual_axes, vary
-from jaxlowp._jax.jaxprs import AnyJaxpr, bind, operation, walk
+from jaxlowp._jax.compat import jit_drops_carries, manual_axes, vary
+from jaxlowp._jax.jaxprs import AnyJaxpr, bind, operation, source_line, walk
 from jaxlowp.codec.number import INF
 from jaxlowp.formats import FloatFormat
 from jaxlowp.ops.ranges import FLAGS, Range, measure
@@ -90,6 +90,8 @@ class Audit(Interpreter):
         is_plain = isinstance(call, calls.Call) and not any(call.in_shardings + call.out_shardings)
         if is_plain or isinstance(call, calls.CustomDerivative | calls.CustomVmap):
             return walk(call.body, inputs, inside.equation)
+        if isinstance(call, calls.Scan) and jit_drops_carries():
+            self.notes.append(Opaque("scan under jax_scan3", source_line(eqn)))
         self.flush()
         return inside.rebuild(eqn, call, inputs)
 

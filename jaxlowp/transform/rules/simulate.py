@@ -43,6 +43,7 @@ _WIDENED = ELEMENTWISE | SUMS | PRODUCTS | {"reduce_prod", "cumprod", "cumlogsum
 # These round at most once by themselves, so there is nothing in them to look into.
 _SINGLE_STEPS = {"iota", "bitcast_convert_type", "reduce_precision", "nextafter", "rng_uniform"}
 _SINGLE_STEPS |= {"get", "swap", "addupdate", "freeze", "empty", "convert_element_type"}
+_SINGLE_STEPS |= {"scatter-mul", "empty2"}
 _KNOWN = _WIDENED | _SINGLE_STEPS | UNORDERED_SUMS
 _ENDLESS = 2.0**120  # a constant beyond this, such as a mask, only stands for infinity
 _ANY_PART, _OURS = "constant", "jaxlowp"
@@ -235,8 +236,9 @@ class Simulate(Interpreter):
         fmt = self.target.format
         if not _is_inexact(constant) or _is_complex(constant) or getattr(fmt, "infinity", False):
             return constant
+        constant = jnp.asarray(constant)
         x = converted(constant, _FLOAT32)
-        edge = jnp.copysign(np.float32(fmt.max), x).astype(jax.typeof(constant).dtype)
+        edge = jnp.copysign(np.float32(fmt.max), x).astype(constant.dtype)
         return jnp.where(abs(x) > _ENDLESS, edge, constant)
 
 
