@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.export import is_symbolic_dim
 
-from jaxlowp._types import Shaped
+from jaxlowp._types import Shaped, Tree
 from jaxlowp.codec.codes import code_dtype
 from jaxlowp.codec.inputs import Input, read
 from jaxlowp.codec.number import INF, Number, constant, pick, positive
@@ -205,6 +205,11 @@ def can_scale_after_matmul(q: QuantizedArray, summed: tuple[int, ...], operands:
     narrow = FORMATS.get(operands.name)
     exact = not isinstance(narrow, FloatFormat) or holds(narrow, q.scheme.element)
     return exact and q.scheme.zero_point != "float" and scales_factor_out(q, summed)
+
+
+def computed_once(x: Tree) -> Tree:
+    """Keeps XLA from fusing the work behind `x` into each of its readers."""
+    return lax.optimization_barrier(x)
 
 
 def opaque_ones_like(x: jax.Array) -> jax.Array:

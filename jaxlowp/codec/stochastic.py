@@ -95,6 +95,11 @@ def fold_in(seed: Seed, word: jax.Array) -> Seed:
     return Seed(first, keyed_hash(first, seed.second, word))
 
 
+def next_seed(seed: Seed) -> Seed:
+    """The next of a sequence of independent seeds."""
+    return Seed(seed.first + np.uint32(0x9E3779B9), seed.second + np.uint32(0x7F4A7C15))
+
+
 def hash_indices(seed: Seed, shape: tuple[int, ...]) -> jax.Array:
     """A uniform uint32 for each element of an array, which depends on its row-major index alone."""
     index = jnp.zeros((1,) * len(shape), jnp.uint32)

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxlowp._jax.compat import vary, varying_axes
+from jaxlowp.backends.xla import computed_once
 from jaxlowp.codec import arithmetic, operations
 from jaxlowp.codec.dtypes import is_float
 from jaxlowp.codec.inputs import read
@@ -29,7 +30,7 @@ def rounded(x: jax.Array, target: Target, seed: Seed | None, dtype: np.dtype) ->
     value = operations.round_array(
         lax.stop_gradient(x), target, seed and for_each_shard(seed, x), dtype
     )
-    return straight_through(x, value) if is_float(x.dtype) else value
+    return straight_through(x, _stored(value, target)) if is_float(x.dtype) else value
 
 
 def converted(x: jax.Array, dtype: np.dtype) -> jax.Array:
@@ -50,9 +51,15 @@ def operate(
     plain, operands = getattr(lax, name)(*operands), lax.stop_gradient(operands)
     if name in operations.OPERATORS:
         value = operations.compute(name, operands, target, seed and for_each_shard(seed, plain))
+        value = _stored(value, target)
     else:
         value = operations.compare(name, *operands)
     return straight_through(plain, value) if is_float(plain.dtype) else value
+
+
+def _stored(value: jax.Array, target: Target) -> jax.Array:
+    """The general code is long, and a residual stream would repeat it in every later layer."""
+    return value if target.is_short or not value.ndim else computed_once(value)
 
 
 def add_term(

@@ -75,7 +75,7 @@ def simulate(
         warnings.warn("rounding and saturate have no effect without a format.", stacklevel=2)
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        state = None if key is None else (seed_for(key, key), np.uint32(0))
+        state = None if key is None else seed_for(key, key)
         rules = Simulate(target, accumulator).with_state(state)
         given = fn, *with_floats_as_arrays((args, kwargs))
         traced, exact = rules.trace(call, given, {}), _is_in_quantized_array(given)

@@ -24,10 +24,10 @@ from jaxlowp._jax.jaxprs import (
     walk,
 )
 from jaxlowp._jax.names import ELEMENTWISE, REARRANGING, SELECTING, SUMS, UNORDERED_SUMS
-from jaxlowp.backends.xla import Xla
+from jaxlowp.backends.xla import Xla, computed_once
 from jaxlowp.codec.dtypes import is_float
 from jaxlowp.codec.operations import COMPARISONS, OPERATORS, Target, dtype_holds
-from jaxlowp.codec.stochastic import Seed, fold_in
+from jaxlowp.codec.stochastic import Seed, fold_in, next_seed
 from jaxlowp.formats import BFLOAT16, FLOAT32, FloatFormat, holds, least_positive
 from jaxlowp.ops.convert import straight_through
 from jaxlowp.ops.products.primitive import PRODUCT
@@ -71,7 +71,7 @@ class _Unrounded:
 class Simulate(Interpreter):
     """Keeps every float a value of the format.
 
-    To round stochastically, its state is a seed and a count of the seeds that were drawn from it.
+    To round stochastically, its state is the last seed that it used.
 
     Attributes:
         target: What results are rounded to, if anything.
@@ -121,8 +121,10 @@ class Simulate(Interpreter):
         return self._adds_terms(eqn) or any(map(self._adds_terms, inside))
 
     def enter(self, eqn: JaxprEqn, call: calls.HigherOrder, inputs: list[Value]) -> Sequence[Value]:
-        # With a seed of its own, a call leaves the count here the same on every shard and branch.
-        own = self.with_state((seed := self._seed()) and (seed, np.uint32(0)))
+        own = self
+        if not isinstance(call, calls.Call | calls.CustomDerivative) and (seed := self._seed()):
+            # With a sequence of its own, control flow leaves this one the same on every shard.
+            own = self.with_state(fold_in(seed, jnp.uint32(0)))
         if not isinstance(call, calls.CustomDerivative | calls.CustomVmap):
             return Interpreter.enter(own, eqn, call, inputs)
         if eqn.effects:  # which running it twice would repeat
@@ -199,11 +201,9 @@ class Simulate(Interpreter):
         return adds and any(map(_is_inexact_type, result_types(eqn)))
 
     def _seed(self) -> Seed | None:
-        if self.state.value is None:
-            return None
-        seed, count = self.state.value
-        self.state.value = seed, count + np.uint32(1)
-        return fold_in(seed, jnp.asarray(count))
+        # As an operand and not a constant, it lets like operations share their compiled code.
+        self.state.value = self.state.value and computed_once(next_seed(self.state.value))
+        return self.state.value
 
     def _round(self, x: Value) -> Value:
         if self.target is None or not _is_inexact(x):
