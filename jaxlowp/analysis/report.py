@@ -22,6 +22,7 @@ from jaxlowp.quant.array import QuantizedArray, is_quantized, scaling_of
 from jaxlowp.quant.blocks import Blocks
 from jaxlowp.quant.elements import decoder
 from jaxlowp.quant.paths import is_float_array, match, named_leaves
+from jaxlowp.quant.recipe import Recipe
 from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme
 
 DEFAULT_SCHEMES = "int8", "mxfp8", "mxfp6_e2m3", "nvfp4", "nf4", "mxfp4", "int4"
@@ -134,7 +135,7 @@ def _why_unselected(x: Array | QuantizedArray) -> str:
 
 
 def as_schemes(schemes: Sequence[SchemeLike] | SchemeLike) -> list[Scheme]:
-    listed = [schemes] if isinstance(schemes, str | Scheme) else schemes
+    listed = [schemes] if isinstance(schemes, str | Scheme | Recipe) else schemes
     if not listed:
         raise ValueError("schemes is empty.")
     return list(dict.fromkeys(map(get_scheme, listed)))

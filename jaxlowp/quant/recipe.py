@@ -1,12 +1,13 @@
 """Which operands of a layer's products are quantized, and how."""
 
 import dataclasses
+import difflib
 import warnings
 from typing import NamedTuple
 
 from jaxlowp._checks import blame, choose
 from jaxlowp.codec.rounding import MODES, Mode
-from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme
+from jaxlowp.quant.scheme import SCHEME_NAMES, Scheme, SchemeLike, get_scheme
 
 
 class Operand(NamedTuple):
@@ -79,7 +80,33 @@ PRESETS = {
 
 
 def get_recipe(spec: Recipe | str) -> Recipe:
-    return spec if isinstance(spec, Recipe) else PRESETS[choose("preset", spec, PRESETS)]
+    """Looks up a preset. A scheme is refused with the recipe that its user probably wants."""
+    if isinstance(spec, Recipe):
+        return spec
+    if isinstance(spec, Scheme):
+        raise TypeError(f"A recipe is needed here, not a Scheme. {_advice_for(spec.name)}")
+    if isinstance(spec, tuple) and spec and isinstance(spec[0], Scheme | str):
+        scheme = get_scheme(spec[0])
+        raise TypeError(f"A recipe is needed here, not a tuple. {_advice_for(scheme.name)}")
+    if isinstance(spec, str) and (name := spec.strip().lower()) not in PRESETS:
+        preset, colon, rule = name.partition(":")
+        for nearest in difflib.get_close_matches(preset, [*PRESETS, *SCHEME_NAMES], n=1):
+            if nearest in SCHEME_NAMES and (colon or nearest not in PRESETS):
+                scheme_name = nearest + colon + rule
+                raise ValueError(
+                    f"Unknown preset {spec!r}: {scheme_name} is a scheme, and a recipe is needed "
+                    f"here. {_advice_for(scheme_name)}"
+                )
+    return PRESETS[choose("preset", spec, PRESETS)]
+
+
+def _advice_for(scheme_name: str) -> str:
+    """The name of a scheme that is no preset is the call that builds it, so it needs no quotes."""
+    code = scheme_name if scheme_name.startswith("Scheme(") else f'"{scheme_name}"'
+    return (
+        f"To quantize the weights in it, pass Recipe(weights={code}). The preset recipes also "
+        f"quantize activations and gradients: {', '.join(PRESETS)}."
+    )
 
 
 def is_random(recipe: Recipe) -> bool:

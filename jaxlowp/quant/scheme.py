@@ -185,6 +185,7 @@ PRESETS = {
     "q4_1": Scheme("uint4", 32, scale_format="float16", zero_point="float"),
     "iq4_nl": Scheme("iq4_nl", 32, scale_format="float16", signed_scales=True),
 }
+SCHEME_NAMES = (*PRESETS, "mxfp8")
 
 
 def get_scheme(name: SchemeLike, **overrides: Any) -> Scheme:
@@ -201,8 +202,9 @@ def get_scheme(name: SchemeLike, **overrides: Any) -> Scheme:
     """
     scheme = name
     if not isinstance(scheme, Scheme):
+        _refuse_recipe(name)
         preset, colon, rule = name.partition(":") if isinstance(name, str) else (name, "", "")
-        preset = choose("scheme", preset, [*PRESETS, "mxfp8"])
+        preset = choose("scheme", preset, SCHEME_NAMES)
         scheme = PRESETS.get(preset, PRESETS["mxfp8_e4m3"])
         overrides = ({"scale_rule": rule} if colon else {}) | overrides
     if not overrides:
@@ -212,3 +214,15 @@ def get_scheme(name: SchemeLike, **overrides: Any) -> Scheme:
     if scheme.scale_rule == default_rule(scheme.element, scheme.scale_format):
         overrides.setdefault("scale_rule", None)  # the default follows a changed format
     return dataclasses.replace(scheme, **overrides)
+
+
+def _refuse_recipe(spec: object) -> None:
+    """Recipes are built on schemes, so this file knows them only by their fields and names."""
+    advice = (
+        "A recipe is for quantization_aware and quantized_dot_general. Here, pass the scheme that "
+        'it would give to Recipe(weights=...), such as "nvfp4".'
+    )
+    if all(hasattr(spec, field) for field in ("weights", "activations", "gradients")):
+        raise TypeError(f"A scheme is needed here, not a Recipe. {advice}")
+    if isinstance(spec, str) and spec.strip().lower() == "nvfp4_full":
+        raise ValueError(f"Unknown scheme {spec!r}: that is a recipe. {advice}")
