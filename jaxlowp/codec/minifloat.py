@@ -5,7 +5,6 @@ import functools
 import math
 import numbers
 import operator
-import sys
 from collections.abc import Callable, Iterator
 from fractions import Fraction
 from typing import Any, NamedTuple, NoReturn, Self
@@ -20,12 +19,24 @@ from jaxlowp.codec import arithmetic
 from jaxlowp.codec.codes import code_dtype, from_codes, to_codes
 from jaxlowp.codec.convert import decode, encode_input, to_int
 from jaxlowp.codec.dtypes import as_dtype, is_float
+from jaxlowp.codec.fractions import (
+    Operator,
+    results_for_all_codes,
+    results_for_codes,
+    to_odd_double,
+)
 from jaxlowp.codec.inputs import Input, accept, integer_array, read
 from jaxlowp.codec.number import Number, normalize, pick
-from jaxlowp.codec.rounding import DETERMINISTIC, DeterministicMode, Mode, Rounding
+from jaxlowp.codec.operations import exact_result
+from jaxlowp.codec.rounding import DETERMINISTIC, DeterministicMode, Rounding
 from jaxlowp.formats import FloatFormat, FormatLike, get_format
 
-Operator = Callable[[Any, Any], Any]
+_NAMES: dict[Operator, str] = {
+    operator.add: "add",
+    operator.sub: "sub",
+    operator.mul: "mul",
+    operator.truediv: "div",
+}
 
 
 class Fields(NamedTuple):
@@ -59,7 +70,7 @@ def _comparison(op: Operator) -> Callable[["Minifloat", Any], Any]:
             return NotImplemented
         other = _operand(self, other)
         return _compare(
-            self, accept(_odd_double(other)) if isinstance(other, Fraction) else other, op
+            self, accept(to_odd_double(other)) if isinstance(other, Fraction) else other, op
         )
 
     return method
@@ -281,12 +292,7 @@ def _number(x: Minifloat | Input) -> Number:
 def _compute(x: Minifloat, other: Minifloat | Input, op: Operator, reflected: bool) -> Minifloat:
     a, b = _number(x), arithmetic.to_nearest(_number(other))
     a, b = (b, a) if reflected else (a, b)
-    if op is operator.mul:
-        n = arithmetic.multiply(a, b)
-    elif op is operator.truediv:
-        n = arithmetic.divide(a, b)
-    else:
-        n = arithmetic.add(a, b._replace(negative=b.negative ^ (op is operator.sub)), x.rounding)
+    n = exact_result(_NAMES[op], a, b, x.rounding)
     return dataclasses.replace(x, codes=to_codes(n, x.format, Rounding(x.rounding), x.saturate))
 
 
@@ -309,51 +315,15 @@ def _with_sign(x: Minifloat, flip: bool) -> Minifloat:
     return dataclasses.replace(x, codes=codes)
 
 
-def _odd_double(exact: Fraction) -> float:
-    """Rounds to odd, after which any narrower rounding gives what the exact value would."""
-    limit = Fraction(sys.float_info.max)
-    near = float(max(min(exact, limit), -limit))
-    if near == exact or int(near / math.ulp(near)) % 2:
-        return near
-    return math.nextafter(near, math.inf if exact > near else -math.inf)
-
-
 def _with_fraction(x: Minifloat, other: Fraction, op: Operator, reflected: bool) -> jax.Array:
     """The codes of a result with a number too precise for the device, worked out on the host."""
     settings = op, reflected, other, x.format, x.rounding, x.saturate
     if x.format.bits <= 16:
-        return jnp.asarray(_all_results(*settings))[x.codes.astype(jnp.int32)]
+        return jnp.asarray(results_for_all_codes(*settings))[x.codes.astype(jnp.int32)]
     if isinstance(x.codes, jax.core.Tracer):
         raise ValueError(
             f"Under a transformation, {x.format.name} has too many codes to take "
-            f"{_odd_double(other)!r} exactly. Round it first, with Minifloat.from_values."
+            f"{to_odd_double(other)!r} exactly. Round it first, with Minifloat.from_values."
         )
     distinct, places = np.unique(x.codes, return_inverse=True)
-    return jnp.asarray(_results(distinct, *settings)[places].reshape(x.shape))
-
-
-@functools.lru_cache(maxsize=64)
-def _all_results(
-    op: Operator, reflected: bool, other: Fraction, fmt: FloatFormat, mode: Mode, saturate: bool
-) -> np.ndarray:
-    return _results(np.arange(1 << fmt.bits), op, reflected, other, fmt, mode, saturate)
-
-
-def _results(
-    codes: np.ndarray,
-    op: Operator,
-    reflected: bool,
-    other: Fraction,
-    fmt: FloatFormat,
-    mode: Mode,
-    saturate: bool,
-) -> np.ndarray:
-    def apply(a: Any, b: Any) -> Any:
-        return op(b, a) if reflected else op(a, b)
-
-    with jax.ensure_compile_time_eval(), np.errstate(all="ignore"):
-        values = np.asarray(decode(codes, fmt)).astype(np.float64)
-        results = apply(values, _odd_double(other))
-        for i in np.flatnonzero(np.isfinite(values) & (values != 0)):
-            results[i] = _odd_double(apply(Fraction(values[i]), other))
-        return np.asarray(encode_input(accept(results), fmt, mode, saturate))
+    return jnp.asarray(results_for_codes(distinct, *settings)[places].reshape(x.shape))

@@ -66,16 +66,19 @@ def compute(
     if target.is_short and (result := _short(name, _float32(a), _float32(b), target)) is not None:
         return round_array(result, target, seed, dtype)
     x, y = (read(v)._replace(tail=None) for v in (a, b))
+    return round_number(exact_result(name, x, y, target.mode), target, seed, dtype)
+
+
+def exact_result(name: str, x: Number, y: Number, mode: Mode) -> Number:
+    """Applies one of `OPERATORS`, precisely enough to round once. `sqrt` ignores `y`."""
     match name:
         case "add" | "sub":
-            n = arithmetic.add(x, y._replace(negative=y.negative ^ (name == "sub")), target.mode)
+            return arithmetic.add(x, y._replace(negative=y.negative ^ (name == "sub")), mode)
         case "mul":
-            n = arithmetic.multiply(x, y)
+            return arithmetic.multiply(x, y)
         case "div":
-            n = arithmetic.divide(x, y)
-        case _:
-            n = arithmetic.square_root(x)
-    return round_number(n, target, seed, dtype)
+            return arithmetic.divide(x, y)
+    return arithmetic.square_root(x)
 
 
 def _short(name: str, a: jax.Array, b: jax.Array, target: Target) -> jax.Array | None:

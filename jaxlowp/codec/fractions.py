@@ -1,0 +1,54 @@
+"""Exact arithmetic on the host, between codes and a Python number that float32 cannot hold."""
+
+import functools
+import math
+import sys
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlowp.codec.convert import decode, encode_input
+from jaxlowp.codec.inputs import accept
+from jaxlowp.codec.rounding import Mode
+from jaxlowp.formats import FloatFormat
+
+Operator = Callable[[Any, Any], Any]
+
+
+def to_odd_double(exact: Fraction) -> float:
+    """Rounds to odd, after which any narrower rounding gives what the exact value would."""
+    limit = Fraction(sys.float_info.max)
+    near = float(max(min(exact, limit), -limit))
+    if near == exact or int(near / math.ulp(near)) % 2:
+        return near
+    return math.nextafter(near, math.inf if exact > near else -math.inf)
+
+
+@functools.lru_cache(maxsize=64)
+def results_for_all_codes(
+    op: Operator, reflected: bool, other: Fraction, fmt: FloatFormat, mode: Mode, saturate: bool
+) -> np.ndarray:
+    return results_for_codes(np.arange(1 << fmt.bits), op, reflected, other, fmt, mode, saturate)
+
+
+def results_for_codes(
+    codes: np.ndarray,
+    op: Operator,
+    reflected: bool,
+    other: Fraction,
+    fmt: FloatFormat,
+    mode: Mode,
+    saturate: bool,
+) -> np.ndarray:
+    def apply(a: Any, b: Any) -> Any:
+        return op(b, a) if reflected else op(a, b)
+
+    with jax.ensure_compile_time_eval(), np.errstate(all="ignore"):
+        values = np.asarray(decode(codes, fmt)).astype(np.float64)
+        results = apply(values, to_odd_double(other))
+        for i in np.flatnonzero(np.isfinite(values) & (values != 0)):
+            results[i] = to_odd_double(apply(Fraction(values[i]), other))
+        return np.asarray(encode_input(accept(results), fmt, mode, saturate))
