@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import jax
+import jax.numpy as jnp
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
@@ -11,8 +12,6 @@ from jaxlowp._types import ArrayType, Tree
 
 T = TypeVar("T")
 AnyJaxpr = Jaxpr | ClosedJaxpr
-
-PRODUCTS = {"dot_general", "ragged_dot_general", "conv_general_dilated"}
 
 
 def opened(jaxpr: AnyJaxpr) -> Jaxpr:
@@ -92,6 +91,11 @@ def operation(eqn: JaxprEqn) -> str:
 def source_line(eqn: JaxprEqn) -> str:
     """The line of the user's code that made it. Inside one of JAX's own jits, that is empty."""
     return source_info_util.summarize(eqn.source_info)
+
+
+def is_inexact_type(aval: Any) -> bool:
+    """Whether a type is that of an array of floats or complex numbers."""
+    return isinstance(aval, jax.core.ShapedArray) and jnp.issubdtype(aval.dtype, jnp.inexact)
 
 
 def is_mutable(kind: Any) -> bool:

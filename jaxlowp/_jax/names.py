@@ -3,14 +3,16 @@
 IDENTITIES = {"copy", "device_put", "mesh_cast", "pvary", "reshard", "sharding_constraint"}
 IDENTITIES |= {"name", "CheckpointName", "CheckpointNameFwd", "stop_gradient"}
 
-# Their results hold all the values of their operands, and no others.
-REARRANGING = IDENTITIES | {"reshape", "squeeze", "transpose", "rev", "broadcast_in_dim", "tile"}
+RESHAPES = {"reshape", "squeeze", "transpose"}
+SLICES = {"slice", "dynamic_slice", "split", "unstack"}
+# The results of these hold all the values of their operands, and no others.
+REARRANGING = IDENTITIES | RESHAPES | {"rev", "broadcast_in_dim", "tile"}
 REARRANGING |= {"concatenate", "stack", "optimization_barrier", "layout_constraint"}
 REARRANGING |= {"all_gather", "all_gather_invariant", "all_to_all", "ppermute", "pbroadcast"}
 REARRANGING |= {"all_gather_reduced", "broadcast_to", "relayout", "stage"}
 
-# Their results hold some of those values, or zeros.
-SELECTING = {"slice", "dynamic_slice", "dynamic_update_slice", "split", "unstack", "pad", "gather"}
+# The results of these hold some of those values, or zeros.
+SELECTING = SLICES | {"dynamic_update_slice", "pad", "gather"}
 SELECTING |= {"scatter", "select_n", "select_and_gather_add", "real", "imag", "complex"}
 SELECTING |= {"max", "min", "clamp", "sort", "top_k", "approx_top_k", "cummax", "cummin"}
 SELECTING |= {"reduce_max", "reduce_min", "reduce_window_max", "reduce_window_min", "pmax", "pmin"}
@@ -26,6 +28,7 @@ ELEMENTWISE |= {"bessel_i0e", "bessel_i1e", "regularized_incomplete_beta", "poly
 ELEMENTWISE |= {"sinpi", "cospi", "tanpi", "asinpi", "acospi", "atanpi", "atan2pi"}
 ELEMENTWISE |= {"exp2m1", "log2p1", "fma", "fmuladd"}
 
+PRODUCTS = {"dot_general", "ragged_dot_general", "conv_general_dilated"}
 SUMS = {"reduce_sum", "cumsum", "reduce_window_sum"}
 # Sums whose order the data or the devices decide.
 UNORDERED_SUMS = {"scatter-add", "scatter-sub", "unreduced_psum"}

@@ -17,7 +17,7 @@ from jaxlowp.formats import FloatFormat
 
 # The flags: which values occur that are not finite, and which operand of a `where` gave any.
 NAN, PLUS_INFINITY, MINUS_INFINITY, FROM_FIRST, FROM_OTHERS = FLAGS = 1, 2, 4, 8, 16
-_MASK = constant(2.0**120)  # a negative value beyond this only stands for minus infinity
+MASK_MAGNITUDE = 2.0**120  # larger constants, as in an attention mask, only stand for infinity
 _MOST_COUNTED = 2**31 - 1  # in an int32
 
 
@@ -59,7 +59,7 @@ def measure(
     bits = bits if exact is None else _float32_bits(exact)
     size = bits & ~SIGN
     # LLVM may turn `size != 0` into a comparison of floats, which takes subnormals for zero.
-    counts = as_uint(size - 1) < as_uint(pick(bits < 0, _MASK - 1, INF - 1))
+    counts = as_uint(size - 1) < as_uint(pick(bits < 0, constant(MASK_MAGNITUDE) - 1, INF - 1))
     high, low = pick(counts, size, 0), pick(counts, size, INF)
     overflows, vanishes, is_normal = _limits(fmt)
     masks = high >= overflows, size == INF, low <= vanishes, low < is_normal

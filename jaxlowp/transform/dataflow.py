@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
@@ -14,6 +13,7 @@ from jaxlowp._jax import calls, origins
 from jaxlowp._jax.jaxprs import (
     AnyJaxpr,
     is_backward,
+    is_inexact_type,
     is_mutable,
     operand_types,
     operation,
@@ -107,8 +107,8 @@ class Graph:
             if is_mutable(kind):  # which may now hold the other operands
                 node.operands.extend(inputs)
         kinds = result_types(eqn)
-        if _only_moves(eqn) or not any(map(is_measurable, kinds)):
-            carries = [is_measurable(kind) or is_mutable(kind) for kind in kinds]
+        if _only_moves(eqn) or not any(map(is_inexact_type, kinds)):
+            carries = [is_inexact_type(kind) or is_mutable(kind) for kind in kinds]
             apart = len(inputs) == len(kinds) > 1  # a barrier
             return [Node(([inputs[i]] if apart else inputs) * c) for i, c in enumerate(carries)]
         if eqn not in steps:  # two branches may share a jaxpr
@@ -117,7 +117,7 @@ class Graph:
         assert isinstance(row, Node)
         for operand, given in zip(row.operands, inputs, strict=True):
             operand.operands.append(given)
-        return [row if is_measurable(kind) else Node() for kind in kinds]
+        return [row if is_inexact_type(kind) else Node() for kind in kinds]
 
 
 def _name(eqn: JaxprEqn) -> str:
@@ -126,11 +126,7 @@ def _name(eqn: JaxprEqn) -> str:
 
 
 def _constant(value: Any, kind: Any) -> Node:
-    return Node(is_infinite=is_measurable(kind) and bool(np.isinf(np.asarray(value)).any()))
-
-
-def is_measurable(kind: Any) -> bool:
-    return isinstance(kind, jax.core.ShapedArray) and jnp.issubdtype(kind.dtype, jnp.inexact)
+    return Node(is_infinite=is_inexact_type(kind) and bool(np.isinf(np.asarray(value)).any()))
 
 
 def is_narrowing(eqn: JaxprEqn) -> bool:
@@ -143,7 +139,7 @@ def is_narrowing(eqn: JaxprEqn) -> bool:
 
 def _only_moves(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name == "convert_element_type":
-        return is_measurable(operand_types(eqn)[0]) and not is_narrowing(eqn)
+        return is_inexact_type(operand_types(eqn)[0]) and not is_narrowing(eqn)
     return operation(eqn) in REARRANGING
 
 

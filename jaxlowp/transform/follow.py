@@ -13,7 +13,8 @@ from jax import lax
 from jax.export import is_symbolic_dim
 from jax.extend.core import JaxprEqn, Var
 
-from jaxlowp._jax.jaxprs import PRODUCTS, bind, operand_types, operation, result_types, source_line
+from jaxlowp._jax.jaxprs import bind, operand_types, operation, result_types, source_line
+from jaxlowp._jax.names import PRODUCTS
 from jaxlowp._types import ArrayType, Mesh, Tree
 from jaxlowp.codec.dtypes import is_float
 from jaxlowp.ops.meshes import call_with_out_sharding, fitted, shard_count, with_out_types

@@ -10,23 +10,13 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jaxlowp._jax.jaxprs import operand_types, operation
+from jaxlowp._jax.names import IDENTITIES
 from jaxlowp._types import Array, Axes, Index
 from jaxlowp.codec.inputs import int32_indices
 from jaxlowp.quant.contraction import inverse
 
-_IDENTITIES = {
-    "CheckpointName",
-    "CheckpointNameFwd",
-    "copy",
-    "device_put",
-    "mesh_cast",
-    "name",
-    "pvary",
-    "reduce_precision",
-    "reshard",
-    "sharding_constraint",
-    "stop_gradient",
-}
+# The caller checks that a `reduce_precision` drops no bits.
+_IDENTITIES = IDENTITIES | {"reduce_precision"}
 
 
 class Transpose(NamedTuple):

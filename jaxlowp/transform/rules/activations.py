@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jaxlowp._jax.jaxprs import bind, is_backward, literals, operand_types, operation, result_types
+from jaxlowp._jax.names import RESHAPES, SLICES
 from jaxlowp._types import ArrayType
 from jaxlowp.codec.dtypes import is_float
 from jaxlowp.ops.convert import straight_through
@@ -23,7 +24,7 @@ _ELEMENTWISE |= {"tanh", "logistic", "erf", "erfc", "sin", "cos"}
 # These are float32. The backward pass computes them again, and saves only their narrow input.
 _POWERS_AND_LOGARITHMS = {"square", "integer_pow", "pow", "log", "log1p"}
 # These round nothing, and their gradients sum nothing.
-_MOVES = {"reshape", "squeeze", "transpose", "rev", "slice", "dynamic_slice", "split", "unstack"}
+_MOVES = RESHAPES | SLICES | {"rev"}
 _MOVES |= {"concatenate", "stack", "copy", "name", "stop_gradient", "reduce_window_max"}
 _MOVES |= {"sharding_constraint", "ppermute", "all_to_all"}
 _MASK = -1e9  # at or below this, a number only stands for minus infinity

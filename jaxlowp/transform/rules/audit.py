@@ -11,11 +11,11 @@ from jax.extend.core import JaxprEqn
 
 from jaxlowp._jax import calls
 from jaxlowp._jax.compat import jit_drops_carries, manual_axes, vary
-from jaxlowp._jax.jaxprs import AnyJaxpr, bind, operation, source_line, walk
+from jaxlowp._jax.jaxprs import AnyJaxpr, bind, is_inexact_type, operation, source_line, walk
 from jaxlowp.codec.number import INF
 from jaxlowp.formats import FloatFormat
 from jaxlowp.ops.ranges import FLAGS, Range, measure
-from jaxlowp.transform.dataflow import Entered, Node, Steps, is_measurable, is_narrowing
+from jaxlowp.transform.dataflow import Entered, Node, Steps, is_narrowing
 from jaxlowp.transform.interpreter import Interpreter
 from jaxlowp.transform.notes import Opaque
 from jaxlowp.transform.values import Value
@@ -96,7 +96,7 @@ class Audit(Interpreter):
         return inside.rebuild(eqn, call, inputs)
 
     def record(self, node: Node, x: Value, exact: Value = None, case: Value = None) -> None:
-        if not is_measurable(kind := jax.typeof(x)) or not kind.size:
+        if not is_inexact_type(kind := jax.typeof(x)) or not kind.size:
             return
         assert node.row is not None
         for part in (x.real, x.imag) if jnp.iscomplexobj(x) else (x,):

@@ -16,12 +16,12 @@ from jax.interpreters import ad, batching, mlir
 from jaxlowp._jax import calls
 from jaxlowp._jax.compat import INLINE
 from jaxlowp._jax.jaxprs import (
-    PRODUCTS,
     AnyJaxpr,
     bind,
     operand_types,
     result_types,
 )
+from jaxlowp._jax.names import PRODUCTS
 from jaxlowp._jax.origins import is_in_linear_algebra
 from jaxlowp._types import Array, ArrayType, Tree
 from jaxlowp.codec.dtypes import is_float

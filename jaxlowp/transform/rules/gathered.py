@@ -12,11 +12,11 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxlowp._jax.jaxprs import bind, operation, result_types
+from jaxlowp._jax.names import RESHAPES, SLICES
 from jaxlowp.codec.dtypes import is_float
 from jaxlowp.transform.values import ArrayBox, Box, Value, bare
 
-_MOVES = {"all_gather", "reshape", "squeeze", "transpose", "slice", "dynamic_slice", "split"}
-_MOVES |= {"unstack", "broadcast_in_dim", "copy", "name", "pvary"}
+_MOVES = RESHAPES | SLICES | {"all_gather", "broadcast_in_dim", "copy", "name", "pvary"}
 
 
 @jax.tree_util.register_dataclass

@@ -13,9 +13,9 @@ from jax.extend.core import JaxprEqn
 
 from jaxlowp._jax import calls, origins
 from jaxlowp._jax.jaxprs import (
-    PRODUCTS,
     AnyJaxpr,
     bind,
+    is_inexact_type,
     literals,
     operand_types,
     operation,
@@ -23,7 +23,7 @@ from jaxlowp._jax.jaxprs import (
     source_line,
     walk,
 )
-from jaxlowp._jax.names import ELEMENTWISE, REARRANGING, SELECTING, SUMS, UNORDERED_SUMS
+from jaxlowp._jax.names import ELEMENTWISE, PRODUCTS, REARRANGING, SELECTING, SUMS, UNORDERED_SUMS
 from jaxlowp.backends.xla import Xla, computed_once
 from jaxlowp.codec.dtypes import is_float
 from jaxlowp.codec.operations import COMPARISONS, OPERATORS, Target, dtype_holds
@@ -31,6 +31,7 @@ from jaxlowp.codec.stochastic import Seed, fold_in, next_seed
 from jaxlowp.formats import BFLOAT16, FLOAT32, FloatFormat, holds, least_positive
 from jaxlowp.ops.convert import straight_through
 from jaxlowp.ops.products.primitive import PRODUCT
+from jaxlowp.ops.ranges import MASK_MAGNITUDE
 from jaxlowp.ops.rounded import converted, operate, rounded
 from jaxlowp.transform.interpreter import Interpreter
 from jaxlowp.transform.notes import Changed, Opaque, TooNarrow, Unordered
@@ -45,7 +46,6 @@ _SINGLE_STEPS = {"iota", "bitcast_convert_type", "reduce_precision", "nextafter"
 _SINGLE_STEPS |= {"get", "swap", "addupdate", "freeze", "empty", "convert_element_type"}
 _SINGLE_STEPS |= {"scatter-mul", "empty2"}
 _KNOWN = _WIDENED | _SINGLE_STEPS | UNORDERED_SUMS
-_ENDLESS = 2.0**120  # a constant beyond this, such as a mask, only stands for infinity
 _ANY_PART, _OURS = "constant", "jaxlowp"
 _WINNING = {("max", np.inf), ("min", -np.inf)}  # constants that become the result
 _FLOAT32 = np.dtype(np.float32)
@@ -153,7 +153,7 @@ class Simulate(Interpreter):
             return None
         if name in COMPARISONS and is_float(operand_types(eqn)[0].dtype):
             return self._compare(eqn, inputs, self.target)
-        if name in (REARRANGING | SELECTING) or not any(map(_is_inexact_type, result_types(eqn))):
+        if name in (REARRANGING | SELECTING) or not any(map(is_inexact_type, result_types(eqn))):
             return None
         self.notes.append(Changed())
         return self._arithmetic(eqn, inputs, self.target)
@@ -198,7 +198,7 @@ class Simulate(Interpreter):
         """Whether it has sums that the accumulator ought to add."""
         sums_too = isinstance(self.accumulator, Target) and not self.only_products
         adds = _is_product(eqn) or (sums_too and eqn.primitive.name in (SUMS | UNORDERED_SUMS))
-        return adds and any(map(_is_inexact_type, result_types(eqn)))
+        return adds and any(map(is_inexact_type, result_types(eqn)))
 
     def _seed(self) -> Seed | None:
         # As an operand and not a constant, it lets like operations share their compiled code.
@@ -224,7 +224,7 @@ class Simulate(Interpreter):
             self.notes.append(TooNarrow(f"{dtype.name} {operation(eqn)}", source_line(eqn)))
 
     def _nearest(self, x: Value, kind: Any) -> Value:
-        if self.target is None or not _is_inexact_type(kind):
+        if self.target is None or not is_inexact_type(kind):
             return x
         self.notes.append(Changed())
         nearest = self.target._replace(mode="nearest_even")
@@ -239,7 +239,7 @@ class Simulate(Interpreter):
         constant = jnp.asarray(constant)
         x = converted(constant, _FLOAT32)
         edge = jnp.copysign(np.float32(fmt.max), x).astype(constant.dtype)
-        return jnp.where(abs(x) > _ENDLESS, edge, constant)
+        return jnp.where(abs(x) > MASK_MAGNITUDE, edge, constant)
 
 
 def _read(x: Value, part: Hashable | None) -> Value:
@@ -258,12 +258,8 @@ def _is_users_or_random(eqn: JaxprEqn) -> bool:
     return _part_run_as_written(eqn) not in (None, _OURS)
 
 
-def _is_inexact_type(kind: Any) -> bool:
-    return isinstance(kind, jax.core.ShapedArray) and jnp.issubdtype(kind.dtype, jnp.inexact)
-
-
 def _is_inexact(x: Value) -> bool:
-    return _is_inexact_type(jax.typeof(x))
+    return is_inexact_type(jax.typeof(x))
 
 
 def _is_complex(x: Value) -> bool:
