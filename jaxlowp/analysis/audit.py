@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import html
 import math
 import os
 import warnings
@@ -12,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlowp._display import Table, Tabular, printable
+from jaxlowp._display import Table, Tabular
 from jaxlowp._types import Tree
 from jaxlowp.analysis.layers import layer_scopes
 from jaxlowp.analysis.nonfinite import History
@@ -68,7 +67,7 @@ class AuditReport(Tabular):
         title = (
             f"Range in {self.format.name}: the worst {len(cells)} of {len(self.rows)} operations"
         )
-        return Table(title, columns, cells, labels=4)
+        return Table(title, columns, cells, labels=4, notes=self._findings())
 
     def _rank(self, row: Row) -> tuple:
         # An overflow is inherited by what follows it, so the first matters most.
@@ -87,14 +86,7 @@ class AuditReport(Tabular):
             found.append(
                 f"The largest loss scale that fits is 2**{math.log2(self.loss_scale):.0f}."
             )
-        return list(map(printable, found))
-
-    def __repr__(self) -> str:
-        return "\n".join([str(self.table()), *self._findings()])
-
-    def _repr_html_(self) -> str:
-        findings = "".join(f"<p>{html.escape(text)}</p>" for text in self._findings())
-        return self.table()._repr_html_() + findings
+        return found
 
 
 def short_place(where: str) -> str:
