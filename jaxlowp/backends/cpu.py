@@ -105,6 +105,18 @@ class Cpu(Xla):
         tops = lax.reduce(list(parts), starts, functools.partial(jax.tree.map, lax.max), axes)
         return [self.once(top) for top in tops]
 
+    def block_max_and_any(
+        self, magnitude: jax.Array, flags: jax.Array, axes: Axes
+    ) -> tuple[jax.Array, jax.Array]:
+        """Cuts rows into short pieces first, since only then does XLA find both in one pass."""
+        last = magnitude.ndim - 1
+        if not self.unsharded or last not in axes:
+            return super().block_max_and_any(magnitude, flags, axes)
+        size = min(magnitude.shape[last], _LONGEST_REDUCTION)
+        pieces = [split_axis(x, last, size) for x in (magnitude, flags)]
+        tops, flags = self.each_largest(pieces, (last + 1,), 0)
+        return self.largest(tops, axes, 0), flags.any()
+
     def flushed(self, q: QuantizedArray) -> jax.Array:
         """XLA decodes again in each pass, so the exact subnormals would cost several times."""
         scheme, blocks = q.scheme, Blocks(q.shape, q.scheme, q.axis)

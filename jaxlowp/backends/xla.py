@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.export import is_symbolic_dim
 
-from jaxlowp._types import Shaped, Tree
+from jaxlowp._types import Axes, Shaped, Tree
 from jaxlowp.codec.codes import code_dtype
 from jaxlowp.codec.inputs import Input, read
 from jaxlowp.codec.number import INF, Number, constant, pick, positive
@@ -64,6 +64,13 @@ class Xla(Schedule):
     def after(self, q: QuantizedArray, x: jax.Array) -> QuantizedArray:
         """`q`, once `x` is there. XLA would otherwise decode all of a model's weights up front."""
         return lax.optimization_barrier((q, x))[0]
+
+    def block_max_and_any(
+        self, magnitude: jax.Array, flags: jax.Array, axes: Axes
+    ) -> tuple[jax.Array, jax.Array]:
+        """Returns each block's largest magnitude, and whether any flag in the array is set."""
+        tops, flags = self.each_largest([magnitude, flags], axes, 0)
+        return tops, flags.any()
 
     def quantize(self, x: Input, request: Request) -> QuantizedArray:
         scheme, axis, tensor_scale = request.scheme, request.axis, request.tensor_scale

@@ -10,8 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxlowp._jax.compat import manual_axes
-from jaxlowp._types import Axes, Key
-from jaxlowp.backends.cpu import Cpu
+from jaxlowp._types import Key
 from jaxlowp.backends.xla import Xla
 from jaxlowp.codec.codes import code_dtype
 from jaxlowp.codec.number import (
@@ -24,7 +23,6 @@ from jaxlowp.codec.number import (
     from_float32,
     normalize,
 )
-from jaxlowp.codec.packing import split_axis
 from jaxlowp.codec.stochastic import Seed, hash_indices, seed_for
 from jaxlowp.formats import IntFormat, least_positive
 from jaxlowp.ops.meshes import shard_count
@@ -40,7 +38,6 @@ from jaxlowp.quant.scheme import Scheme
 
 _SHORTEST_ROW = 16  # on a shorter one, the scales would cost too much
 _SHORTEST_BLOCK = 8
-_SHORT_ROW = 32
 _RANGE_OF_SQUARES = 2**12  # the least that elements must span to hold a second moment as it is
 
 
@@ -147,8 +144,9 @@ def _integer_roots(
     """`store` without quantizing twice, as the neighbours of a root are one step apart."""
     blocks, fmt = Blocks(x.shape, scheme, axis), scheme.element
     split, draw = backend.split(x, blocks), blocks.split(_draw(seed, x.shape))
-    tops, is_signed = _tops_and_sign(backend, split, blocks.inner)
-    extent = Extent(normalize(from_float32(jnp.sqrt(tops))))
+    magnitude, negative = bits_of(split) & ~SIGN, as_int(split < 0)
+    tops, is_signed = backend.block_max_and_any(magnitude, negative, blocks.inner)
+    extent = Extent(normalize(from_float32(jnp.sqrt(float_of(tops)))))
     scales = backend.once(choose_scales(extent, None, scheme))
     root = jnp.sqrt(jnp.abs(split)) * backend.spread(1 / scales, blocks.inner)
     below = jnp.where(root < np.inf, jnp.floor(root), 0)
@@ -160,15 +158,3 @@ def _integer_roots(
     codes = jnp.where(split < 0, -steps, steps) & ((1 << fmt.bits) - 1)
     data = backend.pack_split(codes.astype(code_dtype(fmt.bits)), blocks)
     return assemble(data, Scaling(scales), x.shape, scheme, axis, x.dtype)
-
-
-def _tops_and_sign(backend: Xla, split: jax.Array, axes: Axes) -> tuple[jax.Array, jax.Array]:
-    """Each block's largest magnitude, and whether any value of the array is negative."""
-    parts, last = [bits_of(split) & ~SIGN, as_int(split < 0)], split.ndim - 1
-    if isinstance(backend, Cpu) and backend.unsharded and last in axes:
-        # A CPU finds both in one pass only along a short row.
-        parts = [split_axis(part, last, min(split.shape[last], _SHORT_ROW)) for part in parts]
-        parts = backend.each_largest(parts, (last + 1,), 0)
-        return float_of(backend.largest(parts[0], axes, 0)), parts[1].any()
-    tops, signs = backend.each_largest(parts, axes, 0)
-    return float_of(tops), signs.any()
