@@ -9,7 +9,7 @@ from typing import NamedTuple
 from jaxlowp._checks import blame
 from jaxlowp._types import Settings
 from jaxlowp.checkpoint.documents import expect, read_json
-from jaxlowp.checkpoint.reading import Stored, open_file
+from jaxlowp.checkpoint.reading import MOST_OPEN_FILES, Stored, open_file
 from jaxlowp.checkpoint.swap import CONFIG, is_swapping, settle
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
@@ -22,7 +22,6 @@ SETTINGS = (
     "params.json",
 )
 _ATTEMPTS = 100
-_HELD = 64  # shards that stay open. Any more could use up the process's file descriptors
 
 
 class Folder(NamedTuple):
@@ -119,7 +118,7 @@ def _open_shards(index: pathlib.Path) -> dict[str, Stored]:
     for count, (shard, names) in enumerate(shards_of(index).items()):
         if not (file := index.parent / shard).is_file():
             raise ValueError(f"{index}: The shard {shard} is missing.")
-        part, _ = open_file(file, hold=count < _HELD)
+        part, _ = open_file(file, hold=count < MOST_OPEN_FILES)
         with blame(file):
             if absent := names - part.keys():
                 raise ValueError(f"The index lists {min(absent)} here, but it is missing.")

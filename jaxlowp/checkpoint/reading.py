@@ -18,6 +18,7 @@ from jaxlowp._checks import blame
 from jaxlowp._types import Json, Leaf
 from jaxlowp.checkpoint.documents import MAX_JSON_BYTES, expect, parse_json, refuse_lfs_pointer
 
+MOST_OPEN_FILES = 64  # More shards held open could use up the process's file descriptors.
 DTYPES = {
     code: np.dtype(getattr(ml_dtypes, name, name))
     for code, name in {

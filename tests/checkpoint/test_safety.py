@@ -120,7 +120,7 @@ def test_a_save_between_opening_two_shards(model, monkeypatch):
 
 
 def test_what_is_open_outlives_a_save_or_fails_clearly(model, monkeypatch):
-    monkeypatch.setattr(folder, "_HELD", 1)
+    monkeypatch.setattr(folder, "MOST_OPEN_FILES", 1)
     first, second, _ = pretrained.open_model(model).weights.values()
     write(model, 2)
     assert (first.read() == 1).all()

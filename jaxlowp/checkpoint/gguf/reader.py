@@ -17,11 +17,10 @@ from jaxlowp.checkpoint.gguf.config import config_of
 from jaxlowp.checkpoint.gguf.files import parts_of
 from jaxlowp.checkpoint.gguf.header import Tensor, read_header
 from jaxlowp.checkpoint.gguf.tokenizer import tokenizer_documents
-from jaxlowp.checkpoint.reading import Stored
+from jaxlowp.checkpoint.reading import MOST_OPEN_FILES, Stored
 from jaxlowp.checkpoint.swap import CONFIG
 from jaxlowp.quant.array import abstract
 
-_HELD = 64  # parts that stay open. Any more could use up the process's file descriptors
 _FLOAT32 = np.dtype(np.float32)
 
 Documents = Callable[[], dict[str, Settings]]
@@ -72,7 +71,7 @@ def _read_parts(path: pathlib.Path) -> tuple[Settings, dict[str, Tensor]]:
     for i, file in enumerate(path.with_name(part) for part in parts):
         if not file.is_file():
             raise ValueError(f"{path}: Its part {file.name} is missing.")
-        own, part = read_header(file, hold=i < _HELD)
+        own, part = read_header(file, hold=i < MOST_OPEN_FILES)
         if (own.get("split.no"), own.get("split.count")) != (i, count):
             raise ValueError(f"{file} is not part {i + 1} of {count}.")
         if twice := part.keys() & tensors.keys():

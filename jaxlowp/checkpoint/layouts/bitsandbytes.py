@@ -8,15 +8,14 @@ import numpy as np
 from jaxlowp._checks import blame, whole_number
 from jaxlowp._types import Settings
 from jaxlowp.checkpoint.documents import expect, parse_json, setting
-from jaxlowp.checkpoint.layouts.common import FLOAT_SCALES, Tensors, fields, quantized
+from jaxlowp.checkpoint.layouts.common import FLOAT_DTYPES, FLOAT_SCALES, Tensors, fields, quantized
 from jaxlowp.checkpoint.layouts.options import refuse_unknown
-from jaxlowp.checkpoint.reading import DTYPES, Stored
+from jaxlowp.checkpoint.reading import Stored
 from jaxlowp.codec.convert import decode
 from jaxlowp.quant.array import abstract
 from jaxlowp.quant.scheme import get_scheme
 
 _STATE = ".quant_state.bitsandbytes__nf4"
-_FLOATS = {DTYPES[code].name: DTYPES[code] for code in FLOAT_SCALES}
 _OPTIONS = (
     *("load_in_4bit", "_load_in_4bit", "load_in_8bit", "_load_in_8bit", "bnb_4bit_quant_type"),
     *("bnb_4bit_compute_dtype", "bnb_4bit_quant_storage", "bnb_4bit_use_double_quant"),
@@ -54,7 +53,10 @@ def _weight(tensors: Tensors, name: str) -> Stored:
         raise ValueError(f"{stored.dtype}{list(stored.shape)} cannot hold shape {shape}.")
     packed, scales = tensors.pop(name).read, _scales(tensors, name, -(-size // block), state)
     # Blocks run on from row to row. Shorter ones that do not can repeat their scales.
-    unit, dtype = math.gcd(block, shape[-1]), _FLOATS[setting(state, "dtype", list(_FLOATS))]
+    unit, dtype = (
+        math.gcd(block, shape[-1]),
+        FLOAT_DTYPES[setting(state, "dtype", list(FLOAT_DTYPES))],
+    )
     spec = abstract(shape, get_scheme("nf4", block=unit), -1, dtype)
 
     def data() -> np.ndarray:

@@ -11,6 +11,7 @@ from jaxlowp.checkpoint.reading import DTYPES, Stored
 from jaxlowp.quant.array import QuantizedArray
 
 FLOAT_SCALES = "F32", "BF16", "F16"
+FLOAT_DTYPES = {DTYPES[code].name: DTYPES[code] for code in FLOAT_SCALES}
 _OF_ACTIVATIONS = re.compile(
     r"(^|\.|_proj_)((input|output)_(scale|zero_point)|input_global_scale|input_scale_ub"
     r"|activation_scale|qscale_act|[kv]_scale)$"

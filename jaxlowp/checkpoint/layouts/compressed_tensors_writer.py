@@ -6,7 +6,7 @@ from collections.abc import Collection
 import numpy as np
 
 from jaxlowp._types import Settings
-from jaxlowp.checkpoint.layouts.common import FLOAT_SCALES
+from jaxlowp.checkpoint.layouts.common import FLOAT_DTYPES
 from jaxlowp.checkpoint.layouts.compressed_tensors import MICROSCALED, packs_zero_points, to_words
 from jaxlowp.checkpoint.reading import DTYPES
 from jaxlowp.formats import IntFormat, get_format
@@ -15,7 +15,6 @@ from jaxlowp.quant.scheme import Block, Scheme
 
 _LEAST_GROUP = 16
 LEAST_FAST_GROUP = 32  # vLLM's Marlin kernel takes groups of 32, 64 or 128, or whole rows
-_SCALE_DTYPES = {DTYPES[code].name: DTYPES[code] for code in FLOAT_SCALES}
 
 
 def layout_of(scheme: Scheme) -> str:
@@ -41,7 +40,7 @@ def layout_of(scheme: Scheme) -> str:
 
 
 def _scale_dtype(scheme: Scheme) -> np.dtype | None:
-    return _SCALE_DTYPES.get(getattr(scheme.scale_format, "name", "float32"))
+    return FLOAT_DTYPES.get(getattr(scheme.scale_format, "name", "float32"))
 
 
 def usable_block(scheme: Scheme, width: int, widths: Collection[int] = ()) -> Block | None:
