@@ -93,9 +93,9 @@ def lowering_backends(ctx: mlir.LoweringRuleContext) -> dict[str, Xla]:
     return {name: backend_for(name, *settings) for name in lowering.platforms(ctx)}
 
 
-def on_each(backends: dict[str, Xla], impl: Callable[..., Tree], *leaves: jax.Array) -> Tree:
-    """`impl(backend, *leaves)`, with the backend of the platform that the program runs on."""
+def on_each(backends: dict[str, Xla], impl: Callable[..., Tree], *leaves: jax.Array) -> list:
+    """Returns the leaves of `impl(backend, *leaves)`, for the platform that the program runs on."""
     impls = {platform: functools.partial(impl, b) for platform, b in backends.items()}
     if len(impls) > 1:
-        return lax.platform_dependent(*leaves, **impls)
-    return next(iter(impls.values()))(*leaves)
+        return jax.tree.leaves(lax.platform_dependent(*leaves, **impls))
+    return jax.tree.leaves(next(iter(impls.values()))(*leaves))

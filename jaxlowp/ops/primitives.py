@@ -37,10 +37,7 @@ def operation(
 
     def lower(ctx: mlir.LoweringRuleContext, *values: Any, **params: Any) -> Any:
         impl, backends = rewrite(*values, **params), lowering_backends(ctx)
-
-        def run(*leaves: jax.Array) -> list[jax.Array]:
-            return jax.tree.leaves(on_each(backends, impl, *leaves))
-
+        run = functools.partial(on_each, backends, impl)
         with quiet_triton(), jax.numpy_rank_promotion("allow"):
             return mlir.lower_fun(run)(for_any_libtpu(ctx), *values)
 
@@ -55,9 +52,8 @@ def bind(primitive: Primitive, impl: Implementation, *args: Tree, **params: Any)
 
     @functools.partial(jax.jit, static_argnames="backend")
     def flat(backend: Xla, *leaves: jax.Array) -> Tree:
-        with jax.numpy_rank_promotion(
-            "allow"
-        ):  # implementations broadcast, whatever the user has set
+        # Implementations rely on broadcasting, whatever the user has configured.
+        with jax.numpy_rank_promotion("allow"):
             return impl(backend, *jax.tree.unflatten(structure, leaves))
 
     guess = functools.partial(flat, likely_backend(leaves))
