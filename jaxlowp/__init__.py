@@ -45,7 +45,8 @@ from jaxlowp.training.trainer import scaled_training
 from jaxlowp.training.updates import StochasticUpdatesState as _StochasticUpdatesState
 from jaxlowp.training.updates import apply_updates, stochastic_updates
 from jaxlowp.transform.autocast import autocast, full_precision
-from jaxlowp.transform.models import quantization_aware, quantize_model, quantized
+from jaxlowp.transform.models import quantize_model, quantized
+from jaxlowp.transform.quantization_aware import quantization_aware
 from jaxlowp.transform.simulate import simulate
 
 _exported.register(_LossScaleState, _LossScaleStats, _QuantizedState, _StochasticUpdatesState)

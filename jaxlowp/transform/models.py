@@ -1,25 +1,21 @@
-"""Whole models, unchanged: quantized by how they use their weights, run packed, trained so."""
+"""Quantizes an unchanged model by how it uses its weights, and runs it on the packed weights."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from jaxlowp._checks import blame
-from jaxlowp._jax.calls import equations
-from jaxlowp._jax.jaxprs import is_backward
 from jaxlowp._types import Key, Leaf, Tree
 from jaxlowp.codec.rounding import Mode
-from jaxlowp.ops.products.forward import quantize_operand
 from jaxlowp.ops.trees import quantize_leaves
 from jaxlowp.quant.array import is_quantized
-from jaxlowp.quant.paths import Rules, first_matches, match, named_leaves
-from jaxlowp.quant.recipe import OperandLike, Recipe, get_recipe, warn_of_shared_scales
+from jaxlowp.quant.paths import Rules, match, named_leaves
+from jaxlowp.quant.recipe import OperandLike, Recipe, warn_of_shared_scales
 from jaxlowp.transform.enclosing import transformed
 from jaxlowp.transform.notes import Note, by_reason, warn_of_opaque_calls
 from jaxlowp.transform.rules.packed import Packed
-from jaxlowp.transform.survey import Usage, choose_axis, matrices, survey, usages, with_axes
+from jaxlowp.transform.survey import Usage, matrices, survey, usages, with_axes
 from jaxlowp.transform.tracing import Traced, trace, wraps
 from jaxlowp.transform.values import Value
 from jaxlowp.transform.weights import Weight, is_weight
@@ -64,7 +60,7 @@ def quantize_model(
     matched = usages(notes, [i for i, choice in enumerate(choices) if choice])
     choices = with_axes(choices, matched, leaves)
     floats = {i: usage for i, usage in matched.items() if choices[i] is None}
-    _warn_of_floats("quantize_model", names, leaves, floats, any(choices), stacklevel=3)
+    warn_of_floats("quantize_model", names, leaves, floats, any(choices), stacklevel=3)
     new = quantize_leaves(names, leaves, choices, rounding, key, share_tensor_scales)
     warn_of_tied_tables(names, new, matched)
     return structure.unflatten(new)
@@ -81,7 +77,7 @@ def warn_of_tied_tables(names: list[str], leaves: list[Leaf], found: dict[int, U
         )
 
 
-def _warn_of_floats(
+def warn_of_floats(
     caller: str,
     names: list[str],
     leaves: list[Leaf],
@@ -128,8 +124,8 @@ def quantized(fn: Callable, *, activations: OperandLike = None) -> Callable:
 
     def run(*args: Any, **kwargs: Any) -> Any:
         traced = trace(fn, args, kwargs, is_quantized)
-        weights = _quantized_inputs(traced, recipe)
-        result, notes = _run(traced, weights)
+        weights = quantized_inputs(traced, recipe)
+        result, notes = run_packed(traced, weights)
         warn_of_opaque_calls(notes, "quantized", "weights are decoded for them")
         names = _argument_names(args, kwargs)
         stopped = {names[i]: u.obstacle for i, u in usages(notes, weights).items() if u.obstacle}
@@ -165,94 +161,12 @@ def _argument_names(args: tuple, kwargs: dict) -> list[str]:
     return [name or f"argument {i}" for i, name in names] + named_leaves(kwargs)[0]
 
 
-def quantization_aware(
-    fn: Callable, rules: Recipe | str | Mapping[str, Recipe | str | None]
-) -> Callable:
-    """Makes `fn(params, ...)` compute with quantized products, while `params` stay float.
-
-    The weight is the operand that comes from `params`, on whichever side. Gradients pass straight
-    through. With the same schemes, `quantize_model` and `quantized` compute what this computes.
-    NaN or infinity spoils its block, so a loss scaler sees it; zeros stay zeros. A matrix that a
-    rule matches and that stays float gets a warning. With quantized gradients, a second derivative
-    is an error.
-
-    Args:
-        fn: A function that JAX can trace. Leaves that are no arrays pass through.
-        rules: A `Recipe` or a preset's name, as in `quantized_dot_general`; or a dict from a
-            regular expression, searched in each path of `params`, to one of those or None.
-
-    Examples:
-        >>> fn = lp.quantization_aware(lambda w, x: (x @ w).sum(), lp.Recipe(weights="mxfp4"))
-        >>> loss, grads = jax.value_and_grad(fn)(jnp.array([[6.2], [0.3]]), jnp.ones(2))
-        >>> float(loss), grads.tolist()
-        (6.5, [[1.0], [1.0]])
-    """
-    listed = rules if isinstance(rules, Mapping) else {"": get_recipe(rules)}
-    recipes = {}
-    for text, rule in listed.items():
-        with blame(f"Rule {text!r}"):
-            recipes[text] = None if rule is None else get_recipe(rule)
-    for recipe in set(filter(None, recipes.values())):
-        warn_of_shared_scales(recipe)
-
-    def run(params: Tree, *args: Any, **kwargs: Any) -> Any:
-        names, leaves, _ = named_leaves(params)
-        places, matches = matrices(leaves), first_matches(recipes, names)
-        chosen = {i: matches[i] for i in places if matches[i]}
-        traced = trace(fn, (params, *args), kwargs, is_quantized)
-        matched = usages(survey(traced, places), chosen)
-        differentiates = any(map(is_backward, equations([traced.jaxpr])))
-        returned = {kind.shape for kind in traced.jaxpr.out_avals if differentiates}
-        trained = {}
-        for i, recipe in chosen.items():
-            with blame(names[i]):
-                if weight := _trained(i, jax.numpy.asarray(leaves[i]), matched[i], recipe):
-                    updated = i in traced.changed or leaves[i].shape in returned
-                    trained[i] = weight.replace(updated=updated)
-        result, notes = _run(traced, _quantized_inputs(traced, Recipe()) | trained)
-        warn_of_opaque_calls(notes, "quantization_aware", "their products are not quantized")
-        floats = {i: usage for i, usage in matched.items() if i not in trained}
-        _warn_of_floats("quantization_aware", names, leaves, floats, bool(trained), stacklevel=4)
-        _warn_of_partial_recipes(names, trained, notes, differentiates)
-        return result
-
-    return transformed(fn, run)
-
-
-def _trained(place: int, leaf: jax.Array, usage: Usage, recipe: Recipe) -> Weight | None:
-    weight = Weight.of(place, leaf, recipe)
-    if not recipe.weights:
-        return weight if usage.uses else None
-    if (axis := choose_axis(usage, leaf, recipe.weights.scheme)) is None:
-        return None
-    return weight.replace(packed=quantize_operand(leaf, recipe.weights, axis, None))
-
-
-def _warn_of_partial_recipes(
-    names: list[str], trained: dict[int, Weight], notes: list[Note], differentiates: bool
-) -> None:
-    """Of weights that are quantized, while the other operands that their recipe names are not."""
-    wider = [i for i, w in trained.items() if w.recipe.activations or w.recipe.gradients]
-    if stopped := {names[i]: u.obstacle for i, u in usages(notes, wider).items() if u.obstacle}:
-        warnings.warn(
-            f"The activations and gradients of these weights stay float: {by_reason(stopped)}. "
-            "Give weights that are joined the same recipe.",
-            stacklevel=4,
-        )
-    if differentiates and any(w.recipe.gradients for w in trained.values()):
-        warnings.warn(
-            "The function takes a gradient itself, and the recipe's scheme for gradients does not "
-            "reach that one. Wrap the loss in quantization_aware, and differentiate that.",
-            stacklevel=4,
-        )
-
-
-def _quantized_inputs(traced: Traced, recipe: Recipe) -> dict[int, Weight]:
+def quantized_inputs(traced: Traced, recipe: Recipe) -> dict[int, Weight]:
     pairs = zip(traced.places, traced.inputs, strict=True)
     return {i: Weight.of(i, x, recipe) for i, x in pairs if is_quantized(x)}
 
 
-def _run(traced: Traced, weights: dict[int, Weight]) -> tuple[Tree, list[Note]]:
+def run_packed(traced: Traced, weights: dict[int, Weight]) -> tuple[Tree, list[Note]]:
     rules, given = Packed(), dict(zip(traced.places, traced.inputs, strict=True))
 
     def result(x: Value) -> Leaf:
