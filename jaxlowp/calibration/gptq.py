@@ -26,7 +26,7 @@ from jaxlowp.quant.leaves import Scaling
 from jaxlowp.quant.scales import measure
 from jaxlowp.quant.schedule import Schedule
 from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme
-from jaxlowp.quant.search import search
+from jaxlowp.quant.search import candidates, search
 
 _RUN = 32  # rows rounded between two matrix products, where the scheme's blocks do not say
 dot = functools.partial(jnp.matmul, precision="highest")
@@ -158,16 +158,23 @@ def _feed_back(
 
     def best_scaling(target: jax.Array, root: jax.Array) -> Scaling:
         n = from_float32(target)
+        extent = measure(n, (0,), scheme, schedule)
+        if len(target) <= _RUN:
+            # Short enough to try the feedback itself. With the scales side by side, one loop does.
+            tried = candidates(extent, tensor_scale, scheme)
+            count, flat = len(tried.scales), jax.tree.map(jnp.ravel, tried)
+            targets = jnp.tile(target, (1, count))
+            errors = targets - _round_run(targets, root, *coders(flat))[1]
+            losses = jnp.square(dot(root, errors / jnp.tile(unit, count)[None])).sum(0)
+            best = jnp.where(losses >= 0, losses, np.inf).reshape(count, -1).argmin(0)
+            return jax.tree.map(lambda x: jnp.take_along_axis(x, best[None], 0)[0], tried)
 
         def error(scaling: Scaling, _: bool) -> jax.Array:
             encode, decode = coders(scaling)
-            if len(target) <= _RUN:  # short enough to try the feedback itself under each scale
-                values = _round_run(target, root, encode, decode)[1]
-                return jnp.square(dot(root, (target - values) / unit)).sum(0)
             errors = (target - decode(encode(n, NEAREST)).astype(jnp.float32)) / unit
             return dot(jnp.square(jnp.diagonal(root)), jnp.square(errors))
 
-        return search(measure(n, (0,), scheme, schedule), tensor_scale, scheme, error, schedule)
+        return search(extent, tensor_scale, scheme, error, schedule)
 
     fixed = best_scaling(w, root) if one_block else None
 

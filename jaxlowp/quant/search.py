@@ -96,6 +96,16 @@ def search(
     return complete(scales)
 
 
+def candidates(extent: Extent, tensor_scale: jax.Array | None, scheme: Scheme) -> Scaling:
+    """All that `search` tries, along a new first axis. The default comes first."""
+    default = choose_scales(extent, tensor_scale, scheme)
+    offsets, flips = jnp.asarray(_moves(scheme).T[..., None])
+    others = _neighbour(default[None], offsets, flips, scheme)
+    others = jnp.where(extent.size.magnitude[None] >= INF, default[None], others)
+    scales = jnp.concatenate([default[None], others])
+    return jax.vmap(lambda s: with_zero_points(Scaling(s, tensor_scale), extent, scheme))(scales)
+
+
 def _moves(scheme: Scheme) -> np.ndarray:
     """The candidates: the distance from the default scale's code, and 1 for the other sign."""
     if scheme.scale_format == E8M0:
