@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
@@ -84,11 +84,15 @@ T = TypeVar("T")
 
 
 class Sample(NamedTuple, Generic[T]):
-    """A batch, a run on it or its operands: in the float model, and in the quantized one."""
+    """A batch, a run on it or its operands: in the float model, and in the quantized one.
+
+    `gradients` has those that `observe` takes, by the names of the weights.
+    """
 
     exact: T
     noisy: T
     mask: jax.Array | None = None
+    gradients: Mapping[str, Array] = {}
 
 
 class Calibrated(NamedTuple):
@@ -103,23 +107,26 @@ class Calibrated(NamedTuple):
 class Calibrator:
     """Calibrates the parts of a model that `fn` runs, and compiles once for all that are alike.
 
-    If it `chains`, `fn` returns one array, which is the next part's batch. `caps` is for models
-    that normalize their activations. There a token's error counts relative to its size, and a few
-    huge tokens would otherwise take up all the care.
+    If it `chains`, `fn` returns one array, which is the next part's batch. A call's
+    `output_grams` are as in `Weight`, by the names of the weights.
     """
 
     fn: Callable
     shares: bool  # tensor scales, between fused siblings
     chains: bool = False
-    caps: bool = False
     progress: bool = False
     _plans: dict[Hashable, tuple[list[Use], Plan]] = dataclasses.field(default_factory=dict)
 
     def __call__(
-        self, params: Tree, samples: Sequence[Sample[Tree]], rules: Rules, prefix: str = ""
+        self,
+        params: Tree,
+        samples: Sequence[Sample[Tree]],
+        rules: Rules,
+        prefix: str = "",
+        output_grams: Mapping[str, np.ndarray] | None = None,
     ) -> Calibrated:
-        names, leaves, structure = named_leaves(params)
-        choices, names = match(rules, names, leaves, None), [prefix + name for name in names]
+        keys, leaves, structure = named_leaves(params)
+        choices, names = match(rules, keys, leaves, None), [prefix + key for key in keys]
         followed = {}
         for i, choice in enumerate(choices):
             if choice is not None:
@@ -137,15 +144,15 @@ class Calibrator:
         )
         choices = [c and c._replace(axis=found.get(i, c.axis)) for i, c in enumerate(choices)]
         new = quantize_leaves(names, leaves, choices, "nearest_even", None, self.shares)
-        weights = {i: Weight(leaves[i], new[i]) for i in found}
+        weights = {i: Weight(leaves[i], new[i], (output_grams or {}).get(keys[i])) for i in found}
         with progress_bar("Calibrating", len(uses), self.progress) as advance:
-            _calibrate(weights, uses, runs, self.caps, advance)
+            _calibrate(weights, uses, runs, keys, advance)
         for fault, message in _FAULTS.items():
             _warn([names[i] for i, weight in weights.items() if fault in weight.faults], message)
         return Calibrated(
             structure.unflatten([weights[i].q if i in weights else x for i, x in enumerate(new)]),
             {names[i]: weight.peak for i, weight in weights.items()},
-            [Sample(a.advance()[0], b.advance()[0], m) for a, b, m in runs if self.chains],
+            [Sample(a.advance()[0], b.advance()[0], m) for a, b, m, _ in runs if self.chains],
         )
 
     def _trace(
@@ -172,7 +179,7 @@ class Calibrator:
             return result if self.chains else None
 
         uses, runs = None, []
-        for exact, noisy, mask in samples:
+        for exact, noisy, mask, gradients in samples:
             flat, layout = jax.tree.flatten((weights, arrays, exact))
             signature = structure, layout, *axes.items(), *map(jax.typeof, flat)
             if signature not in self._plans:
@@ -184,7 +191,7 @@ class Calibrator:
             if own is not uses and [u.groups for u in own] != [u.groups for u in uses]:
                 raise ValueError("fn must use its weights in the same order on every batch.")
             first, second = (Run(plan, (weights, (arrays, batch))) for batch in (exact, noisy))
-            runs.append(Sample(first, second, mask))
+            runs.append(Sample(first, second, mask, gradients))
         return uses or [], runs
 
 
@@ -204,7 +211,7 @@ def _calibrate(
     weights: dict[int, Weight],
     uses: list[Use],
     runs: list[Sample[Run]],
-    caps: bool,
+    names: list[str],
     advance: Callable,
 ) -> None:
     """Of each pair of runs, the first keeps the float weights and the second gets the new ones."""
@@ -214,11 +221,12 @@ def _calibrate(
     before: Any = None
     for n, use in enumerate(uses):
         weight, groups = weights[use.product.leaf], use.groups
-        operands = [Sample(exact.advance(), noisy.advance(), mask) for exact, noisy, mask in runs]
-        # Siblings, such as the query, key and value, read the same inputs.
+        name = names[use.product.leaf]
+        operands = [(a.advance(), b.advance(), mask, given.get(name)) for a, b, mask, given in runs]
+        # Siblings, such as the query, key and value, read the same inputs unless gradients differ.
         reading = use.inputs, use.form.windows, list(map(id, jax.tree.leaves(operands)))
         if before is None or before[0] != reading:
-            seen = (observe(use, *sample, caps) for sample in operands)
+            seen = (observe(use, *sample) for sample in operands)
             before = reading, functools.reduce(_combined_lists, seen), operands
         for group, moments in zip(groups, before[1], strict=True):
             sums[group] = combined(sums[group], moments) if group in sums else moments

@@ -10,10 +10,12 @@ import numpy as np
 
 from jaxlowp._types import Array
 from jaxlowp.calibration.gptq import dot
+from jaxlowp.calibration.gram import NEAR_ZERO
 from jaxlowp.calibration.uses import Arrangement, Use, Windows
 from jaxlowp.ops.hosts import gathered
 
 _LARGEST = 2.0**48  # of an input. Sums of the squares of larger ones could overflow
+_LEAST_GRADIENT = 2.0**-40  # so that rows count by their own lengths if none has a gradient
 
 
 class Moments(NamedTuple):
@@ -42,27 +44,33 @@ def combined(a: Moments, b: Moments) -> Moments:
 
 
 def observe(
-    use: Use, exact: list[Array], noisy: list[Array], mask: jax.Array | None, caps: bool
+    use: Use,
+    exact: list[Array],
+    noisy: list[Array],
+    mask: jax.Array | None,
+    gradients: Array | None,
 ) -> list[Moments]:
     """For each of the weight's matrices, from the product's other operands in the two runs.
 
-    If it `caps`, no row counts for more than one of the median length.
+    `gradients` has the length of the loss's gradient at each row's output. A row then counts by
+    that times its own length. The loss itself goes by the square of this, but then a few rows
+    would take up all the care.
     """
     summed = tuple(use.form.dimensions[0][1 - use.product.side])
     if not use.form.routed:
-        return _moments(exact[0], noisy[0], mask, use.inputs, use.form.windows, summed, caps)
+        return _moments(exact[0], noisy[0], mask, use.inputs, use.form.windows, summed, gradients)
     # The two runs may route a row differently, so only the quantized one is read.
     rows, sizes = np.moveaxis(gathered(noisy[0]), summed[0], 1), gathered(noisy[1])
     results = []
     for part in np.split(rows, np.cumsum(sizes))[:-1]:
         length = max(1 << len(part).bit_length(), 64)  # few lengths, so few compilations
         part = np.pad(part, ((0, length - len(part)), (0, 0)))
-        (own,) = _moments(part, part, None, use.inputs._replace(first=(1,)), None, (1,), False)
+        (own,) = _moments(part, part, None, use.inputs._replace(first=(1,)), None, (1,), None)
         results.append(own if mask is None else own._replace(unmasked=own.samples))
     return results
 
 
-@functools.partial(jax.jit, static_argnames=("arrangement", "windows", "summed", "caps"))
+@functools.partial(jax.jit, static_argnames=("arrangement", "windows", "summed"))
 def _moments(
     exact: jax.Array,
     noisy: jax.Array,
@@ -70,7 +78,7 @@ def _moments(
     arrangement: Arrangement,
     windows: Windows | None,
     summed: tuple[int, ...],
-    caps: bool,
+    gradients: jax.Array | None,
 ) -> list[Moments]:
     exact, noisy = exact.astype(jnp.float32), noisy.astype(jnp.float32)
     if windows:
@@ -84,12 +92,11 @@ def _moments(
     sizes = jnp.abs(noisy).max(1, initial=0)
     samples, spoiled = (x.sum(-1, jnp.float32) for x in (sizes > 0, ~sound[:, 0]))
     unmasked = samples * float(mask is not None and laid is None)
-    if caps:
-        lengths = jnp.linalg.norm(noisy, axis=1, keepdims=True)
-        median = jnp.median(lengths, -1, keepdims=True)
-        exact, noisy = (
-            x * jnp.where(lengths > median, median / lengths, 1) for x in (exact, noisy)
-        )
+    if gradients is not None:
+        gradients = jnp.where(gradients < _LARGEST, gradients, 0).reshape(1, 1, -1)
+        lengths = jnp.maximum(jnp.linalg.norm(noisy, axis=1, keepdims=True), NEAR_ZERO)
+        factors = jnp.sqrt(gradients + _LEAST_GRADIENT) * jax.lax.rsqrt(lengths)
+        exact, noisy = exact * factors, noisy * factors
     sums = dot(noisy, noisy.mT), dot(noisy, (exact - noisy).mT)
     return list(map(Moments, *sums, samples, spoiled, unmasked, sizes.max(1, initial=0)))
 

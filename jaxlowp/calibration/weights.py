@@ -12,6 +12,7 @@ from jaxlowp.calibration import gptq
 from jaxlowp.calibration.columns import Columns, from_columns, to_columns
 from jaxlowp.calibration.gram import damped, discounted
 from jaxlowp.calibration.moments import Moments
+from jaxlowp.calibration.outputs import in_turns
 from jaxlowp.ops.hosts import gathered, spread
 from jaxlowp.quant.array import QuantizedArray
 
@@ -20,9 +21,13 @@ _CORRECTION = 0.5
 
 
 class Weight:
-    """`faults` names what was wrong with its inputs, and `peak` is the largest of them."""
+    """`faults` names what was wrong with its inputs, and `peak` is the largest of them.
 
-    def __init__(self, w: Array, q: QuantizedArray) -> None:
+    A matrix may have `output_grams`, of the loss's gradients at each group of its outputs.
+    """
+
+    def __init__(self, w: Array, q: QuantizedArray, output_grams: np.ndarray | None) -> None:
+        self.output_grams = output_grams
         self.w, self.q, self.faults, self.peak = w, q, set[str](), 0.0
 
     @functools.cached_property
@@ -37,10 +42,19 @@ class Weight:
         q, self.peak = self.q, max(self.peak, float(peak))
         lines = np.unravel_index(ids, np.delete(q.shape, q.axis))
         w = np.moveaxis(gathered(self.w), q.axis, -1)[lines].T.astype(np.float32)
-        nearest = jax.tree.map(lambda leaf: leaf[:, ids], self.columns)
         gram, trust = discounted(moments.gram, moments.samples)
         target = _target(w, gram, moments.drift, trust)
-        better, values = gptq.improve(target, gram, nearest, q.scheme, q.dtype)
+        if self.output_grams is None:
+            return self._round(ids, target, gram)
+
+        def round_some(some: np.ndarray, moved: np.ndarray) -> np.ndarray:
+            return gathered(self._round(ids[some], moved, gram))
+
+        return jnp.asarray(in_turns(gathered(target), self.output_grams, round_some))
+
+    def _round(self, ids: np.ndarray, target: Array, gram: jax.Array) -> jax.Array:
+        nearest = jax.tree.map(lambda leaf: leaf[:, ids], self.columns)
+        better, values = gptq.improve(target, gram, nearest, self.q.scheme, self.q.dtype)
         for whole, part in zip(jax.tree.leaves(self.columns), jax.tree.leaves(better), strict=True):
             whole[:, ids] = gathered(part)
         return values

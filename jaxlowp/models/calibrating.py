@@ -11,6 +11,7 @@ from jaxlowp._display import progress_bar
 from jaxlowp.calibration.model import Calibrator, Sample
 from jaxlowp.models import llama, loading
 from jaxlowp.models.generation import continuation
+from jaxlowp.models.gradients import gradients
 from jaxlowp.models.loading import LanguageModel
 from jaxlowp.models.text import WINDOW, Tokenizer
 from jaxlowp.quant.array import QuantizedArray
@@ -55,20 +56,21 @@ def by_layer(
 ) -> Callable[[str], QuantizedArray]:
     """A function that gives each weight, in the layers' order. It adds their inputs to `peaks`."""
     config, ready = model.config, dict[str, QuantizedArray]()
-    calibrate = Calibrator(
-        lambda w, x: llama.layer(config, w, x)[0], shares=True, chains=True, caps=True
-    )
-    step, layers = max(WINDOW // windows.shape[1], 1), iter(range(config.layers))
-    xs = [loading.embed(model.ends, windows[i : i + step]) for i in range(0, len(windows), step)]
-    batches = list(map(Sample, xs, xs))
+    calibrate = Calibrator(lambda w, x: llama.layer(config, w, x)[0], shares=True, chains=True)
+    step = max(WINDOW // windows.shape[1], 1)
+    tokens = [windows[i : i + step] for i in range(0, len(windows), step)]
+    layers = enumerate(gradients(model, tokens))
+    batches = [Sample(x, x) for x in (loading.embed(model.ends, ids) for ids in tokens)]
 
     def weight(name: str) -> QuantizedArray:
         while name not in ready:
-            prefix = llama.prefix(layer := next(layers))
+            layer, (lengths, grams) = next(layers)
+            prefix = llama.prefix(layer)
+            batches[:] = [b._replace(gradients=g) for b, g in zip(batches, lengths, strict=True)]
             own = [n for n in llama.layer_shapes(config) if prefix + n in schemes]
             rules = {f"^{re.escape(n)}$": schemes[prefix + n] for n in own}
             with jax.default_matmul_precision("highest"):
-                result = calibrate(model.read_layer(layer), batches, rules, prefix)
+                result = calibrate(model.read_layer(layer), batches, rules, prefix, grams)
             batches[:] = result.outputs
             ready.update({prefix + n: result.params[n] for n in own})
             peaks.update(result.peaks)

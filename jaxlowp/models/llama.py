@@ -64,7 +64,8 @@ def _times(x: jax.Array, weight: jax.Array) -> jax.Array:
 
 def _linear(w: Weights, name: str, x: jax.Array) -> jax.Array:
     y = _times(x, w[f"{name}.weight"])
-    return y + w[f"{name}.bias"].astype(x.dtype)[None, None] if f"{name}.bias" in w else y
+    bias = w.get(f"{name}.bias")
+    return y if bias is None else y + jnp.broadcast_to(bias.astype(x.dtype), y.shape)
 
 
 def _attention(

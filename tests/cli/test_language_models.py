@@ -13,6 +13,7 @@ from jaxlowp.cli import main
 from jaxlowp.models import calibrating, llama
 from jaxlowp.models.config import read_config
 from jaxlowp.models.generation import continuation
+from jaxlowp.models.gradients import gradients
 from jaxlowp.models.loading import language_model
 from jaxlowp.models.text import Tokenizer
 
@@ -106,10 +107,15 @@ def test_characters_are_streamed_whole(model):
 @pytest.mark.slow
 def test_a_layer_at_a_time_is_the_whole_model_at_once(model):
     folder, config, weights = model
-    calibrate = Calibrator(functools.partial(llama.logits, config), shares=True, caps=True)
-    whole = calibrate(weights, [Sample(IDS, IDS)], {"_proj": "mxfp4"}).params
+    loaded, lengths, grams = language_model(open_model(folder)), {}, {}
+    for layer, own in enumerate(gradients(loaded, [IDS])):
+        lengths |= {llama.prefix(layer) + name: x for name, x in own.lengths[0].items()}
+        grams |= {llama.prefix(layer) + name: x for name, x in own.grams.items()}
+    calibrate = Calibrator(functools.partial(llama.logits, config), shares=True)
+    sample = Sample(IDS, IDS, None, lengths)
+    whole = calibrate(weights, [sample], {"_proj": "mxfp4"}, output_grams=grams).params
     schemes = {name: lp.get_scheme("mxfp4") for name in weights if "_proj" in name}
-    weight = calibrating.by_layer(language_model(open_model(folder)), schemes, IDS, {})
+    weight = calibrating.by_layer(loaded, schemes, IDS, {})
     assert_trees_equal({name: weight(name) for name in schemes}, {n: whole[n] for n in schemes})
 
 
