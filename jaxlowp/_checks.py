@@ -11,7 +11,7 @@ from typing import TypeVar, cast
 Name = TypeVar("Name", bound=str)
 
 
-def choose(what: str, name: object, choices: Iterable[Name]) -> Name:
+def check_choice(what: str, name: object, choices: Iterable[Name]) -> Name:
     """Returns the choice that `name` spells in any letter case, or lists them in an error."""
     choices = list(choices)
     listed = f"Choose from: {', '.join(choices)}."
@@ -48,7 +48,7 @@ def blame(name: object) -> Iterator[None]:
         raise kind(f"{name}: {error}") from error
 
 
-def extra(module: str, name: str) -> ModuleType:
+def import_extra(module: str, name: str) -> ModuleType:
     """Imports a module that comes with one of the package's extras."""
     try:
         return importlib.import_module(module)

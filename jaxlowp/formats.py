@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from jaxlowp._checks import choose, whole_number
+from jaxlowp._checks import check_choice, whole_number
 
 NanKind = Literal["ieee", "all_ones", "negative_zero"]
 
@@ -58,7 +58,7 @@ class FloatFormat:
         e = whole_number("exponent_bits", exponent_bits, 1, 8)
         m = whole_number("mantissa_bits", mantissa_bits, 0, 23)
         bias = 2 ** (e - 1) - 1 if bias is None else whole_number("bias", bias, -256, 256)
-        kind = None if nan is None else choose("nan", nan, get_args(NanKind))
+        kind = None if nan is None else check_choice("nan", nan, get_args(NanKind))
         name = name or f"float{e + m + bool(signed)}_e{e}m{m}b{bias}"
         values = e, m, bias, bool(signed), bool(infinity), kind, bool(zero), name
         for field, value in zip(dataclasses.fields(self), values, strict=True):
@@ -280,7 +280,7 @@ def get_format(spec: FormatLike) -> Format:
     if name in ALIASES.values() and name not in FORMATS:
         raise ValueError(f"{name} is no format: those have up to 32 bits.")
     spelled = name if isinstance(spec, np.dtype | type) else spec
-    return FORMATS[full_name(choose("format", spelled, names_of(FORMATS)))]
+    return FORMATS[full_name(check_choice("format", spelled, names_of(FORMATS)))]
 
 
 def has_zero(fmt: Format) -> bool:

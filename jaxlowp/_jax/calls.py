@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
-from jaxlowp._jax.jaxprs import AnyJaxpr, opened, operand_types, operation, walk
+from jaxlowp._jax.jaxprs import AnyJaxpr, open_jaxpr, operand_types, operation_name, walk
 from jaxlowp._types import Mesh
 
 T = TypeVar("T")
@@ -152,9 +152,9 @@ def _scan(eqn: JaxprEqn, params: dict[str, Any]) -> Scan:
         return tuple(a.aval.ndim > b.aval.ndim for a, b in zip(outside, inside, strict=True))
 
     body = params["jaxpr"]
-    carried = stacked(eqn.outvars, opened(body).outvars).count(False)
+    carried = stacked(eqn.outvars, open_jaxpr(body).outvars).count(False)
     settings = (params[name] for name in ("length", "reverse", "unroll"))
-    return Scan(body, stacked(eqn.invars, opened(body).invars), carried, *settings)
+    return Scan(body, stacked(eqn.invars, open_jaxpr(body).invars), carried, *settings)
 
 
 def _while(eqn: JaxprEqn) -> While:
@@ -185,7 +185,7 @@ def _hijax(eqn: JaxprEqn) -> HigherOrder | None:
     def expand(*inputs: jax.Array) -> Any:
         return primitive.expand(*primitive.in_tree.unflatten(inputs))
 
-    match operation(eqn):
+    match operation_name(eqn):
         case "RematTraced":
             return _remat(primitive.params)
         case "Scan3":
@@ -193,9 +193,11 @@ def _hijax(eqn: JaxprEqn) -> HigherOrder | None:
         case "CheckpointName" | "CheckpointNameFwd":
             return None
     body = jax.make_jaxpr(expand)(*operand_types(eqn))
-    if operation(eqn) == "Einsum":  # its derivative is that of its products
+    if operation_name(eqn) == "Einsum":  # its derivative is that of its products
         return Call(body)
-    has_jvp = type(primitive).jvp is not hijax.HiPrim.jvp and operation(eqn) != "CustomVJPTraced"
+    has_jvp = (
+        type(primitive).jvp is not hijax.HiPrim.jvp and operation_name(eqn) != "CustomVJPTraced"
+    )
     return CustomDerivative(body, has_jvp)
 
 
@@ -238,7 +240,7 @@ def equations(
 ) -> Iterator[JaxprEqn]:
     """All equations at any depth, but for those that `skip` accepts and what is inside them."""
     for jaxpr in jaxprs:
-        for eqn in opened(jaxpr).eqns:
+        for eqn in open_jaxpr(jaxpr).eqns:
             if not skip(eqn):
                 yield eqn
                 yield from equations(inner_jaxprs(eqn), skip)
@@ -274,4 +276,4 @@ def forwarded(jaxpr: AnyJaxpr) -> list[int | None]:
                 return [None if i is None else inputs[i] for i in kept]
         return [None] * len(eqn.outvars)
 
-    return walk(jaxpr, range(len(opened(jaxpr).invars)), step, lambda *_: None)
+    return walk(jaxpr, range(len(open_jaxpr(jaxpr).invars)), step, lambda *_: None)

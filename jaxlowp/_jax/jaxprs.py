@@ -14,7 +14,7 @@ T = TypeVar("T")
 AnyJaxpr = Jaxpr | ClosedJaxpr
 
 
-def opened(jaxpr: AnyJaxpr) -> Jaxpr:
+def open_jaxpr(jaxpr: AnyJaxpr) -> Jaxpr:
     return getattr(jaxpr, "jaxpr", jaxpr)
 
 
@@ -25,7 +25,7 @@ def walk(
     constant: Callable[[Any, Any], T] = lambda value, _: value,
 ) -> list[T]:
     """Gives each equation to `step`. `constant(value, type)` makes a value of a constant."""
-    consts, jaxpr = getattr(jaxpr, "consts", ()), opened(jaxpr)
+    consts, jaxpr = getattr(jaxpr, "consts", ()), open_jaxpr(jaxpr)
     values = dict(zip(jaxpr.invars, inputs, strict=True))
     for var, value in zip(jaxpr.constvars, consts, strict=True):
         values[var] = constant(value, var.aval)
@@ -47,7 +47,7 @@ def walk(
     return [read(v) for v in jaxpr.outvars]
 
 
-def bind(eqn: JaxprEqn, *inputs: Any, **changes: Any) -> list[Any]:
+def bind_equation(eqn: JaxprEqn, *inputs: Any, **changes: Any) -> list[Any]:
     """Runs an equation on other inputs, and with any of its parameters changed."""
     params = eqn.primitive.get_bind_params(eqn.params | changes)
     functions, params = params if isinstance(params, tuple) else ((), params)
@@ -62,7 +62,7 @@ def with_param_of(eqn: JaxprEqn, param: str, rebuilt: Callable[[], Tree]) -> Tre
 
     def step(new: JaxprEqn, inputs: list[Any]) -> list[Any]:
         changes = {param: eqn.params[param]} if new.primitive is eqn.primitive else {}
-        return bind(new, *inputs, **changes)
+        return bind_equation(new, *inputs, **changes)
 
     jaxpr, result = jax.make_jaxpr(rebuilt, return_shape=True)()
     return jax.tree.unflatten(jax.tree.structure(result), walk(jaxpr, [], step))
@@ -81,7 +81,7 @@ def literals(eqn: JaxprEqn) -> list[Any]:
     return [var.val if isinstance(var, Literal) else None for var in eqn.invars]
 
 
-def operation(eqn: JaxprEqn) -> str:
+def operation_name(eqn: JaxprEqn) -> str:
     """The primitive's name. All of `jax.experimental.hijax` share one, so there it is the class."""
     if eqn.primitive.name == "call_hi_primitive":
         return type(eqn.params["_prim"]).__name__

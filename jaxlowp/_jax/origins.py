@@ -8,7 +8,7 @@ from types import CodeType
 
 from jax.extend.core import JaxprEqn
 
-from jaxlowp._jax.jaxprs import opened
+from jaxlowp._jax.jaxprs import open_jaxpr
 
 _JAX_FILE = re.compile(r"[/\\]jax[/\\](_src|experimental)[/\\]|[/\\]contextlib\.py$")
 _LINEAR_ALGEBRA = re.compile(r"[/\\]jax[/\\].*[/\\](\w*linalg|polynomial|eigh|qdwh|svd)\.py$")
@@ -70,7 +70,7 @@ def _function_file(eqn: JaxprEqn) -> str:
     """Where the function of a jit is defined."""
     if eqn.primitive.name not in ("jit", "pjit"):
         return ""
-    return getattr(opened(eqn.params["jaxpr"]).debug_info, "func_filename", None) or ""
+    return getattr(open_jaxpr(eqn.params["jaxpr"]).debug_info, "func_filename", None) or ""
 
 
 def source_lines(eqn: JaxprEqn) -> tuple[str, str]:

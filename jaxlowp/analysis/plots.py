@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, SupportsFloat
 import jax
 import numpy as np
 
-from jaxlowp._checks import extra
+from jaxlowp._checks import import_extra
 from jaxlowp._display import printable
 from jaxlowp._types import Tree
 from jaxlowp.analysis.audit import AuditReport, short_place
@@ -28,7 +28,7 @@ __all__ = [
 
 def _axes(ax: "Axes | None", height: float = 3.6) -> "Axes":
     if ax is None:
-        _, ax = extra("matplotlib.pyplot", "plot").subplots(
+        _, ax = import_extra("matplotlib.pyplot", "plot").subplots(
             figsize=(7, height), layout="constrained"
         )
     ax.spines[["top", "right"]].set_visible(False)

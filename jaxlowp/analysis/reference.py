@@ -45,8 +45,12 @@ def decoded(codes: np.ndarray, fmt: Format) -> np.ndarray:
     if isinstance(fmt, TableFormat):
         return np.array(fmt.values)[codes]
     if isinstance(fmt, IntFormat):
-        whole, count = codes.astype(np.float64), len(listed_codes(fmt))
-        return whole if fmt.name[0] == "u" else np.where(whole < count / 2, whole, whole - count)
+        integer, count = codes.astype(np.float64), len(listed_codes(fmt))
+        return (
+            integer
+            if fmt.name[0] == "u"
+            else np.where(integer < count / 2, integer, integer - count)
+        )
     if dtype := host_dtype(fmt):
         with np.errstate(invalid="ignore"):
             return codes.astype(f"u{dtype.itemsize}").view(dtype).astype(np.float64)
@@ -227,9 +231,11 @@ def round_trip(
     scale = np.maximum(top / f32((highest - lowest) / 2), f32(2.0**-100))
     ratio = tiles / scale
     if isinstance(scheme.scale_format, FloatFormat):
-        whole = np.abs(x[np.isfinite(x)]).max() / f32(highest * limits(scheme.scale_format)[1])
-        own = np.maximum(scale / whole, f32(values(scheme.scale_format)[1]))
+        tensor_scale = np.abs(x[np.isfinite(x)]).max() / f32(
+            highest * limits(scheme.scale_format)[1]
+        )
+        own = np.maximum(scale / tensor_scale, f32(values(scheme.scale_format)[1]))
         own = rounded(own, scheme.scale_format, "nearest_even", True).astype(f32)
-        scale, ratio = whole * own, tiles * (f32(1) / whole / own)
+        scale, ratio = tensor_scale * own, tiles * (f32(1) / tensor_scale / own)
     y = rounded(ratio, fmt, mode, True).astype(f32) * scale
     return np.where(np.isfinite(top), y, np.nan).reshape(-1, x.shape[1])[: len(x)]

@@ -22,8 +22,8 @@ from jaxlowp.backends.matrices import (
     is_one_pass,
 )
 from jaxlowp.backends.xla import finite_part
-from jaxlowp.codec.inputs import Input, read
-from jaxlowp.codec.number import constant, normalize, positive
+from jaxlowp.codec.inputs import Input, to_number
+from jaxlowp.codec.number import magnitude_of, normalize, positive
 from jaxlowp.codec.packing import merge_axis, split_axis
 from jaxlowp.quant.array import QuantizedArray, scaling_of
 from jaxlowp.quant.blocks import Blocks
@@ -93,8 +93,8 @@ class Tpu(Accelerator):
     def tensor_scale(self, x: Input, blocks: Blocks, scheme: Scheme) -> jax.Array:
         if scheme.zero_point:
             return super().tensor_scale(x, blocks, scheme)
-        n = finite_part(read(x))  # no block is split off, which would cost a copy
-        top = jnp.maximum(blocks.matrix_max(n.sticky), constant(0, n.normalized))
+        n = finite_part(to_number(x))  # no block is split off, which would cost a copy
+        top = jnp.maximum(blocks.matrix_max(n.sticky), magnitude_of(0, n.normalized))
         return choose_tensor_scale(normalize(positive(top, n.normalized)), scheme)
 
     def dequantize(self, q: QuantizedArray, dtype: np.dtype) -> jax.Array:

@@ -12,8 +12,8 @@ from jax.export import is_symbolic_dim
 
 from jaxlowp._types import Axes, Shaped, Tree
 from jaxlowp.codec.codes import code_dtype
-from jaxlowp.codec.inputs import Input, read
-from jaxlowp.codec.number import INF, Number, constant, pick, positive
+from jaxlowp.codec.inputs import Input, to_number
+from jaxlowp.codec.number import INF, Number, magnitude_of, pick, positive
 from jaxlowp.codec.packing import pack_axis, unpack_axis
 from jaxlowp.codec.stochastic import rounding_for
 from jaxlowp.formats import FORMATS, FloatFormat, IntFormat, holds
@@ -90,7 +90,7 @@ class Xla(Schedule):
 
     def tensor_scale(self, x: Input, blocks: Blocks, scheme: Scheme) -> jax.Array:
         """From the largest extent of any block. XLA finds these along with the blocks' own."""
-        n = finite_part(read(jax.tree.map(blocks.split, x)))
+        n = finite_part(to_number(jax.tree.map(blocks.split, x)))
         sizes = measure(n, blocks.inner, scheme, self).size.magnitude
         return choose_tensor_scale(positive(blocks.matrix_max(sizes)), scheme)
 
@@ -181,7 +181,7 @@ class Xla(Schedule):
 
 
 def finite_part(n: Number) -> Number:
-    return n._replace(magnitude=pick(n.magnitude < INF, n.magnitude, constant(0, n.normalized)))
+    return n._replace(magnitude=pick(n.magnitude < INF, n.magnitude, magnitude_of(0, n.normalized)))
 
 
 def operand_dtype(a: Shaped, b: Shaped) -> np.dtype:

@@ -25,7 +25,7 @@ from jaxlowp.ops.quantize import quantize
 from jaxlowp.ops.trees import own_tensor_scale
 from jaxlowp.quant.array import QuantizedArray
 from jaxlowp.quant.scheme import Scheme
-from jaxlowp.quant.siblings import fused_groups, widest
+from jaxlowp.quant.siblings import fused_groups, shared_tensor_scale
 
 
 def check_output(source: pathlib.Path, output: pathlib.Path, force: bool) -> None:
@@ -66,7 +66,7 @@ def quantized_weights(
     @functools.cache
     def shared_scale(names: tuple[str, ...]) -> jax.Array:
         scales = [own_tensor_scale(model.weights[n].read(), schemes[n], -1) for n in names]
-        return widest(scales, schemes[names[0]])
+        return shared_tensor_scale(scales, schemes[names[0]])
 
     for name, stored in model.weights.items():
         x = result = stored.read()

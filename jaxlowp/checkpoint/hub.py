@@ -8,7 +8,7 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator
 
-from jaxlowp._checks import extra
+from jaxlowp._checks import import_extra
 from jaxlowp.checkpoint.companions import companions, files_in
 from jaxlowp.checkpoint.folder import INDEX, SETTINGS, SINGLE, check_inside, entry_file, shards_of
 from jaxlowp.checkpoint.gguf.files import has_suffix, only_model, parts_of
@@ -47,7 +47,7 @@ def locate(
 def _download(
     repo: str, revision: str | None, inside: pathlib.PurePosixPath, with_companions: bool
 ) -> pathlib.Path:
-    hub = extra("huggingface_hub", "hub")
+    hub = import_extra("huggingface_hub", "hub")
 
     def fetch(names: Iterable[str]) -> pathlib.Path:
         patterns = [glob.escape(str(inside / name)) for name in names]

@@ -6,7 +6,7 @@ import jax
 
 from jaxlowp._types import Json, Leaf, Tree
 from jaxlowp.quant.array import is_quantized
-from jaxlowp.quant.paths import is_box, key_name
+from jaxlowp.quant.paths import is_flax_box_key, key_name
 
 _MAX_DEPTH = 64
 
@@ -23,7 +23,7 @@ def skeleton_of(node: Tree, depth: int) -> Json:
     children = [skeleton_of(child, depth + 1) for _, child in pairs]
     if type(node) in (list, tuple):
         return {type(node).__name__: children}
-    if children == ["leaf"] and is_box(pairs[0][0][0]):
+    if children == ["leaf"] and is_flax_box_key(pairs[0][0][0]):
         return "leaf"
     keys = [getattr(path[0], "key", key_name(path[0])) for path, _ in pairs]
     if not _are_keys(keys):

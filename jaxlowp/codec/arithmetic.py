@@ -22,9 +22,9 @@ from jaxlowp.codec.number import (
     binades,
     bits_of,
     compose,
-    constant,
     exponent_field,
     float_of,
+    magnitude_of,
     normalize,
     override,
     pick,
@@ -107,7 +107,7 @@ def multiply(a: Number, b: Number) -> Number:
 def nearest_product(a: Number, b: Number) -> Number:
     """`to_nearest(multiply(a, b))` in fewer steps: from 1 to 4, every device rounds it alike."""
     a, b = normalize(a), normalize(b)
-    x, y = (float_of((n.magnitude & MANTISSA) | constant(1.0)) for n in (a, b))
+    x, y = (float_of((n.magnitude & MANTISSA) | magnitude_of(1.0)) for n in (a, b))
     bits = bits_of(x * y)
     fields = exponent_field(a.magnitude) + exponent_field(b.magnitude) + exponent_field(bits)
     exponent = fields - 2 * BIAS

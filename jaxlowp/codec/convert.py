@@ -6,15 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlowp._checks import choose
+from jaxlowp._checks import check_choice
 from jaxlowp._types import ArrayLike, DTypeLike, Key
 from jaxlowp.codec import integers
 from jaxlowp.codec.arithmetic import multiply
 from jaxlowp.codec.codes import as_native, from_codes, to_codes, to_dtype
 from jaxlowp.codec.dtypes import float_dtype, require_x64
-from jaxlowp.codec.inputs import Input, accept, accept_floats, integer_array, read
+from jaxlowp.codec.inputs import Input, as_float_input, as_input, integer_array, to_number
 from jaxlowp.codec.rounding import DETERMINISTIC, DeterministicMode, Mode
-from jaxlowp.codec.scaling import Divider, divide_magnitudes, quotient, single
+from jaxlowp.codec.scaling import Divider, divide_magnitudes, quotient, round_to_float32
 from jaxlowp.codec.stochastic import noise_for, rounding_for
 from jaxlowp.formats import FORMATS, FloatFormat, Format, FormatLike, get_format
 
@@ -38,7 +38,7 @@ def decode(
     """
     codes = integer_array(codes, "codes")
     return decode_input(
-        codes, accept_scale(scale, codes.shape), get_format(fmt), float_dtype(dtype)
+        codes, as_scale_input(scale, codes.shape), get_format(fmt), float_dtype(dtype)
     )
 
 
@@ -56,16 +56,16 @@ def to_int(
     """
     name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
     names = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
-    target = np.dtype(choose("integer dtype", name, names))
+    target = np.dtype(check_choice("integer dtype", name, names))
     require_x64(target, "dtype")
-    mode = choose("deterministic rounding mode", rounding, DETERMINISTIC)
-    return _to_int(accept_floats(x), target, mode)
+    mode = check_choice("deterministic rounding mode", rounding, DETERMINISTIC)
+    return _to_int(as_float_input(x), target, mode)
 
 
-def accept_scale(scale: ArrayLike | None, shape: tuple[int, ...]) -> Input | None:
+def as_scale_input(scale: ArrayLike | None, shape: tuple[int, ...]) -> Input | None:
     if scale is None:
         return None
-    given = accept(scale, "scale")
+    given = as_input(scale, "scale")
     try:
         np.broadcast_shapes(given.shape, shape)
     except ValueError:
@@ -85,10 +85,10 @@ def encode_input(
     divider: Divider = divide_magnitudes,
 ) -> jax.Array:
     """`encode`, on arguments that are checked."""
-    n = read(x)
+    n = to_number(x)
     if scale is not None:
         with jax.numpy_rank_promotion("allow"):
-            n = quotient(n, read(scale), fmt, divider)
+            n = quotient(n, to_number(scale), fmt, divider)
     noise = noise_for(n.magnitude, key, random_bits)
     return to_codes(n, fmt, rounding_for(n.magnitude.shape, mode, noise), saturate)
 
@@ -99,9 +99,14 @@ def decode_input(codes: jax.Array, scale: Input | None, fmt: Format, dtype: np.d
         return as_native(codes, dtype)  # re-encoding would quiet the signalling NaNs
     n = from_codes(codes, fmt)
     with jax.numpy_rank_promotion("allow"):
-        return to_dtype(n if scale is None else single(multiply(n, single(read(scale)))), dtype)
+        return to_dtype(
+            n
+            if scale is None
+            else round_to_float32(multiply(n, round_to_float32(to_number(scale)))),
+            dtype,
+        )
 
 
 @functools.partial(jax.jit, static_argnames=("dtype", "mode"))
 def _to_int(x: Input, dtype: np.dtype, mode: Mode) -> jax.Array:
-    return integers.to_dtype(read(x), dtype, mode)
+    return integers.to_dtype(to_number(x), dtype, mode)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlowp._checks import choose
+from jaxlowp._checks import check_choice
 from jaxlowp._types import DTypeLike
 from jaxlowp.formats import ALIASES, full_name, names_of
 
@@ -38,7 +38,7 @@ def float_dtype(dtype: DTypeLike, what: str = "dtype") -> np.dtype:
 def compute_dtype(spec: DTypeLike, what: str) -> np.dtype:
     """A float dtype of 16 bits or more, or any of its usual names."""
     spelled = spec if isinstance(spec, str) else jnp.dtype(spec).name
-    return as_dtype(choose(what, spelled, names_of(_COMPUTE)))
+    return as_dtype(check_choice(what, spelled, names_of(_COMPUTE)))
 
 
 def require_x64(dtype: np.dtype, what: str) -> None:

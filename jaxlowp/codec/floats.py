@@ -17,7 +17,7 @@ from jaxlowp.codec.number import (
     Number,
     binades,
     bits_of,
-    constant,
+    magnitude_of,
     normalize,
     pick,
     times_power,
@@ -59,8 +59,8 @@ def _encode_without_zero(n: Number, fmt: FloatFormat, rounding: Rounding) -> jax
         rounding = Rounding("nearest_away")  # E8M0's ties go up, as in ml_dtypes
     # With the least value moved to zero, the codes count steps as bfloat16's do.
     n = normalize(n)
-    offset = n.magnitude - constant(fmt.smallest_normal, True)
-    inside = n.magnitude >= constant(fmt.smallest_normal, True)
+    offset = n.magnitude - magnitude_of(fmt.smallest_normal, True)
+    inside = n.magnitude >= magnitude_of(fmt.smallest_normal, True)
     tail = None if n.tail is None else jnp.where(inside, n.tail, 0)
     moved = Number(n.negative, pick(inside, offset, 0), tail)
     return round_to_grid(moved, fmt.mantissa_bits, MIN_EXPONENT, fmt.bits, rounding)
@@ -68,10 +68,10 @@ def _encode_without_zero(n: Number, fmt: FloatFormat, rounding: Rounding) -> jax
 
 def _limit(n: Number, fmt: FloatFormat, mode: Mode, saturate: bool) -> jax.Array | int:
     """Where to clamp. One step past the largest value is the code of infinity, or else of NaN."""
-    largest = constant(fmt.max, n.normalized)
+    largest = magnitude_of(fmt.max, n.normalized)
     if saturate or not (fmt.infinity or fmt.nan):
         return largest
-    beyond = constant(fmt.magnitude(fmt.max_code + 1), n.normalized)
+    beyond = magnitude_of(fmt.magnitude(fmt.max_code + 1), n.normalized)
     if mode in ("toward_zero", "odd"):
         return pick(n.magnitude >= INF, beyond, largest)
     if mode in ("up", "down"):

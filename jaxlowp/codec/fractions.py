@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxlowp.codec.convert import decode, encode_input
-from jaxlowp.codec.inputs import accept
+from jaxlowp.codec.inputs import as_input
 from jaxlowp.codec.rounding import Mode
 from jaxlowp.formats import FloatFormat
 
@@ -51,4 +51,4 @@ def results_for_codes(
         results = apply(values, to_odd_double(other))
         for i in np.flatnonzero(np.isfinite(values) & (values != 0)):
             results[i] = to_odd_double(apply(Fraction(values[i]), other))
-        return np.asarray(encode_input(accept(results), fmt, mode, saturate))
+        return np.asarray(encode_input(as_input(results), fmt, mode, saturate))

@@ -88,7 +88,7 @@ def int32_indices(x: ArrayLike) -> Array:
     return array.astype(np.int32)
 
 
-def accept(x: ArrayLike, what: str = "x") -> Input:
+def as_input(x: ArrayLike, what: str = "x") -> Input:
     """Checks an argument, and makes it safe to pass to a jitted function."""
     array = real_array(x, what)
     if isinstance(array, np.ndarray) and array.dtype.itemsize == 8:
@@ -98,13 +98,13 @@ def accept(x: ArrayLike, what: str = "x") -> Input:
     return cast(jax.Array, array)  # as it will be inside
 
 
-def accept_floats(x: ArrayLike) -> Input:
-    if not is_float((floats := accept(x)).dtype):
+def as_float_input(x: ArrayLike) -> Input:
+    if not is_float((floats := as_input(x)).dtype):
         raise TypeError(f"x must hold floats, not {floats.dtype}.")
     return floats
 
 
-def read(x: Input) -> Number:
+def to_number(x: Input) -> Number:
     dtype = x.dtype
     if dtype.itemsize == 8:
         if not isinstance(x, Words):

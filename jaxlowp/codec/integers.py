@@ -4,15 +4,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlowp.codec.number import Number, constant, from_float32, pick
-from jaxlowp.codec.rounding import Mode, Rounding, clamp, round_to_grid, round_to_whole
+from jaxlowp.codec.number import Number, from_float32, magnitude_of, pick
+from jaxlowp.codec.rounding import Mode, Rounding, clamp, round_to_grid, round_to_unsigned
 from jaxlowp.formats import IntFormat
 
 
 def round_within(n: Number, low: int, high: int, rounding: Rounding) -> jax.Array:
     """Rounds to int32 from `low` to `high`, where `low` is 0, `-high` or `~high`. NaN gives 0."""
     vanishes = n.is_nan if low < 0 else n.is_nan | n.negative
-    limit = pick(vanishes, constant(0, n.normalized), constant(max(high, -low), n.normalized))
+    limit = pick(
+        vanishes, magnitude_of(0, n.normalized), magnitude_of(max(high, -low), n.normalized)
+    )
     return round_in_range(clamp(n, limit), low, high, rounding)
 
 
@@ -46,11 +48,11 @@ def to_dtype(n: Number, dtype: np.dtype, mode: Mode) -> jax.Array:
     """Rounds to an integer dtype of 8 to 64 bits, saturating."""
     info = np.iinfo(dtype)
     unsigned: type = np.uint64 if info.bits == 64 else np.uint32
-    top = constant(2.0**info.bits, n.normalized)
-    whole = round_to_whole(n, mode, unsigned)
+    top = magnitude_of(2.0**info.bits, n.normalized)
+    integer = round_to_unsigned(n, mode, unsigned)
     # Just under 2**32, rounding up wraps around to zero.
-    overflows = (n.magnitude >= top) | ((n.magnitude == top - 1) & (whole == 0))
+    overflows = (n.magnitude >= top) | ((n.magnitude == top - 1) & (integer == 0))
     limit = jnp.where(n.negative, unsigned(-info.min), unsigned(info.max))
-    whole = jnp.where(overflows, limit, jnp.minimum(whole, limit))
+    integer = jnp.where(overflows, limit, jnp.minimum(integer, limit))
     nan = unsigned(1 << 63 if info.bits == 64 else 0)
-    return jnp.where(n.is_nan, nan, jnp.where(n.negative, -whole, whole)).astype(dtype)
+    return jnp.where(n.is_nan, nan, jnp.where(n.negative, -integer, integer)).astype(dtype)

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlowp._checks import choose
+from jaxlowp._checks import check_choice
 from jaxlowp._types import ArrayLike, DTypeLike
 from jaxlowp.codec import arithmetic
 from jaxlowp.codec.codes import code_dtype, from_codes, to_codes
@@ -25,7 +25,7 @@ from jaxlowp.codec.fractions import (
     results_for_codes,
     to_odd_double,
 )
-from jaxlowp.codec.inputs import Input, accept, integer_array, read
+from jaxlowp.codec.inputs import Input, as_input, integer_array, to_number
 from jaxlowp.codec.number import Number, normalize, pick
 from jaxlowp.codec.operations import exact_result
 from jaxlowp.codec.rounding import DETERMINISTIC, DeterministicMode, Rounding
@@ -70,7 +70,7 @@ def _comparison(op: Operator) -> Callable[["Minifloat", Any], Any]:
             return NotImplemented
         other = _operand(self, other)
         return _compare(
-            self, accept(to_odd_double(other)) if isinstance(other, Fraction) else other, op
+            self, as_input(to_odd_double(other)) if isinstance(other, Fraction) else other, op
         )
 
     return method
@@ -127,7 +127,7 @@ class Minifloat:
         if not isinstance(fmt, FloatFormat):
             raise ValueError(f"Minifloat needs a float format, not {fmt.name}.")
         codes = jnp.asarray(integer_array(codes, "codes").astype(code_dtype(fmt.bits)))
-        mode = choose("deterministic rounding mode", rounding, DETERMINISTIC)
+        mode = check_choice("deterministic rounding mode", rounding, DETERMINISTIC)
         return cls(codes & codes.dtype.type((1 << fmt.bits) - 1), fmt, mode, bool(saturate))
 
     @classmethod
@@ -140,9 +140,9 @@ class Minifloat:
         saturate: bool = False,
     ) -> "Minifloat":
         """Rounds numbers, or another `Minifloat`, as `encode` does."""
-        mode = choose("deterministic rounding mode", rounding, DETERMINISTIC)
+        mode = check_choice("deterministic rounding mode", rounding, DETERMINISTIC)
         x = x.astype(jnp.float32) if isinstance(x, Minifloat) else x
-        codes = encode_input(_constant(accept(x)), get_format(fmt), mode, bool(saturate))
+        codes = encode_input(_constant(as_input(x)), get_format(fmt), mode, bool(saturate))
         return cls.from_codes(codes, fmt, rounding=mode, saturate=saturate)
 
     @property
@@ -285,7 +285,7 @@ def _operand(x: Minifloat, other: object) -> Any:
 
 
 def _number(x: Minifloat | Input) -> Number:
-    return normalize(from_codes(x.codes, x.format) if isinstance(x, Minifloat) else read(x))
+    return normalize(from_codes(x.codes, x.format) if isinstance(x, Minifloat) else to_number(x))
 
 
 @functools.partial(jax.jit, static_argnames=("op", "reflected"))

@@ -101,7 +101,7 @@ def pick(condition: jax.Array, yes: jax.Array | int, no: jax.Array | int) -> jax
     return jnp.where(condition, yes_, no_)
 
 
-def constant(value: float, normalized: bool = False) -> int:
+def magnitude_of(value: float, normalized: bool = False) -> int:
     """The magnitude of a finite constant, cut to float32's precision."""
     if value == 0:
         return ZERO if normalized else 0

@@ -11,7 +11,7 @@ import numpy as np
 from jaxlowp.codec import arithmetic, short_floats
 from jaxlowp.codec.codes import from_codes, to_codes, to_dtype
 from jaxlowp.codec.dtypes import is_float
-from jaxlowp.codec.inputs import read
+from jaxlowp.codec.inputs import to_number
 from jaxlowp.codec.number import SIGN, Number, bits_of, pick
 from jaxlowp.codec.rounding import Mode
 from jaxlowp.codec.stochastic import Seed, rounding_for
@@ -38,9 +38,9 @@ def dtype_holds(dtype: np.dtype, fmt: Format) -> bool:
     return dtype.itemsize >= 4 or holds(cast(FloatFormat, FORMATS[dtype.name]), fmt)
 
 
-def as_dtype(x: jax.Array, dtype: np.dtype) -> jax.Array:
+def convert_float(x: jax.Array, dtype: np.dtype) -> jax.Array:
     """`astype` between floats, which keeps subnormals and is never skipped."""
-    return x if x.dtype == dtype else to_dtype(read(x), dtype)
+    return x if x.dtype == dtype else to_dtype(to_number(x), dtype)
 
 
 def round_number(n: Number, target: Target, seed: Seed | None, dtype: np.dtype) -> jax.Array:
@@ -53,9 +53,9 @@ def round_number(n: Number, target: Target, seed: Seed | None, dtype: np.dtype) 
 def round_array(x: jax.Array, target: Target, seed: Seed | None, dtype: np.dtype) -> jax.Array:
     """The same for an array of floats or integers."""
     if not (target.is_short and is_float(x.dtype) and x.dtype.itemsize <= 4):
-        return round_number(read(x), target, seed, dtype)
+        return round_number(to_number(x), target, seed, dtype)
     fmt = cast(FloatFormat, target.format)
-    return as_dtype(short_floats.nearest(_float32(x), fmt, target.saturate), dtype)
+    return convert_float(short_floats.nearest(_float32(x), fmt, target.saturate), dtype)
 
 
 def compute(
@@ -65,7 +65,7 @@ def compute(
     a, b, dtype = operands[0], operands[-1], operands[0].dtype
     if target.is_short and (result := _short(name, _float32(a), _float32(b), target)) is not None:
         return round_array(result, target, seed, dtype)
-    x, y = (read(v)._replace(tail=None) for v in (a, b))
+    x, y = (to_number(v)._replace(tail=None) for v in (a, b))
     return round_number(exact_result(name, x, y, target.mode), target, seed, dtype)
 
 
@@ -93,7 +93,7 @@ def _short(name: str, a: jax.Array, b: jax.Array, target: Target) -> jax.Array |
     return None
 
 
-def compare(name: str, a: jax.Array, b: jax.Array) -> jax.Array:
+def compare_floats(name: str, a: jax.Array, b: jax.Array) -> jax.Array:
     """One of `COMPARISONS`, on values that float32 holds. XLA would take subnormals for zero."""
 
     def order(x: jax.Array) -> jax.Array:
@@ -108,4 +108,4 @@ def compare(name: str, a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def _float32(x: jax.Array) -> jax.Array:
-    return as_dtype(x, np.dtype(np.float32))
+    return convert_float(x, np.dtype(np.float32))

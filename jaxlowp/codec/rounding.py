@@ -147,22 +147,22 @@ def clamp(n: Number, limit: jax.Array | int) -> Number:
     return n._replace(magnitude=jnp.minimum(n.magnitude, limit), tail=tail)
 
 
-def round_to_whole(n: Number, mode: Mode, dtype: type = np.uint32) -> jax.Array:
+def round_to_unsigned(n: Number, mode: Mode, dtype: type = np.uint32) -> jax.Array:
     """Rounds the magnitude to an unsigned integer, which the caller makes fit."""
     n = normalize(n)
     left = exponent_field(n.magnitude) - (BIAS + MANTISSA_BITS)
     head = as_uint(pick(n.is_zero, 0, significand(n.magnitude)))
-    whole = shift_left(head.astype(dtype), left)
+    integer = shift_left(head.astype(dtype), left)
     fraction = shift_left(head, left + 32)
     lost = (left < -32) & ~n.is_zero
     if n.tail is not None:
-        whole |= shift_left(n.tail.astype(dtype), left - 32)
+        integer |= shift_left(n.tail.astype(dtype), left - 32)
         fraction |= shift_left(n.tail, left)
         lost |= (left < 0) & (n.tail != 0)
     # Three bits decide: the last one kept, the first one dropped, and whether any follow.
-    last = as_int(whole & 1)
+    last = as_int(integer & 1)
     bits = (last << 2) | (as_int(fraction >> 31) << 1) | as_int(((fraction << 1) != 0) | lost)
-    return whole + (round_shift(bits, 2, n.negative, mode) - last).astype(dtype)
+    return integer + (round_shift(bits, 2, n.negative, mode) - last).astype(dtype)
 
 
 def to_float32(n: Number) -> jax.Array:

@@ -27,7 +27,7 @@ from jaxlowp.formats import Format, least_positive
 Divider = Callable[[jax.Array, jax.Array], jax.Array]
 
 
-def single(n: Number) -> Number:
+def round_to_float32(n: Number) -> Number:
     """Rounds to float32."""
     return from_float32(to_float32(n))
 
@@ -59,9 +59,9 @@ def divide_magnitudes(top: jax.Array, bottom: jax.Array) -> jax.Array:
 
 def quotient(a: Number, b: Number, fmt: Format, divider: Divider = divide_magnitudes) -> Number:
     """The float32 quotient of `a` and `b` as float32, as closely as rounding to `fmt` can tell."""
-    a, b = single(a), normalize(single(b))
+    a, b = round_to_float32(a), normalize(round_to_float32(b))
     if not is_narrow(fmt):
-        return single(divide(a, b))
+        return round_to_float32(divide(a, b))
     # With the divisor moved into [0.5, 1), a subnormal dividend means a negligible quotient.
     special = b.is_zero | (b.magnitude >= INF)
     shift = pick(special, 0, (BIAS - 1) - exponent_field(b.magnitude))

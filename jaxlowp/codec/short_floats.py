@@ -124,6 +124,6 @@ def _lifted(size: jax.Array) -> jax.Array:
 def _lowered(x: jax.Array) -> jax.Array:
     """Undoes `_lifted`. A subnormal result is rounded to odd."""
     steps = x * np.float32(2.0 ** -(LEAST_EXPONENT + _LIFT))
-    whole = as_int(steps)
-    subnormal = whole | as_int(whole.astype(jnp.float32) != steps)
+    integer = as_int(steps)
+    subnormal = integer | as_int(integer.astype(jnp.float32) != steps)
     return float_of(pick(steps < IMPLICIT, subnormal, bits_of(x) - binades(_LIFT)))

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.export import is_symbolic_dim
 
-from jaxlowp._checks import choose
+from jaxlowp._checks import check_choice
 from jaxlowp._jax.compat import manual_axes
 from jaxlowp._types import Array, Key
 from jaxlowp.codec.number import as_uint
@@ -21,7 +21,7 @@ Word = jax.Array | np.uint32
 
 def check_mode(rounding: Mode, key: Key | None = None, random_bits: Array | None = None) -> Mode:
     """Returns the mode's name, given that randomness comes with it exactly when it is needed."""
-    mode = choose("rounding mode", rounding, MODES)
+    mode = check_choice("rounding mode", rounding, MODES)
     given = [name for name, v in (("key", key), ("random_bits", random_bits)) if v is not None]
     if mode != "stochastic" and given:
         raise ValueError(f"{given[0]} is only used by rounding='stochastic', not by {mode!r}.")

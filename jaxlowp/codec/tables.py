@@ -13,10 +13,10 @@ from jaxlowp.codec.number import (
     MANTISSA_BITS,
     Number,
     as_int,
-    constant,
     exponent_field,
     float_of,
     from_float32,
+    magnitude_of,
     pick,
     significand,
 )
@@ -31,7 +31,7 @@ _SPARE = 7  # bits by which a significand can move left in an int32
 
 def encode(n: Number, fmt: TableFormat, rounding: Rounding) -> jax.Array:
     bound = math.ceil(math.log2(max(fmt.max, -fmt.min)))
-    small, point = clamp(n, constant(2.0**bound)), _POINT - bound
+    small, point = clamp(n, magnitude_of(2.0**bound)), _POINT - bound
     bits = pick(n.is_zero, 0, significand(small.magnitude) << _SPARE)
     if small.tail is not None:
         bits |= as_int(small.tail >> (32 - _SPARE)) | as_int((small.tail << _SPARE) != 0)

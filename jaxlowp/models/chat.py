@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Mapping
 
-from jaxlowp._checks import extra
+from jaxlowp._checks import import_extra
 from jaxlowp._types import Json
 from jaxlowp.checkpoint.documents import expect
 
@@ -28,7 +28,7 @@ def default_template(entry: Json) -> str:
 
 def chat_prompt(template: str, message: str, special_tokens: Mapping[str, str]) -> str:
     """The text of a conversation of one message, up to where the answer starts."""
-    extra("jinja2", "text")
+    import_extra("jinja2", "text")
     variables = {"messages": [{"role": "user", "content": message}], "add_generation_prompt": True}
     request = {
         "template": template,

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from jaxlowp._checks import blame, extra
+from jaxlowp._checks import blame, import_extra
 from jaxlowp._types import Json, Settings
 from jaxlowp.checkpoint.documents import read_json, read_text
 from jaxlowp.checkpoint.folder import folder_of
@@ -39,7 +39,7 @@ class Tokenizer:
             file = model.path
         elif not file.is_file():
             raise FileNotFoundError(f"{file.parent} has no tokenizer.json.")
-        tokenizers = extra("tokenizers", "text")
+        tokenizers = import_extra("tokenizers", "text")
         self._settings = self._document("tokenizer.json") | {"truncation": None, "padding": None}
         try:
             own = tokenizers.Tokenizer.from_str(json.dumps(self._settings))

@@ -11,7 +11,7 @@ import jax
 from jax import lax
 from jax.interpreters import mlir
 
-from jaxlowp._checks import choose
+from jaxlowp._checks import check_choice
 from jaxlowp._jax import lowering
 from jaxlowp._jax.compat import GPU_KERNELS
 from jaxlowp._types import Tree
@@ -38,7 +38,7 @@ def backend_for(platform: str, unsharded: bool, exported: bool = False) -> Xla:
     """`unsharded` says that XLA partitions no operand, which it could not do for a kernel."""
     if platform == "cpu":
         return cpu.Cpu(unsharded)
-    switched_on = _SETTINGS[choose(SWITCH, os.environ.get(SWITCH) or "1", _SETTINGS)]
+    switched_on = _SETTINGS[check_choice(SWITCH, os.environ.get(SWITCH) or "1", _SETTINGS)]
     # An exported program may run on any device of its platform. Kernels index in 32 bits.
     allowed = switched_on and unsharded and not exported and not jax.config.jax_enable_x64
     allowed = allowed and not _suspended.get()

@@ -9,9 +9,9 @@ import numpy as np
 
 from jaxlowp._types import Array, ArrayLike, Key
 from jaxlowp.codec.codes import as_native
-from jaxlowp.codec.convert import accept_scale, decode_input, encode_input
+from jaxlowp.codec.convert import as_scale_input, decode_input, encode_input
 from jaxlowp.codec.dtypes import can_compute_in, is_float
-from jaxlowp.codec.inputs import Input, accept, read
+from jaxlowp.codec.inputs import Input, as_input, to_number
 from jaxlowp.codec.rounding import Mode, to_float32
 from jaxlowp.codec.stochastic import check_mode
 from jaxlowp.formats import FORMATS, FloatFormat, Format, FormatLike, get_format, holds
@@ -104,8 +104,8 @@ def cast(
 
 
 def _operands(x: ArrayLike, scale: ArrayLike | None) -> tuple[Input, Input | None]:
-    numbers = accept(x)
-    return numbers, accept_scale(scale, numbers.shape)
+    numbers = as_input(x)
+    return numbers, as_scale_input(scale, numbers.shape)
 
 
 def native_dtype(fmt: Format) -> np.dtype:
@@ -182,7 +182,8 @@ def _cast(
         return value
     if scale is not None:
         x, scale = (
-            v.astype(jnp.float32) if _differentiable(v) else to_float32(read(v)) for v in (x, scale)
+            v.astype(jnp.float32) if _differentiable(v) else to_float32(to_number(v))
+            for v in (x, scale)
         )
         x = jnp.divide(*jnp.broadcast_arrays(x, scale))
     return straight_through(x, value) if _differentiable(x) else value

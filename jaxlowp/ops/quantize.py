@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxlowp._types import Array, ArrayLike, DTypeLike, Key
 from jaxlowp.codec.dtypes import float_dtype
-from jaxlowp.codec.inputs import Input, Words, accept_floats
+from jaxlowp.codec.inputs import Input, Words, as_float_input
 from jaxlowp.codec.number import MIN_EXPONENT
 from jaxlowp.codec.rounding import Mode
 from jaxlowp.codec.stochastic import check_mode, noise_for
@@ -53,7 +53,7 @@ def quantize(
     scheme, mode = get_scheme(scheme), check_mode(rounding, key, random_bits)
     if isinstance(x, QuantizedArray):
         raise TypeError("x is already quantized; dequantize it first.")
-    floats = accept_floats(x)
+    floats = as_float_input(x)
     axis = check_axis(axis, floats.shape, scheme)
     if isinstance(tensor_scale, numbers.Real) and not 0 < float(tensor_scale) < np.inf:
         raise ValueError(f"tensor_scale must be positive and finite, not {tensor_scale}.")

@@ -10,8 +10,8 @@ import numpy as np
 from jax import lax
 
 from jaxlowp._jax.compat import manual_axes, vary
-from jaxlowp.codec.inputs import read
-from jaxlowp.codec.number import INF, SIGN, as_int, as_uint, bits_of, constant, pick
+from jaxlowp.codec.inputs import to_number
+from jaxlowp.codec.number import INF, SIGN, as_int, as_uint, bits_of, magnitude_of, pick
 from jaxlowp.codec.rounding import to_float32
 from jaxlowp.formats import FloatFormat
 
@@ -59,7 +59,7 @@ def measure(
     bits = bits if exact is None else _float32_bits(exact)
     size = bits & ~SIGN
     # LLVM may turn `size != 0` into a comparison of floats, which takes subnormals for zero.
-    counts = as_uint(size - 1) < as_uint(pick(bits < 0, constant(MASK_MAGNITUDE) - 1, INF - 1))
+    counts = as_uint(size - 1) < as_uint(pick(bits < 0, magnitude_of(MASK_MAGNITUDE) - 1, INF - 1))
     high, low = pick(counts, size, 0), pick(counts, size, INF)
     overflows, vanishes, is_normal = _limits(fmt)
     masks = high >= overflows, size == INF, low <= vanishes, low < is_normal
@@ -69,7 +69,7 @@ def measure(
 def _float32_bits(x: jax.Array) -> jax.Array:
     if x.dtype == np.float32:
         return bits_of(x)
-    n = read(x)
+    n = to_number(x)
     bits = bits_of(to_float32(n))
     if x.dtype.itemsize < 8:
         return bits
@@ -81,11 +81,11 @@ def _float32_bits(x: jax.Array) -> jax.Array:
 def _limits(fmt: FloatFormat) -> tuple[int, int, int]:
     """The least magnitude that overflows, the greatest that rounds to 0, and the least normal."""
     midpoint = (fmt.max + fmt.magnitude(fmt.max_code + 1)) / 2
-    tie_overflows = fmt.max_code % 2 == 1 and constant(midpoint) != constant(fmt.max)
+    tie_overflows = fmt.max_code % 2 == 1 and magnitude_of(midpoint) != magnitude_of(fmt.max)
     half_step = fmt.smallest_subnormal / 2
-    last_subnormal = constant(fmt.smallest_normal - fmt.smallest_subnormal)
-    is_normal = max(constant(fmt.smallest_normal - half_step), last_subnormal + 1)
-    return constant(midpoint) + (not tie_overflows), constant(half_step), is_normal
+    last_subnormal = magnitude_of(fmt.smallest_normal - fmt.smallest_subnormal)
+    is_normal = max(magnitude_of(fmt.smallest_normal - half_step), last_subnormal + 1)
+    return magnitude_of(midpoint) + (not tie_overflows), magnitude_of(half_step), is_normal
 
 
 def _reduced(parts: Range) -> Range:

@@ -12,7 +12,7 @@ from jaxlowp._jax.compat import vary, varying_axes
 from jaxlowp.backends.xla import computed_once
 from jaxlowp.codec import arithmetic, operations
 from jaxlowp.codec.dtypes import is_float
-from jaxlowp.codec.inputs import read
+from jaxlowp.codec.inputs import to_number
 from jaxlowp.codec.number import as_uint, from_float32
 from jaxlowp.codec.operations import Target
 from jaxlowp.codec.stochastic import Seed, fold_in, for_each_shard
@@ -40,7 +40,7 @@ def converted(x: jax.Array, dtype: np.dtype) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnames="dtype")
 def _converted(x: jax.Array, dtype: np.dtype) -> jax.Array:
-    return straight_through(x, operations.as_dtype(lax.stop_gradient(x), dtype))
+    return straight_through(x, operations.convert_float(lax.stop_gradient(x), dtype))
 
 
 @functools.partial(jax.jit, static_argnames=("name", "target"))
@@ -53,7 +53,7 @@ def operate(
         value = operations.compute(name, operands, target, seed and for_each_shard(seed, plain))
         value = _stored(value, target)
     else:
-        value = operations.compare(name, *operands)
+        value = operations.compare_floats(name, *operands)
     return straight_through(plain, value) if is_float(plain.dtype) else value
 
 
@@ -66,7 +66,7 @@ def add_term(
     total: jax.Array, factors: Sequence[jax.Array], target: Target, seed: Seed | None
 ) -> jax.Array:
     """Adds a number, or a product of two, to a float32 partial sum, and rounds that once."""
-    terms = [arithmetic.to_nearest(read(x)) for x in factors]
+    terms = [arithmetic.to_nearest(to_number(x)) for x in factors]
     term = functools.reduce(arithmetic.nearest_product, terms)
     n = arithmetic.add(from_float32(total), term, target.mode)
     return operations.round_number(n, target, seed and for_each_shard(seed, total), _FLOAT32)

@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlowp._checks import choose, whole_number
+from jaxlowp._checks import check_choice, whole_number
 from jaxlowp._jax.compat import manual_axes, scan, vary
 from jaxlowp._types import ArrayLike
 from jaxlowp.backends.xla import Xla
 from jaxlowp.codec.block_sums import MOST_FRACTION_BITS, Term, as_term, block_sum
 from jaxlowp.codec.codes import from_codes, from_native
 from jaxlowp.codec.dtypes import is_float
-from jaxlowp.codec.inputs import read, real_array
+from jaxlowp.codec.inputs import real_array, to_number
 from jaxlowp.codec.packing import split_axis
 from jaxlowp.codec.rounding import to_float32
 from jaxlowp.formats import FloatFormat, get_format
@@ -91,7 +91,7 @@ CHIPS = {
 
 def as_chip(chip: Chip | str) -> Chip:
     """The record of a chip, from itself or from its name in any letter case."""
-    return chip if isinstance(chip, Chip) else CHIPS[choose("chip", chip, CHIPS)]
+    return chip if isinstance(chip, Chip) else CHIPS[check_choice("chip", chip, CHIPS)]
 
 
 def instruction_for(chip: Chip, a: np.dtype, b: np.dtype) -> Instruction:
@@ -217,7 +217,7 @@ def _chain(
 ) -> jax.Array:
     count, fraction_bits = instruction
     kind = result_type(_outer, a, b, c)
-    total = jnp.broadcast_to(to_float32(read(c)), kind.shape)
+    total = jnp.broadcast_to(to_float32(to_number(c)), kind.shape)
     total = vary(total, manual_axes(a) | manual_axes(b))
     if not a.shape[-1]:
         return total

@@ -17,7 +17,7 @@ from jaxlowp.ops.quantize import dequantize, quantize
 from jaxlowp.quant.array import QuantizedArray, abstract, is_quantized
 from jaxlowp.quant.paths import Choice, Rules, match, named_leaves
 from jaxlowp.quant.scheme import Scheme
-from jaxlowp.quant.siblings import fused_groups, widest
+from jaxlowp.quant.siblings import fused_groups, shared_tensor_scale
 
 _LARGE = 4096  # along such an axis, a scheme takes the bits that it is known for
 _NEGLIGIBLE = 128  # values
@@ -112,7 +112,7 @@ def _shared_scales(
             if len(kinds) > 1:
                 raise ValueError("To share a tensor scale, they must be stacked and scaled alike.")
             scales = [own_tensor_scale(*scaled[name]) for name in group]
-            shared |= dict.fromkeys(group, widest(scales, scaled[group[0]][1]))
+            shared |= dict.fromkeys(group, shared_tensor_scale(scales, scaled[group[0]][1]))
     return shared
 
 

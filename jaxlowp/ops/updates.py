@@ -13,7 +13,7 @@ from jax import lax
 from jaxlowp._jax.compat import manual_axes, vary
 from jaxlowp._types import ArrayLike, Index
 from jaxlowp.codec.codes import to_dtype
-from jaxlowp.codec.inputs import Input, Words, accept, int32_indices, read
+from jaxlowp.codec.inputs import Input, Words, as_input, int32_indices, to_number
 from jaxlowp.codec.packing import group_size, packed_size
 from jaxlowp.ops.meshes import with_out_types
 from jaxlowp.ops.quantize import quantize_as
@@ -45,7 +45,7 @@ class Place:
     def set(self, values: ArrayLike) -> QuantizedArray:
         if is_quantized(values):
             raise TypeError("values is already quantized; dequantize it first.")
-        q, new = validate(self.q), accept(values, "values")
+        q, new = validate(self.q), as_input(values, "values")
         index, blocks = _for_each_axis(self.index, q.shape), Blocks(q.shape, q.scheme, q.axis)
         # As in NumPy, the last axes of the values meet the last slices.
         sliced = [axis for axis, i in enumerate(index) if isinstance(i, slice)]
@@ -146,7 +146,7 @@ def _set(
 ) -> QuantizedArray:
     """`shape` is what the index selects. `lengths` also has a 1 for each integer in it."""
     if isinstance(values, Words) or values.dtype != q.dtype:
-        values = to_dtype(read(values), q.dtype)
+        values = to_dtype(to_number(values), q.dtype)
     values = jnp.broadcast_to(values, shape).reshape(lengths)
     return with_out_types(_write, jax.tree.map(jax.typeof, q))(q, values, places)
 

@@ -20,7 +20,7 @@ from jaxlowp.codec.inputs import integer_array, real_array
 from jaxlowp.codec.packing import packed_size
 from jaxlowp.formats import FORMATS, FloatFormat, Format
 from jaxlowp.quant.blocks import Blocks, check_axis
-from jaxlowp.quant.leaves import Scaling, layout
+from jaxlowp.quant.leaves import Scaling, leaf_specs
 from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme
 
 if TYPE_CHECKING:
@@ -306,13 +306,13 @@ def assemble(
 def abstract(shape: tuple[int, ...], scheme: Scheme, axis: int, dtype: np.dtype) -> QuantizedArray:
     """What `quantize` would return, with a `ShapeDtypeStruct` for each leaf."""
     axis = check_axis(axis, shape, scheme)
-    return assemble(*layout(shape, scheme, axis), shape, scheme, axis, dtype)
+    return assemble(*leaf_specs(shape, scheme, axis), shape, scheme, axis, dtype)
 
 
 def validate(q: QuantizedArray) -> QuantizedArray:
     """Checks that the leaves fit the scheme and each other."""
     scheme = q.scheme
-    data, scaling = layout(q.shape, scheme, q.axis)
+    data, scaling = leaf_specs(q.shape, scheme, q.axis)
     for name, wanted in (scaling._asdict() | {"data": data}).items():
         if ((leaf := getattr(q, name)) is None) != (wanted is None):
             raise ValueError(f"{scheme.name} {'needs' if leaf is None else 'takes no'} {name}.")

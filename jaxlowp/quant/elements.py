@@ -27,16 +27,16 @@ from jaxlowp.codec.number import (
     as_int,
     binades,
     bits_of,
-    constant,
     exponent_field,
     float_of,
     from_float32,
+    magnitude_of,
     normalize,
     pick,
     positive,
 )
 from jaxlowp.codec.rounding import TRUNCATE, Mode, Rounding, clamp, to_float32
-from jaxlowp.codec.scaling import is_narrow, quotient, single
+from jaxlowp.codec.scaling import is_narrow, quotient, round_to_float32
 from jaxlowp.formats import (
     BFLOAT16,
     E8M0,
@@ -57,7 +57,7 @@ from jaxlowp.quant.scales import (
     inverse_scale,
     scale_exponent,
 )
-from jaxlowp.quant.schedule import PLAIN, Schedule
+from jaxlowp.quant.schedule import DEFAULT_SCHEDULE, Schedule
 from jaxlowp.quant.scheme import Scheme
 
 _SURELY_NORMAL = 60  # so many binades above the least step, no element is subnormal or overflows
@@ -65,7 +65,11 @@ _OPPOSITE: dict[Mode, Mode] = {"up": "down", "down": "up"}
 
 
 def encoder(
-    scaling: Scaling, axes: Axes, scheme: Scheme, dtype: np.dtype, schedule: Schedule = PLAIN
+    scaling: Scaling,
+    axes: Axes,
+    scheme: Scheme,
+    dtype: np.dtype,
+    schedule: Schedule = DEFAULT_SCHEDULE,
 ) -> Callable[[Number, Rounding], jax.Array]:
     """Divides by the scales and rounds to int32 codes, which decode finite in `dtype`.
 
@@ -76,7 +80,7 @@ def encoder(
         offset = from_float32(
             float_of(bits_of(_spread_offset(scaling, axes, scheme, schedule)) ^ SIGN)
         )
-        return lambda n, rounding: encode(_sum(single(n), offset), rounding)
+        return lambda n, rounding: encode(_sum(round_to_float32(n), offset), rounding)
     if not scheme.signed_scales:
         return encode
     flips = schedule.spread(as_int(block_scale(scaling, scheme).negative), axes) != 0
@@ -171,10 +175,10 @@ def _limit(scaling: Scaling, scheme: Scheme, dtype: np.dtype, negative: bool) ->
     if dtype.itemsize < 4:
         own = get_format(dtype)
         assert isinstance(own, FloatFormat)
-        bound = constant((own.max + own.magnitude(own.max_code + 1)) / 2) - 1
+        bound = magnitude_of((own.max + own.magnitude(own.max_code + 1)) / 2) - 1
         if scheme.zero_point == "float":  # two roundings follow, so this leaves them more room
             below = positive(normalize(block_offset(scaling, scheme)).magnitude)
-            reach = _sum(positive(jnp.int32(constant(own.max))), below)
+            reach = _sum(positive(jnp.int32(magnitude_of(own.max))), below)
             bound = jnp.minimum(reach.magnitude, INF - 1)
     fmt, scale = scheme.element, block_scale(scaling, scheme)
     if scheme.scale_format == E8M0:
@@ -190,7 +194,7 @@ def _limit(scaling: Scaling, scheme: Scheme, dtype: np.dtype, negative: bool) ->
     else:
         top, precision, finest = fmt.max, fmt.mantissa_bits, fmt.min_exponent - fmt.mantissa_bits
     # Drop the bits that lie below the element's precision, or below its finest step.
-    magnitude = jnp.minimum(magnitude, constant(top, True))
+    magnitude = jnp.minimum(magnitude, magnitude_of(top, True))
     too_fine = MANTISSA_BITS + BIAS + finest - exponent_field(magnitude)
     dropped = jnp.maximum(too_fine, MANTISSA_BITS - precision)
     vanishes, kept = dropped > MANTISSA_BITS, -1 << jnp.minimum(dropped, MANTISSA_BITS)
@@ -220,7 +224,11 @@ def element_values(
 
 
 def decoder(
-    scaling: Scaling, axes: Axes, scheme: Scheme, dtype: np.dtype, schedule: Schedule = PLAIN
+    scaling: Scaling,
+    axes: Axes,
+    scheme: Scheme,
+    dtype: np.dtype,
+    schedule: Schedule = DEFAULT_SCHEDULE,
 ) -> Callable[[jax.Array], jax.Array]:
     """Multiplies elements by their scales in float32, and rounds to `dtype`."""
 
@@ -242,7 +250,7 @@ def decoder(
     if scheme.zero_point == "float":
         offset = from_float32(_spread_offset(scaling, axes, scheme, schedule))
         return lambda codes: to_dtype(
-            single(_sum(from_float32(values(codes) * factor), offset)), dtype
+            round_to_float32(_sum(from_float32(values(codes) * factor), offset)), dtype
         )
     return lambda codes: to_dtype(from_float32(values(codes) * factor), dtype)
 
@@ -252,7 +260,7 @@ def quick_decoder(
     axes: Axes,
     scheme: Scheme,
     dtype: np.dtype,
-    schedule: Schedule = PLAIN,
+    schedule: Schedule = DEFAULT_SCHEDULE,
     operands: np.dtype | None = None,
 ) -> Callable[[jax.Array], jax.Array]:
     """`decoder` for a product, which would flush subnormals anyway, and may widen to `operands`."""

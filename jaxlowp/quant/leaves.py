@@ -34,7 +34,7 @@ class Scaling(NamedTuple):
 LEAVES = ("data", *Scaling._fields)
 
 
-def layout(
+def leaf_specs(
     shape: tuple[int, ...], scheme: Scheme, axis: int
 ) -> tuple[jax.ShapeDtypeStruct, Scaling]:
     """The shapes and dtypes of the packed codes, and of the other leaves."""

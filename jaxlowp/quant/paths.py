@@ -49,7 +49,9 @@ def leaves_with_paths(tree: Tree) -> tuple[list[tuple[str, ...]], list[Leaf], Py
     siblings = collections.Counter(path[:-1] for path, _ in pairs)
     siblings.update(path[:depth] for path, _ in pairs for depth in range(len(path) - 1))
     # Flax boxes each parameter, and the box's one attribute is no part of its name.
-    paths = [p[:-1] if p and is_box(p[-1]) and siblings[p[:-1]] == 1 else p for p, _ in pairs]
+    paths = [
+        p[:-1] if p and is_flax_box_key(p[-1]) and siblings[p[:-1]] == 1 else p for p, _ in pairs
+    ]
     return [tuple(map(key_name, p)) for p in paths], [leaf for _, leaf in pairs], structure
 
 
@@ -63,7 +65,7 @@ def key_name(key: Hashable) -> str:
     return jax.tree_util.keystr((key,), simple=True)
 
 
-def is_box(key: Hashable) -> bool:
+def is_flax_box_key(key: Hashable) -> bool:
     return getattr(key, "name", "") in ("value", "raw_value")
 
 
@@ -100,8 +102,8 @@ def first_matches(rules: Mapping, names: list[str]) -> list[Any]:
     for pattern in parsed:
         if pattern in used or pattern.search(""):
             continue
-        hidden = any(pattern.search(name) for name in names)
-        problem = "matches nothing that an earlier rule left" if hidden else "matches nothing"
+        shadowed = any(pattern.search(name) for name in names)
+        problem = "matches nothing that an earlier rule left" if shadowed else "matches nothing"
         warnings.warn(
             f"The rule {pattern.pattern!r} {problem}. The first paths are {names[:3]}.",
             stacklevel=4,

@@ -5,7 +5,7 @@ import difflib
 import warnings
 from typing import NamedTuple
 
-from jaxlowp._checks import blame, choose
+from jaxlowp._checks import blame, check_choice
 from jaxlowp.codec.rounding import MODES, Mode
 from jaxlowp.quant.scheme import SCHEME_NAMES, Scheme, SchemeLike, get_scheme
 
@@ -64,10 +64,10 @@ def _operand(spec: OperandLike) -> Operand | None:
     scheme, rounding = (
         spec if isinstance(spec, tuple) and len(spec) == 2 else (spec, "nearest_even")
     )
-    return Operand(get_scheme(scheme), choose("rounding mode", rounding, MODES))
+    return Operand(get_scheme(scheme), check_choice("rounding mode", rounding, MODES))
 
 
-PRESETS = {
+RECIPES = {
     "int8": Recipe("int8", "int8", ("int8", "stochastic")),
     "fp8": Recipe("fp8", "fp8", "fp8"),
     "mxfp8": Recipe("mxfp8", "mxfp8", "mxfp8"),
@@ -88,16 +88,16 @@ def get_recipe(spec: Recipe | str) -> Recipe:
     if isinstance(spec, tuple) and spec and isinstance(spec[0], Scheme | str):
         scheme = get_scheme(spec[0])
         raise TypeError(f"A recipe is needed here, not a tuple. {_advice_for(scheme.name)}")
-    if isinstance(spec, str) and (name := spec.strip().lower()) not in PRESETS:
+    if isinstance(spec, str) and (name := spec.strip().lower()) not in RECIPES:
         preset, colon, rule = name.partition(":")
-        for nearest in difflib.get_close_matches(preset, [*PRESETS, *SCHEME_NAMES], n=1):
-            if nearest in SCHEME_NAMES and (colon or nearest not in PRESETS):
+        for nearest in difflib.get_close_matches(preset, [*RECIPES, *SCHEME_NAMES], n=1):
+            if nearest in SCHEME_NAMES and (colon or nearest not in RECIPES):
                 scheme_name = nearest + colon + rule
                 raise ValueError(
                     f"Unknown preset {spec!r}: {scheme_name} is a scheme, and a recipe is needed "
                     f"here. {_advice_for(scheme_name)}"
                 )
-    return PRESETS[choose("preset", spec, PRESETS)]
+    return RECIPES[check_choice("preset", spec, RECIPES)]
 
 
 def _advice_for(scheme_name: str) -> str:
@@ -105,7 +105,7 @@ def _advice_for(scheme_name: str) -> str:
     code = scheme_name if scheme_name.startswith("Scheme(") else f'"{scheme_name}"'
     return (
         f"To quantize the weights in it, pass Recipe(weights={code}). The preset recipes also "
-        f"quantize activations and gradients: {', '.join(PRESETS)}."
+        f"quantize activations and gradients: {', '.join(RECIPES)}."
     )
 
 

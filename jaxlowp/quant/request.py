@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlowp._types import Axes
-from jaxlowp.codec.inputs import Input, Words, read
+from jaxlowp.codec.inputs import Input, Words, to_number
 from jaxlowp.codec.number import as_int, pick
 from jaxlowp.codec.rounding import Mode, Rounding
 from jaxlowp.codec.stochastic import Noise
@@ -54,7 +54,7 @@ def encode_blocks(
     `random` is shaped like `x` and `tensor_scale` like the scales, unless they are None.
     """
     dtype = np.dtype(jax.dtypes.canonicalize_dtype(x.dtype))
-    n, rounding, scheme = read(x), Rounding(request.mode, random), request.scheme
+    n, rounding, scheme = to_number(x), Rounding(request.mode, random), request.scheme
     extent = measure(n, axes, scheme, schedule, signs=request.keeps_positive)
     scaling = choose_scaling(n, axes, extent, tensor_scale, scheme, dtype, rounding, schedule)
     codes = encoder(scaling, axes, scheme, dtype, schedule)(n, rounding)

@@ -23,10 +23,10 @@ from jaxlowp.codec.number import (
     as_int,
     binades,
     bits_of,
-    constant,
     exponent_field,
     float_of,
     from_float32,
+    magnitude_of,
     normalize,
     pick,
     positive,
@@ -34,7 +34,7 @@ from jaxlowp.codec.number import (
 from jaxlowp.codec.rounding import NEAREST, TRUNCATE, Rounding, to_float32
 from jaxlowp.formats import E8M0, FloatFormat, IntFormat, has_zero, least_positive
 from jaxlowp.quant.leaves import Scaling
-from jaxlowp.quant.schedule import PLAIN, Schedule
+from jaxlowp.quant.schedule import DEFAULT_SCHEDULE, Schedule
 from jaxlowp.quant.scheme import Scheme, default_rule
 
 E8M0_NAN = E8M0.max_code + 1
@@ -52,7 +52,7 @@ def measure(
     n: Number, axes: Axes, scheme: Scheme, schedule: Schedule, signs: bool = False
 ) -> Extent:
     """The reach below 0 is only found for zero points and signed scales, or with `signs`."""
-    zero = constant(0, n.normalized)
+    zero = magnitude_of(0, n.normalized)
 
     def tops(*parts: jax.Array) -> list[Number]:
         found = schedule.each_largest(parts, axes, zero)
@@ -69,7 +69,7 @@ def measure(
 
 
 def _number(value: float) -> Number:
-    return positive(jnp.int32(constant(min(value, 3e38), True)))
+    return positive(jnp.int32(magnitude_of(min(value, 3e38), True)))
 
 
 def _reach(scheme: Scheme) -> float:
@@ -105,10 +105,12 @@ def choose_tensor_scale(top: Number, scheme: Scheme) -> jax.Array:
     span = _number(_reach(scheme) * scheme.scale_format.max)
     least = _least_scale(scheme) / scheme.scale_format.smallest_subnormal
     if scheme.tensor_scale == "multiply":
-        magnitude = jnp.clip(nearest_quotient(top, span).magnitude, constant(least), INF - 1)
+        magnitude = jnp.clip(nearest_quotient(top, span).magnitude, magnitude_of(least), INF - 1)
     else:
         inverse = nearest_product(nearest_quotient(_number(1), top), span)
-        magnitude = jnp.clip(inverse.magnitude, constant(2.0**MIN_EXPONENT), constant(1 / least))
+        magnitude = jnp.clip(
+            inverse.magnitude, magnitude_of(2.0**MIN_EXPONENT), magnitude_of(1 / least)
+        )
     return to_float32(positive(magnitude, False))
 
 
@@ -131,22 +133,24 @@ def halved_scales(scales: jax.Array, times: jax.Array, scheme: Scheme) -> jax.Ar
 
 def choose_scales(extent: Extent, tensor_scale: jax.Array | None, scheme: Scheme) -> jax.Array:
     """The stored scales under the scheme's rule, or under its default rule if that is `mse`."""
-    fmt, spoiled = scheme.scale_format, extent.size.magnitude >= INF
+    fmt, nonfinite = scheme.scale_format, extent.size.magnitude >= INF
     if fmt == E8M0:
-        return pick(spoiled, E8M0_NAN, _exponent_code(extent.size, scheme)).astype(jnp.uint8)
+        return pick(nonfinite, E8M0_NAN, _exponent_code(extent.size, scheme)).astype(jnp.uint8)
     scale = nearest_quotient(extent.size, _number(_reach(scheme)))
     if tensor_scale is not None:
         undo = nearest_quotient if scheme.tensor_scale == "multiply" else nearest_product
         scale = undo(scale, from_float32(tensor_scale))
-    magnitude = jnp.clip(scale.magnitude, constant(least_stored(scheme), True), INF - 1)
+    magnitude = jnp.clip(scale.magnitude, magnitude_of(least_stored(scheme), True), INF - 1)
     if not has_zero(scheme.element):
         magnitude = pick(extent.size.is_zero, ZERO, magnitude)
-    scale = positive(pick(spoiled, NAN, magnitude))
+    scale = positive(pick(nonfinite, NAN, magnitude))
     if scheme.scale_rule == "rceil":
         return to_stored(scale, scheme, Rounding("up"))
     if scheme.signed_scales:
         assert extent.below is not None
-        scale = scale._replace(negative=(extent.below.magnitude < extent.size.magnitude) & ~spoiled)
+        scale = scale._replace(
+            negative=(extent.below.magnitude < extent.size.magnitude) & ~nonfinite
+        )
     return to_stored(scale, scheme, NEAREST)
 
 
@@ -168,7 +172,7 @@ def least_stored(scheme: Scheme) -> float:
 
 def _exponent_code(size: Number, scheme: Scheme) -> jax.Array:
     """Each MX rule takes the maximum's exponent, and adds one if its mantissa is large enough."""
-    rule, fmt, reach = scheme.scale_rule, scheme.element, constant(_reach(scheme))
+    rule, fmt, reach = scheme.scale_rule, scheme.element, magnitude_of(_reach(scheme))
     rule = default_rule(fmt, E8M0) if rule == "mse" else rule
     top_exponent = exponent_field(reach) - BIAS
     precision = fmt.mantissa_bits if isinstance(fmt, FloatFormat) else top_exponent
@@ -221,7 +225,9 @@ def block_scale(scaling: Scaling, scheme: Scheme) -> Number:
     return scale
 
 
-def float_scale(scaling: Scaling, scheme: Scheme, schedule: Schedule = PLAIN) -> jax.Array:
+def float_scale(
+    scaling: Scaling, scheme: Scheme, schedule: Schedule = DEFAULT_SCHEDULE
+) -> jax.Array:
     """`block_scale` as a float32, for a product: one that is subnormal may be zero."""
     if scheme.scale_format == "float32":
         return scaling.scales

@@ -52,4 +52,4 @@ class Schedule:
         return to_float32(from_codes(codes, fmt))
 
 
-PLAIN = Schedule()
+DEFAULT_SCHEDULE = Schedule()

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, Literal, get_args
 
-from jaxlowp._checks import choose, whole_number
+from jaxlowp._checks import check_choice, whole_number
 from jaxlowp.formats import (
     E8M0,
     FLOAT32,
@@ -20,8 +20,8 @@ ScaleRule = Literal[MxRule, "absmax", "mse"]
 TensorScale = Literal["multiply", "divide"]
 ScaleFormat = FloatFormat | Literal["float32"]
 ZeroPoint = bool | Literal["float"]
-WholeBlock = Literal["axis", "tensor"]
-Block = int | tuple[int, int] | WholeBlock
+NamedBlock = Literal["axis", "tensor"]
+Block = int | tuple[int, int] | NamedBlock
 MX_RULES: tuple[MxRule, ...] = get_args(MxRule)
 
 
@@ -77,11 +77,11 @@ class Scheme:
         element, scale = get_format(element), _scale_format(scale_format)
         if scale_rule is None:
             scale_rule = default_rule(element, scale)
-        rule = choose("scale_rule", scale_rule, get_args(ScaleRule))
+        rule = check_choice("scale_rule", scale_rule, get_args(ScaleRule))
         if tensor_scale is not None:
-            tensor_scale = choose("tensor_scale", tensor_scale, get_args(TensorScale))
+            tensor_scale = check_choice("tensor_scale", tensor_scale, get_args(TensorScale))
         is_named = isinstance(zero_point, str)
-        points = choose("zero_point", zero_point, ["float"]) if is_named else bool(zero_point)
+        points = check_choice("zero_point", zero_point, ["float"]) if is_named else bool(zero_point)
         values = element, _block(block), scale, rule, tensor_scale, points, bool(signed_scales)
         for field, value in zip(dataclasses.fields(self), values, strict=True):
             object.__setattr__(self, field.name, value)
@@ -157,7 +157,7 @@ def _scale_format(spec: FormatLike) -> ScaleFormat:
 
 def _block(block: object) -> Block:
     if isinstance(block, str):
-        return choose("block", block, get_args(WholeBlock))
+        return check_choice("block", block, get_args(NamedBlock))
     if not isinstance(block, tuple | list):
         return whole_number("block", block, 1)
     if len(block) != 2:
@@ -204,13 +204,13 @@ def get_scheme(name: SchemeLike, **overrides: Any) -> Scheme:
     if not isinstance(scheme, Scheme):
         _refuse_recipe(name)
         preset, colon, rule = name.partition(":") if isinstance(name, str) else (name, "", "")
-        preset = choose("scheme", preset, SCHEME_NAMES)
+        preset = check_choice("scheme", preset, SCHEME_NAMES)
         scheme = PRESETS.get(preset, PRESETS["mxfp8_e4m3"])
         overrides = ({"scale_rule": rule} if colon else {}) | overrides
     if not overrides:
         return scheme
     for option in overrides:
-        choose("scheme option", option, [field.name for field in dataclasses.fields(Scheme)])
+        check_choice("scheme option", option, [field.name for field in dataclasses.fields(Scheme)])
     if scheme.scale_rule == default_rule(scheme.element, scheme.scale_format):
         overrides.setdefault("scale_rule", None)  # the default follows a changed format
     return dataclasses.replace(scheme, **overrides)

@@ -11,7 +11,7 @@ from jax import lax
 from jaxlowp._jax.compat import scan
 from jaxlowp._types import Axes
 from jaxlowp.codec.arithmetic import ldexp
-from jaxlowp.codec.inputs import read
+from jaxlowp.codec.inputs import to_number
 from jaxlowp.codec.number import (
     BIAS,
     INF,
@@ -22,9 +22,9 @@ from jaxlowp.codec.number import (
     as_int,
     binades,
     bits_of,
-    constant,
     exponent_field,
     float_of,
+    magnitude_of,
     pick,
 )
 from jaxlowp.codec.rounding import NEAREST, Rounding, to_float32
@@ -65,7 +65,7 @@ def choose_scaling(
     def error(scaling: Scaling, is_default: bool) -> jax.Array:
         codes = encoder(scaling, axes, scheme, dtype, schedule)(n, rounding)
         values = decoder(scaling, axes, scheme, dtype, schedule)(codes)
-        decoded = to_float32(ldexp(read(values), exponent))
+        decoded = to_float32(ldexp(to_number(values), exponent))
         return _bound_sum(jnp.square(decoded - target), axes, upper=not is_default)
 
     return search(extent, tensor_scale, scheme, error, schedule)
@@ -80,7 +80,7 @@ def search(
 ) -> Scaling:
     """For each block, the scale near the default with the least `error(scaling, is_default)`."""
     default = schedule.once(choose_scales(extent, tensor_scale, scheme))
-    spoiled = extent.size.magnitude >= INF
+    nonfinite = extent.size.magnitude >= INF
 
     def complete(scales: jax.Array) -> Scaling:
         return with_zero_points(Scaling(scales, tensor_scale), extent, scheme)
@@ -88,7 +88,7 @@ def search(
     def step(best: tuple, move: jax.Array) -> tuple:
         scales = _neighbour(default, move[0], move[1], scheme)
         candidate = error(complete(scales), False)
-        better = (candidate < best[1]) & ~spoiled
+        better = (candidate < best[1]) & ~nonfinite
         return (jnp.where(better, scales, best[0]), jnp.where(better, candidate, best[1])), None
 
     start = default, error(complete(default), True)
@@ -130,7 +130,7 @@ def _neighbour(scales: jax.Array, offset: jax.Array, flip: jax.Array, scheme: Sc
         lowest = next((code for code in range(fmt.max_code) if fmt.magnitude(code) >= least), 0)
         codes, highest, sign = as_int(scales), fmt.max_code, fmt.signed << (fmt.bits - 1)
     else:
-        codes, lowest, highest, sign = bits_of(scales), constant(least), INF - 1, SIGN
+        codes, lowest, highest, sign = bits_of(scales), magnitude_of(least), INF - 1, SIGN
     codes = jnp.clip((codes & ~sign) + offset, lowest, highest) | ((codes & sign) ^ (flip * sign))
     return codes.astype(scales.dtype) if isinstance(fmt, FloatFormat) else float_of(codes)
 

@@ -33,7 +33,7 @@ def fused_groups(names: Iterable[str]) -> list[list[str]]:
     return [group for group in groups.values() if len(group) > 1]
 
 
-def widest(scales: Sequence[jax.Array], scheme: Scheme) -> jax.Array:
+def shared_tensor_scale(scales: Sequence[jax.Array], scheme: Scheme) -> jax.Array:
     """The tensor scale under which no sibling is clipped."""
     stacked = jnp.stack(scales)
     return stacked.max(0) if scheme.tensor_scale == "multiply" else stacked.min(0)

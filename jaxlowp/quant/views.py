@@ -66,7 +66,7 @@ def untiled(q: QuantizedArray, axis: int) -> QuantizedArray:
     return dataclasses.replace(q, scheme=scheme, axis=axis)
 
 
-def linewise(q: QuantizedArray) -> QuantizedArray:
+def with_local_scales(q: QuantizedArray) -> QuantizedArray:
     """The same values with no tile or tensor scale, so that each line along `axis` stands alone."""
     if q.scheme.tensor_scale:
         scaling, scheme = scaling_of(q), q.scheme
@@ -83,12 +83,16 @@ def cuttable(q: QuantizedArray, axis: int, step: int) -> QuantizedArray | None:
     """The same values, in which a cut at any multiple of `step` splits no block and no byte."""
     if step % Blocks(q.shape, q.scheme, q.axis).unit(axis) == 0:
         return q
-    return _refined(linewise(q), step) if axis == q.axis % q.ndim else linewise(q)
+    return _refined(with_local_scales(q), step) if axis == q.axis % q.ndim else with_local_scales(q)
 
 
 def joinable(q: QuantizedArray, axis: int) -> QuantizedArray | None:
     """The same values, in leaves that can each be joined to others like them along an axis."""
-    return _refined(linewise(q), q.shape[axis]) if axis == q.axis % q.ndim else linewise(q)
+    return (
+        _refined(with_local_scales(q), q.shape[axis])
+        if axis == q.axis % q.ndim
+        else with_local_scales(q)
+    )
 
 
 def joined(parts: list[QuantizedArray], axis: int) -> QuantizedArray | None:
@@ -99,19 +103,21 @@ def joined(parts: list[QuantizedArray], axis: int) -> QuantizedArray | None:
     shape = (*first.shape[:axis], sum(q.shape[axis] for q in parts), *first.shape[axis + 1 :])
     if axis == first.axis % first.ndim:
         step = math.gcd(*(q.shape[axis] for q in parts))
-        refined = [_refined(linewise(q), step) for q in parts]
+        refined = [_refined(with_local_scales(q), step) for q in parts]
         if any(q is None or q.scheme != refined[0].scheme for q in refined):  # type: ignore[union-attr]
             return None
         parts = refined  # type: ignore[assignment]
     elif axis >= first.ndim - 2:
-        parts = list(map(linewise, parts))
-    whole = jax.tree.map(lambda *leaves: jnp.concatenate(leaves, axis), *parts)
-    return assemble(whole.data, stored_scaling(whole), shape, whole.scheme, whole.axis, whole.dtype)
+        parts = list(map(with_local_scales, parts))
+    result = jax.tree.map(lambda *leaves: jnp.concatenate(leaves, axis), *parts)
+    return assemble(
+        result.data, stored_scaling(result), shape, result.scheme, result.axis, result.dtype
+    )
 
 
 def transposed(q: QuantizedArray, order: Axes) -> QuantizedArray:
     stays_stacked = order[:-2] == tuple(range(q.ndim - 2))
-    return transpose(q if stays_stacked else linewise(q), order)
+    return transpose(q if stays_stacked else with_local_scales(q), order)
 
 
 def reshaped(q: QuantizedArray, shape: tuple[int, ...]) -> QuantizedArray | None:
@@ -124,7 +130,11 @@ def reshaped(q: QuantizedArray, shape: tuple[int, ...]) -> QuantizedArray | None
     if not axes or length < 2:
         return None
     axis, size = axes[0], shape[axes[0]]
-    lines = linewise(q) if size == length else _refined(linewise(q), math.gcd(size, length))
+    lines = (
+        with_local_scales(q)
+        if size == length
+        else _refined(with_local_scales(q), math.gcd(size, length))
+    )
     if lines is None:
         return None
 
@@ -142,21 +152,21 @@ def broadcast(q: QuantizedArray, shape: tuple[int, ...]) -> QuantizedArray | Non
     def repeat(x: jax.Array) -> jax.Array:
         return jnp.broadcast_to(x, (*shape[: q.axis], x.shape[q.axis], *shape[q.axis :][1:]))
 
-    return q if shape == q.shape else _map_lines(repeat, linewise(q), shape, q.axis)
+    return q if shape == q.shape else _map_lines(repeat, with_local_scales(q), shape, q.axis)
 
 
 def sliced(
     q: QuantizedArray, axis: int, start: int | jax.Array, size: int
 ) -> QuantizedArray | None:
-    whole = cuttable(q, axis, start if isinstance(start, int) else 1)
-    return None if whole is None else window(whole, axis, start, size)
+    result = cuttable(q, axis, start if isinstance(start, int) else 1)
+    return None if result is None else window(result, axis, start, size)
 
 
 def layered(q: QuantizedArray) -> QuantizedArray | None:
     """The same values, in leaves that all have one entry for each along the first axis."""
     if q.axis == -q.ndim:
         return None
-    return q if q.ndim > 2 else linewise(q)
+    return q if q.ndim > 2 else with_local_scales(q)
 
 
 def taken(q: QuantizedArray, ids: Array, valid: jax.Array | None) -> QuantizedArray | None:
@@ -167,9 +177,9 @@ def taken(q: QuantizedArray, ids: Array, valid: jax.Array | None) -> QuantizedAr
     if valid is None:
         return rows
     fmt, nan = rows.scheme.scale_format, positive(jnp.int32(NAN))
-    spoiled = to_codes(nan, fmt, NEAREST, True) if isinstance(fmt, FloatFormat) else jnp.nan
+    nonfinite = to_codes(nan, fmt, NEAREST, True) if isinstance(fmt, FloatFormat) else jnp.nan
     valid = lax.expand_dims(valid, range(valid.ndim, rows.ndim))
-    return dataclasses.replace(rows, scales=jnp.where(valid, rows.scales, spoiled))
+    return dataclasses.replace(rows, scales=jnp.where(valid, rows.scales, nonfinite))
 
 
 def _refined(q: QuantizedArray, step: int) -> QuantizedArray | None:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlowp._checks import choose
+from jaxlowp._checks import check_choice
 from jaxlowp._types import DTypeLike, Leaf, Tree
 from jaxlowp.codec.dtypes import compute_dtype, is_float
 from jaxlowp.quant.array import is_quantized
@@ -60,7 +60,7 @@ class Policy:
         given: dict[str, str] = {}
         for part in filter(str.strip, text.split(",")):
             role, _, name = part.partition("=")
-            role = choose("policy key", role, ["params", "compute", "output", "p", "c", "o"])
+            role = check_choice("policy key", role, ["params", "compute", "output", "p", "c", "o"])
             if role[0] in given:
                 raise ValueError(f"The policy {text!r} sets {role} twice.")
             given[role[0]] = dtype(name)

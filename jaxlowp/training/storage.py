@@ -153,8 +153,8 @@ def _integer_roots(
     # The squares of the two neighbours are 2 * below + 1 apart.
     goes_up = draw * (2 * below + 1) < (root - below) * (root + below)
     goes_up |= (below == 0) & (split > 0) & ~is_signed
-    whole = bits_of(below + IMPLICIT) & MANTISSA  # cheaper than a conversion to int32
-    steps = jnp.minimum(whole + as_int(goes_up), fmt.max)
+    integer = bits_of(below + IMPLICIT) & MANTISSA  # cheaper than a conversion to int32
+    steps = jnp.minimum(integer + as_int(goes_up), fmt.max)
     codes = jnp.where(split < 0, -steps, steps) & ((1 << fmt.bits) - 1)
     data = backend.pack_split(codes.astype(code_dtype(fmt.bits)), blocks)
     return assemble(data, Scaling(scales), x.shape, scheme, axis, x.dtype)

@@ -9,7 +9,7 @@ import jax
 
 from jaxlowp._jax.calls import HigherOrder
 from jaxlowp._jax.compat import INLINE
-from jaxlowp._jax.jaxprs import AnyJaxpr, opened
+from jaxlowp._jax.jaxprs import AnyJaxpr, open_jaxpr
 from jaxlowp._types import Tree
 
 # JAX keeps a function's jaxpr as long as the function lives, and then so do we what we made of it.
@@ -34,7 +34,7 @@ class _Job:
 
 def traced_once(call: HigherOrder, rules: Hashable, fn: Callable[[Tree], Tree], x: Tree) -> Tree:
     """`fn(x)`, where `fn` depends only on `call` and `rules`. Under an outer jit it is inlined."""
-    jitted = _JITTED.setdefault(opened(call.body), {})
+    jitted = _JITTED.setdefault(open_jaxpr(call.body), {})
     # On JAX 0.7.2, an eager gradient would inline it too, and compile the backward pass each time.
     inline = INLINE if isinstance(_constant(), jax.core.Tracer) else False
     fields = (_weakly(getattr(call, field.name)) for field in dataclasses.fields(call))
@@ -50,5 +50,5 @@ def traced_once(call: HigherOrder, rules: Hashable, fn: Callable[[Tree], Tree], 
 
 def _weakly(field: Any) -> Hashable:
     if isinstance(field, AnyJaxpr):
-        return weakref.ref(opened(field))
+        return weakref.ref(open_jaxpr(field))
     return tuple(map(_weakly, field)) if type(field) is tuple else field

@@ -13,7 +13,7 @@ from jax.extend.core import JaxprEqn
 from jax.interpreters import ad
 
 from jaxlowp._jax import calls
-from jaxlowp._jax.jaxprs import bind
+from jaxlowp._jax.jaxprs import bind_equation
 from jaxlowp._types import Leaf
 from jaxlowp.transform.values import Value, is_box
 
@@ -40,7 +40,7 @@ def with_derivative(
         return [x if kept else rules.unbox(x, eqn) for x, kept in zip(outputs, stays, strict=True)]
 
     def original(inputs: list[Value], varied: dict[int, Value]) -> list[Value]:
-        return bind(eqn, *(varied.get(i, x) for i, x in enumerate(inputs)))
+        return bind_equation(eqn, *(varied.get(i, x) for i, x in enumerate(inputs)))
 
     def push(inputs: list[Value], tangents: dict[int, Any]) -> Value:
         varied = {i: inputs[i] for i in tangents}
@@ -102,7 +102,7 @@ def with_vmap(
             x if axis is None else evenly(x, flags)
             for x, flags, axis in zip(inputs, batched, axes, strict=True)
         ]
-        outputs = rules.call(jax.vmap(functools.partial(bind, eqn), tuple(axes)), *given)
+        outputs = rules.call(jax.vmap(functools.partial(bind_equation, eqn), tuple(axes)), *given)
         return [rules.unbox(x, eqn) for x in outputs], [True] * len(outputs)
 
     return rebuilt(*(rules.for_custom_rule(x, eqn) for x in inputs))

@@ -16,7 +16,7 @@ from jaxlowp._jax.jaxprs import (
     is_inexact_type,
     is_mutable,
     operand_types,
-    operation,
+    operation_name,
     result_types,
     walk,
 )
@@ -66,7 +66,7 @@ class Node:
 
     operands: list["Node"] = dataclasses.field(default_factory=list, repr=False)
     row: int | None = None
-    operation: str = ""
+    operation_name: str = ""
     place: Place = Place()  # noqa: RUF009
     is_infinite: bool = False
 
@@ -122,7 +122,7 @@ class Graph:
 
 def _name(eqn: JaxprEqn) -> str:
     is_jit = isinstance(calls.as_call(eqn), calls.Call)
-    return eqn.params.get("name", "call").lstrip("_") if is_jit else operation(eqn)
+    return eqn.params.get("name", "call").lstrip("_") if is_jit else operation_name(eqn)
 
 
 def _constant(value: Any, kind: Any) -> Node:
@@ -140,7 +140,7 @@ def is_narrowing(eqn: JaxprEqn) -> bool:
 def _only_moves(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name == "convert_element_type":
         return is_inexact_type(operand_types(eqn)[0]) and not is_narrowing(eqn)
-    return operation(eqn) in REARRANGING
+    return operation_name(eqn) in REARRANGING
 
 
 def _call(eqn: JaxprEqn) -> calls.HigherOrder | None:

@@ -13,7 +13,13 @@ from jax import lax
 from jax.export import is_symbolic_dim
 from jax.extend.core import JaxprEqn, Var
 
-from jaxlowp._jax.jaxprs import bind, operand_types, operation, result_types, source_line
+from jaxlowp._jax.jaxprs import (
+    bind_equation,
+    operand_types,
+    operation_name,
+    result_types,
+    source_line,
+)
 from jaxlowp._jax.names import PRODUCTS
 from jaxlowp._types import ArrayType, Mesh, Tree
 from jaxlowp.codec.dtypes import is_float
@@ -64,7 +70,11 @@ class Follow(Interpreter):
         return any(map(is_weight, inputs))
 
     def equation(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
-        if operation(eqn) in _BIAS_OPERATIONS and len(inputs) > 1 and all(map(is_weight, inputs)):
+        if (
+            operation_name(eqn) in _BIAS_OPERATIONS
+            and len(inputs) > 1
+            and all(map(is_weight, inputs))
+        ):
             self.matrices.update(var for var in eqn.invars if isinstance(var, Var))
         start = len(self.notes)
         outputs = super().equation(eqn, inputs)
@@ -79,7 +89,7 @@ class Follow(Interpreter):
         return outputs
 
     def apply(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value] | None:
-        match operation(eqn):
+        match operation_name(eqn):
             case name if name in PRODUCTS:
                 return self._scaled_product(eqn, inputs)
             case "concatenate" | "stack":
@@ -88,7 +98,7 @@ class Follow(Interpreter):
                 return self._scaled(eqn, inputs)
             case "optimization_barrier":
                 leaves, structure = jax.tree.flatten(inputs)
-                return jax.tree.unflatten(structure, bind(eqn, *leaves))
+                return jax.tree.unflatten(structure, bind_equation(eqn, *leaves))
         return self._moved(eqn, *inputs)
 
     def note_use(self, w: Weight, kind: str, *groups: Sequence[int], alone: bool = True) -> None:
@@ -130,7 +140,7 @@ class Follow(Interpreter):
         if not is_weight(x := self.for_custom_rule(x, eqn)) or x.type.ndim >= 2:
             return x
         # Stacked vectors would look like one matrix to a tensor scale or a tile.
-        return self.repacked(x, views.linewise, eqn)
+        return self.repacked(x, views.with_local_scales, eqn)
 
     def sharded(self, x: Value, spec: jax.P, mesh: Mesh, eqn: JaxprEqn) -> tuple[Value, Tree]:
         if not is_weight(x):
@@ -152,13 +162,16 @@ class Follow(Interpreter):
         return x.replace(shard=None) if x.factor is None else self.decoded(x, eqn)
 
     def _note_stop(self, w: Weight, eqn: JaxprEqn | None) -> None:
-        shape, place = w.type.shape, (operation(eqn), source_line(eqn)) if eqn else ("a result", "")
+        shape, place = (
+            w.type.shape,
+            (operation_name(eqn), source_line(eqn)) if eqn else ("a result", ""),
+        )
         for source in w.sources:
             origins = source.along(len(shape))
             as_bias = sum(bool(own) and n > 1 for n, own in zip(shape, origins, strict=True)) < 2
-            if eqn and operation(eqn) in _BIAS_OPERATIONS:
+            if eqn and operation_name(eqn) in _BIAS_OPERATIONS:
                 repeated = not all(origins) or (
-                    operation(eqn) != "concatenate" and result_types(eqn)[0].shape != shape
+                    operation_name(eqn) != "concatenate" and result_types(eqn)[0].shape != shape
                 )
                 repeated = repeated and not _reads(eqn, self.matrices)
                 as_bias = as_bias or repeated or _reads(eqn, self.activations)
@@ -172,7 +185,7 @@ class Follow(Interpreter):
         return [functools.reduce(times, (x.factor for x in inputs if is_weight(x)), outputs[0])]
 
     def _scaled(self, eqn: JaxprEqn, inputs: list[Value]) -> list[Weight] | None:
-        name, like = operation(eqn), result_types(eqn)[0]
+        name, like = operation_name(eqn), result_types(eqn)[0]
         w, *others = inputs[::-1] if name == "mul" and not is_weight(inputs[0]) else inputs
         if not is_weight(w) or (w.type.shape, w.dtype) != (like.shape, like.dtype):
             return None
@@ -332,7 +345,7 @@ def _constrained(q: QuantizedArray | None, eqn: JaxprEqn) -> QuantizedArray | No
     name = _SHARDINGS.get(eqn.primitive.name, "")
     if not isinstance(sharding := eqn.params.get(name), jax.NamedSharding):
         return q
-    return jax.tree.map(lambda x: bind(eqn, x, **{name: fitted(sharding, x.shape)})[0], q)
+    return jax.tree.map(lambda x: bind_equation(eqn, x, **{name: fitted(sharding, x.shape)})[0], q)
 
 
 def _fill_value(eqn: JaxprEqn) -> float:

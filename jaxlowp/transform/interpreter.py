@@ -14,10 +14,10 @@ from jaxlowp._jax import calls
 from jaxlowp._jax.compat import vary
 from jaxlowp._jax.jaxprs import (
     AnyJaxpr,
-    bind,
+    bind_equation,
     is_mutable,
     operand_types,
-    operation,
+    operation_name,
     source_line,
     walk,
     with_param_of,
@@ -72,7 +72,7 @@ class Interpreter:
         raise NotImplementedError
 
     def as_written(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
-        return bind(eqn, *(self.unbox(x, eqn) for x in inputs))
+        return bind_equation(eqn, *(self.unbox(x, eqn) for x in inputs))
 
     def is_hidden_by(self, eqn: JaxprEqn) -> bool:
         """Whether a call that concerns it, and cannot be entered, deserves a warning."""
@@ -149,7 +149,7 @@ class Interpreter:
             if (outputs := self.apply(eqn, inputs)) is not None:
                 return outputs
             if calls.is_opaque(eqn) and self.is_hidden_by(eqn):
-                self.notes.append(Opaque(operation(eqn), source_line(eqn)))
+                self.notes.append(Opaque(operation_name(eqn), source_line(eqn)))
             return self.as_written(eqn, inputs)
 
     def enter(self, eqn: JaxprEqn, call: calls.HigherOrder, inputs: list[Value]) -> Sequence[Value]:

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jaxlowp._jax.jaxprs import operand_types, operation
+from jaxlowp._jax.jaxprs import operand_types, operation_name
 from jaxlowp._jax.names import IDENTITIES
 from jaxlowp._types import Array, Axes, Index
 from jaxlowp.codec.inputs import int32_indices
@@ -53,7 +53,7 @@ def as_moves(eqn: JaxprEqn, indices: Sequence[Any]) -> list[list[Move]] | None:
     """For each result, the moves that make it of the first operand. `indices` are the others."""
     source = operand_types(eqn)[0]
     params, shapes = eqn.params, [getattr(v.aval, "shape", ()) for v in eqn.outvars]
-    match operation(eqn):
+    match operation_name(eqn):
         case name if name in _IDENTITIES and not indices:
             return [[]]
         case "convert_element_type" if jnp.issubdtype(params["new_dtype"], jnp.floating):

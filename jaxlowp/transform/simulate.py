@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlowp._checks import choose
+from jaxlowp._checks import check_choice
 from jaxlowp._types import Key, Tree
 from jaxlowp.codec.operations import Target
 from jaxlowp.codec.rounding import Mode
@@ -99,7 +99,7 @@ _PROBLEMS = {
 
 def _accumulator(spec: FormatLike | Chip, mode: Mode, saturate: bool) -> Accumulator:
     if isinstance(spec, str):
-        name = choose("accumulator", spec, [*CHIPS, *names_of(FORMATS)])
+        name = check_choice("accumulator", spec, [*CHIPS, *names_of(FORMATS)])
         spec = CHIPS.get(name, name)
     return spec if isinstance(spec, Chip) else Target(get_format(spec), mode, saturate)
 

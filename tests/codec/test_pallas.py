@@ -6,7 +6,7 @@ from jax.experimental import pallas as pl
 from jax.export import export
 
 import jaxlowp as lp
-from jaxlowp.codec.inputs import read
+from jaxlowp.codec.inputs import to_number
 from jaxlowp.codec.rounding import NEAREST
 from jaxlowp.quant.elements import decoder, encoder
 from jaxlowp.quant.leaves import Scaling
@@ -42,7 +42,7 @@ def test_every_presets_elements_work_inside_a_kernel(name):
     def call(x, scaling, **options):
         def kernel(x_ref, scaling_refs, codes_ref, values_ref):
             settings = jax.tree.map(lambda r: r[...], scaling_refs), (), scheme, np.dtype("f4")
-            codes_ref[...] = codes = encoder(*settings)(read(x_ref[...]), NEAREST)
+            codes_ref[...] = codes = encoder(*settings)(to_number(x_ref[...]), NEAREST)
             values_ref[...] = decoder(*settings)(codes)
 
         out = [jax.ShapeDtypeStruct(x.shape, dtype) for dtype in (np.int32, np.float32)]

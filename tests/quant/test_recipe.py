@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxlowp as lp
-from jaxlowp.quant.recipe import PRESETS as RECIPES
+from jaxlowp.quant.recipe import RECIPES
 from jaxlowp.quant.scheme import SCHEME_NAMES
 
 W = np.ones((32, 32), np.float32)

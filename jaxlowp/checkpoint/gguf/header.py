@@ -12,7 +12,7 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from jaxlowp._checks import blame, extra
+from jaxlowp._checks import blame, import_extra
 from jaxlowp._types import Json, Settings
 from jaxlowp.checkpoint.documents import expect, refuse_lfs_pointer
 from jaxlowp.checkpoint.reading import OpenFile
@@ -23,7 +23,7 @@ _MAX_BYTES, _MAX_ENTRIES, _MAX_TENSORS, _MAX_KEYS, _MAX_AXES = 10**8, 4 * 10**6,
 
 
 def package() -> ModuleType:
-    return extra("gguf", "gguf")
+    return import_extra("gguf", "gguf")
 
 
 class Tensor(NamedTuple):

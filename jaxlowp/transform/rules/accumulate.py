@@ -10,10 +10,10 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jaxlowp._jax.compat import vary, varying_axes
-from jaxlowp._jax.jaxprs import bind, operand_types, result_types
+from jaxlowp._jax.jaxprs import bind_equation, operand_types, result_types
 from jaxlowp._jax.names import SUMS
 from jaxlowp.codec.dtypes import is_float
-from jaxlowp.codec.operations import Target, as_dtype
+from jaxlowp.codec.operations import Target, convert_float
 from jaxlowp.codec.stochastic import Seed
 from jaxlowp.formats import FORMATS, Format
 from jaxlowp.ops.convert import straight_through
@@ -45,7 +45,7 @@ def accumulated(
 ) -> jax.Array:
     """The float32 sums. `fmt` is the format that the operands have been rounded to, if any."""
     like = result_types(eqn)[0].update(dtype=_FLOAT32, weak_type=False)
-    plain = bind(eqn, *inputs)[0].astype(_FLOAT32)
+    plain = bind_equation(eqn, *inputs)[0].astype(_FLOAT32)
     if not all(x.size for x in (plain, *inputs)):
         return plain
     sums = functools.partial(_sums, eqn=eqn, accumulator=accumulator, fmt=fmt)
@@ -61,7 +61,9 @@ def _sums(
 ) -> jax.Array:
     like = result_types(eqn)[0]
     if not isinstance(accumulator, Target):
-        terms = terms_of(eqn, [as_dtype(x, _tensor_core_dtype(x, fmt)) for x in inputs], like.shape)
+        terms = terms_of(
+            eqn, [convert_float(x, _tensor_core_dtype(x, fmt)) for x in inputs], like.shape
+        )
         matmul = functools.partial(tensor_core_matmul, chip=accumulator)
         return terms.finish(as_matmul(terms, matmul))
     if eqn.primitive.name == "cumsum":

@@ -10,7 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from jaxlowp._jax.jaxprs import bind, is_backward, literals, operand_types, operation, result_types
+from jaxlowp._jax.jaxprs import (
+    bind_equation,
+    is_backward,
+    literals,
+    operand_types,
+    operation_name,
+    result_types,
+)
 from jaxlowp._jax.names import RESHAPES, SLICES
 from jaxlowp._types import ArrayType
 from jaxlowp.codec.dtypes import is_float
@@ -78,7 +85,7 @@ class NarrowActivations(Autocast):
     def apply(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value] | None:
         if not eqn.outvars:
             return None
-        name, like = operation(eqn), result_types(eqn)[0]
+        name, like = operation_name(eqn), result_types(eqn)[0]
         if is_product(eqn):
             # A gradient that the function itself takes goes on to an optimizer.
             narrows = self._can_narrow(like) and not is_backward(eqn)
@@ -90,7 +97,7 @@ class NarrowActivations(Autocast):
         if _only_moves(eqn) and all(isinstance(x, Narrow) for x in floats):
             if name == "convert_element_type":
                 return inputs
-            return [Narrow(y, like.dtype) for y in bind(eqn, *map(bare, inputs))]
+            return [Narrow(y, like.dtype) for y in bind_equation(eqn, *map(bare, inputs))]
         if name in _POWERS_AND_LOGARITHMS or (name == "mul" and eqn.invars[0] is eqn.invars[1]):
             return self._recomputed(functools.partial(self.as_written, eqn), inputs)
         if name not in _ELEMENTWISE or not any(_is_narrow(x, like) for x in inputs):
@@ -115,7 +122,7 @@ class NarrowActivations(Autocast):
         return not 0 < size < np.inf or float(limits.tiny) <= size <= float(limits.max)
 
     def _elementwise(self, eqn: JaxprEqn, inputs: list[Value]) -> jax.Array:
-        name, like, constants = operation(eqn), result_types(eqn)[0], literals(eqn)
+        name, like, constants = operation_name(eqn), result_types(eqn)[0], literals(eqn)
 
         def narrow(place: int, x: Value) -> Value:
             if _is_narrow(x, like) or not _is_float(operand_types(eqn)[place]):
@@ -129,7 +136,7 @@ class NarrowActivations(Autocast):
             return jnp.broadcast_to(x, like.shape).astype(self.dtype)
 
         def run(inputs: list[Value]) -> jax.Array:
-            return bind(eqn, *map(narrow, range(len(inputs)), inputs))[0]
+            return bind_equation(eqn, *map(narrow, range(len(inputs)), inputs))[0]
 
         pairs = zip(inputs, constants, strict=True)
         mixed = not all(_is_narrow(x, like) or constant is not None for x, constant in pairs)
@@ -160,13 +167,13 @@ def _is_narrow(x: Value, like: ArrayType) -> bool:
 
 
 def _only_moves(eqn: JaxprEqn) -> bool:
-    if operation(eqn) not in ("broadcast_in_dim", "convert_element_type"):
-        return operation(eqn) in _MOVES
+    if operation_name(eqn) not in ("broadcast_in_dim", "convert_element_type"):
+        return operation_name(eqn) in _MOVES
     old, new = operand_types(eqn)[0], result_types(eqn)[0]
     return (old.size, old.dtype) == (new.size, new.dtype)
 
 
 def _stays_wide(eqn: JaxprEqn, inputs: list[Value], like: ArrayType) -> bool:
     """Whether the result updates a `Wide` value, or is multiplied by one such as a loss scale."""
-    sizes = [getattr(like, "size", None), *([1] if operation(eqn) in _ELEMENTWISE else [])]
+    sizes = [getattr(like, "size", None), *([1] if operation_name(eqn) in _ELEMENTWISE else [])]
     return any(isinstance(x, Wide) and x.type.size in sizes for x in inputs)

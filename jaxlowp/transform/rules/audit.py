@@ -11,7 +11,14 @@ from jax.extend.core import JaxprEqn
 
 from jaxlowp._jax import calls
 from jaxlowp._jax.compat import jit_drops_carries, manual_axes, vary
-from jaxlowp._jax.jaxprs import AnyJaxpr, bind, is_inexact_type, operation, source_line, walk
+from jaxlowp._jax.jaxprs import (
+    AnyJaxpr,
+    bind_equation,
+    is_inexact_type,
+    operation_name,
+    source_line,
+    walk,
+)
 from jaxlowp.codec.number import INF
 from jaxlowp.formats import FloatFormat
 from jaxlowp.ops.ranges import FLAGS, Range, measure
@@ -76,8 +83,8 @@ class Audit(Interpreter):
         if isinstance(step := self.steps[eqn], Entered):
             return self._enter(eqn, step, inputs)
         if calls.is_opaque(eqn) and calls.as_call(eqn) is None:
-            self.notes.append(Opaque(operation(eqn), step.place.line))
-        outputs = bind(eqn, *inputs)
+            self.notes.append(Opaque(operation_name(eqn), step.place.line))
+        outputs = bind_equation(eqn, *inputs)
         exact = inputs[0] if is_narrowing(eqn) else None
         case = inputs[0] if eqn.primitive.name == "select_n" else None
         for output in outputs:

@@ -17,7 +17,7 @@ from jaxlowp._jax import calls
 from jaxlowp._jax.compat import INLINE
 from jaxlowp._jax.jaxprs import (
     AnyJaxpr,
-    bind,
+    bind_equation,
     operand_types,
     result_types,
 )
@@ -186,13 +186,15 @@ def expand_narrowed(
     # An algorithm would round the operands to a dtype of its own.
     precision = params["precision"] if type(params["precision"]) is tuple else None
     wide = np.dtype(np.float64 if dtype == np.float64 else np.float32)
-    (total,) = bind(eqn, a, b, *inputs[2:], precision=precision, preferred_element_type=wide)
+    (total,) = bind_equation(
+        eqn, a, b, *inputs[2:], precision=precision, preferred_element_type=wide
+    )
     return total.astype(result)
 
 
 def _as_written(eqn: JaxprEqn, result: np.dtype, *inputs: Array) -> jax.Array:
     pairs = zip(inputs, operand_types(eqn), strict=True)
-    return bind(eqn, *(jnp.asarray(x, kind.dtype) for x, kind in pairs))[0].astype(result)
+    return bind_equation(eqn, *(jnp.asarray(x, kind.dtype) for x, kind in pairs))[0].astype(result)
 
 
 def _float_operands(eqn: JaxprEqn) -> list[int]:
@@ -232,7 +234,7 @@ def _transpose(
             if eqn.primitive.name != "dot_general" or dtypes[place].itemsize <= dtype.itemsize:
                 return _as_written(eqn, result, *before, x, *after)
             # Cast there and back on an Explicit mesh, the saved operand would be gathered again.
-            return bind(eqn, *before, x.astype(dtypes[place]), *after)[0].astype(result)
+            return bind_equation(eqn, *before, x.astype(dtypes[place]), *after)[0].astype(result)
 
         return jax.linear_transpose(product, like)(gradient)[0]
 

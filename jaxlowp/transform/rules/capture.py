@@ -13,7 +13,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Primitive
 
 from jaxlowp._jax import calls
-from jaxlowp._jax.jaxprs import bind, is_mutable, operand_types, result_types, walk
+from jaxlowp._jax.jaxprs import bind_equation, is_mutable, operand_types, result_types, walk
 from jaxlowp._types import Array, ArrayType, Tree
 from jaxlowp.quant.contraction import Contraction
 from jaxlowp.transform.follow import Follow
@@ -72,7 +72,7 @@ class FlatProgram:
                 place = len(self.steps), side, int(leaf.flat[0])
                 self.products.append(CapturedProduct(*place, coordinates, key))
         else:
-            key, fn = (eqn.primitive, *eqn.params.items()), functools.partial(bind, eqn)
+            key, fn = (eqn.primitive, *eqn.params.items()), functools.partial(bind_equation, eqn)
         outputs = tuple(itertools.islice(self._numbers, len(eqn.outvars)))
         self.steps.append(Step(self._functions.setdefault(key, fn), tuple(inputs), outputs))
         return outputs
@@ -166,7 +166,7 @@ class Capture(Follow):
                 jnp.split(x, [cut], cut_axes[s]) if s in cut_axes else [x, x]
                 for s, x in enumerate(operands)
             ]
-            results = [bind(eqn, a, b)[0] for a, b in zip(*parts, strict=True)]
+            results = [bind_equation(eqn, a, b)[0] for a, b in zip(*parts, strict=True)]
             if axis in axes.summed[side]:
                 return [lax.add(*results)]
             kept = axes.batch[side] + axes.free(side)
@@ -213,7 +213,7 @@ def _run(eqn: JaxprEqn, *values: Array) -> list[Array]:
     """The equation's results, and then what each of its mutable operands holds."""
     mutable = list(map(is_mutable, operand_types(eqn)))
     inputs = [jax.new_ref(x) if is_ref else x for x, is_ref in zip(values, mutable, strict=True)]
-    return bind(eqn, *inputs) + [ref[...] for ref in itertools.compress(inputs, mutable)]
+    return bind_equation(eqn, *inputs) + [ref[...] for ref in itertools.compress(inputs, mutable)]
 
 
 def _step_types(*_: ArrayType, eqn: JaxprEqn, **__: Any) -> list[ArrayType]:

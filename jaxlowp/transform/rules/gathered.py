@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxlowp._jax.jaxprs import bind, operation, result_types
+from jaxlowp._jax.jaxprs import bind_equation, operation_name, result_types
 from jaxlowp._jax.names import RESHAPES, SLICES
 from jaxlowp.codec.dtypes import is_float
 from jaxlowp.transform.values import ArrayBox, Box, Value, bare
@@ -34,15 +34,15 @@ def with_narrow_copies(
     eqn: JaxprEqn, inputs: list[Value], outputs: Sequence[Value], dtype: np.dtype
 ) -> Sequence[Value]:
     """The outputs of an equation, as `Gathered` if it gathers wide floats or moves such a box."""
-    if operation(eqn) not in _MOVES:
+    if operation_name(eqn) not in _MOVES:
         return outputs
     x, *others = inputs
     if isinstance(x, Gathered) and not any(isinstance(v, Box) for v in others):
-        return list(map(Gathered, outputs, bind(eqn, x.narrow, *others)))
+        return list(map(Gathered, outputs, bind_equation(eqn, x.narrow, *others)))
     own = result_types(eqn)[0].dtype
-    if operation(eqn) == "all_gather" and is_float(own) and own.itemsize > dtype.itemsize:
+    if operation_name(eqn) == "all_gather" and is_float(own) and own.itemsize > dtype.itemsize:
         narrow = lax.stop_gradient(bare(x)).astype(dtype)
-        return [Gathered(outputs[0], bind(eqn, narrow)[0])]
+        return [Gathered(outputs[0], bind_equation(eqn, narrow)[0])]
     return outputs
 
 

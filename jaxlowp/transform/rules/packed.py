@@ -12,7 +12,7 @@ from jax.export import is_symbolic_dim
 from jax.extend.core import JaxprEqn
 
 from jaxlowp._jax.compat import vary, varying_axes
-from jaxlowp._jax.jaxprs import bind, operand_types, result_types
+from jaxlowp._jax.jaxprs import bind_equation, operand_types, result_types
 from jaxlowp._types import DimensionNumbers, Precision
 from jaxlowp.backends.xla import Xla, scales_factor_out
 from jaxlowp.ops.convert import straight_through
@@ -154,7 +154,7 @@ class Packed(Follow):
             kernel = w.values()
         else:
             kernel = w.values(_decoded_after(w.packed, x))
-        return [_rounding_gradient(bind(eqn, x, kernel)[0], recipe, numbers.out_spec[1])]
+        return [_rounding_gradient(bind_equation(eqn, x, kernel)[0], recipe, numbers.out_spec[1])]
 
     def _all_gathered(self, eqn: JaxprEqn, w: Weight) -> list[Weight] | None:
         axis = eqn.params["all_gather_dimension"]
@@ -162,7 +162,7 @@ class Packed(Follow):
             return None
         # The factor may differ between the shards.
         w = self.repacked(self.for_custom_rule(w, eqn), lambda q: views.joinable(q, axis), eqn)
-        gathered = jax.tree.map(lambda x: bind(eqn, vary(x, varying_axes(w.type)))[0], w)
+        gathered = jax.tree.map(lambda x: bind_equation(eqn, vary(x, varying_axes(w.type)))[0], w)
         shard = None
         if w.floats is not None and w.recipe.gradients:
             names, groups = eqn.params["axis_name"], eqn.params["axis_index_groups"]

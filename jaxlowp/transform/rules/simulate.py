@@ -14,11 +14,11 @@ from jax.extend.core import JaxprEqn
 from jaxlowp._jax import calls, origins
 from jaxlowp._jax.jaxprs import (
     AnyJaxpr,
-    bind,
+    bind_equation,
     is_inexact_type,
     literals,
     operand_types,
-    operation,
+    operation_name,
     result_types,
     source_line,
     walk,
@@ -128,14 +128,14 @@ class Simulate(Interpreter):
         if not isinstance(call, calls.CustomDerivative | calls.CustomVmap):
             return Interpreter.enter(own, eqn, call, inputs)
         if eqn.effects:  # which running it twice would repeat
-            self.notes.append(Opaque(operation(eqn), source_line(eqn)))
-            return list(map(self._round, bind(eqn, *inputs)))
+            self.notes.append(Opaque(operation_name(eqn), source_line(eqn)))
+            return list(map(self._round, bind_equation(eqn, *inputs)))
         values = own.run(call.body, [lax.stop_gradient(x) if _is_inexact(x) else x for x in inputs])
-        pairs = zip(bind(eqn, *inputs), values, strict=True)
+        pairs = zip(bind_equation(eqn, *inputs), values, strict=True)
         return [straight_through(x, y) if _is_inexact(y) else y for x, y in pairs]
 
     def apply(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value] | None:
-        name = operation(eqn)
+        name = operation_name(eqn)
         if eqn.primitive is NARROWED:
             return [self.call(functools.partial(expand_narrowed, **eqn.params), *inputs)]
         if eqn.primitive is PRODUCT:
@@ -159,12 +159,12 @@ class Simulate(Interpreter):
         return self._arithmetic(eqn, inputs, self.target)
 
     def _arithmetic(self, eqn: JaxprEqn, inputs: list[Value], target: Target) -> Sequence[Value]:
-        name, dtype = operation(eqn), getattr(result_types(eqn)[0], "dtype", None)
+        name, dtype = operation_name(eqn), getattr(result_types(eqn)[0], "dtype", None)
         is_real = dtype is not None and is_float(dtype) and not any(map(_is_complex, inputs))
         if is_real and name == "convert_element_type":
             return [self._cast(eqn, jnp.asarray(inputs[0]), target)]
         if is_real and name in ("neg", "abs") and _is_symmetric(target):
-            return bind(eqn, *inputs)
+            return bind_equation(eqn, *inputs)
         if is_real and (exact := _as_operator(eqn, inputs)):
             self._check_dtype(eqn)
             return [operate(*exact, target, self._seed())]
@@ -172,7 +172,7 @@ class Simulate(Interpreter):
             return [self._result(eqn, _in_float32(eqn, inputs, target))]
         if name not in _KNOWN:
             self.notes.append(Opaque(name, source_line(eqn)))
-        return list(map(self._round, bind(eqn, *inputs)))
+        return list(map(self._round, bind_equation(eqn, *inputs)))
 
     def _cast(self, eqn: JaxprEqn, x: jax.Array, target: Target) -> jax.Array:
         dtype = result_types(eqn)[0].dtype
@@ -183,14 +183,14 @@ class Simulate(Interpreter):
         return self._round(converted(x, dtype))
 
     def _compare(self, eqn: JaxprEqn, inputs: list[Value], target: Target) -> Sequence[Value]:
-        name = operation(eqn)
+        name = operation_name(eqn)
         # In `isinf`, and as the start of a maximum, infinity need not be in the format.
         for place, constant in enumerate(literals(eqn)):
             is_kept = constant is not None and (name, float(constant)) not in _WINNING
             if is_kept and np.isinf(float(constant)):
                 inputs[place] = constant
         if least_positive(target.format) >= FLOAT32.smallest_normal:
-            return bind(eqn, *inputs)
+            return bind_equation(eqn, *inputs)
         dtype = operand_types(eqn)[0].dtype
         return [operate(name, [jnp.asarray(x, dtype) for x in inputs], target, None)]
 
@@ -221,7 +221,7 @@ class Simulate(Interpreter):
     def _check_dtype(self, eqn: JaxprEqn) -> None:
         dtype = result_types(eqn)[0].dtype
         if self.target is not None and not dtype_holds(dtype, self.target.format):
-            self.notes.append(TooNarrow(f"{dtype.name} {operation(eqn)}", source_line(eqn)))
+            self.notes.append(TooNarrow(f"{dtype.name} {operation_name(eqn)}", source_line(eqn)))
 
     def _nearest(self, x: Value, kind: Any) -> Value:
         if self.target is None or not is_inexact_type(kind):
@@ -300,4 +300,4 @@ def _in_float32(eqn: JaxprEqn, inputs: list[Value], target: Target) -> jax.Array
         precision = None if holds(BFLOAT16, target.format) else (lax.Precision.HIGHEST,) * 2
         dtype = max(result_types(eqn)[0].dtype, _FLOAT32, key=lambda d: d.itemsize)
         changes = {"precision": precision, "preferred_element_type": dtype}
-    return bind(eqn, *inputs, **changes)[0]
+    return bind_equation(eqn, *inputs, **changes)[0]
