@@ -30,7 +30,7 @@ from jaxlowp.codec.packing import (
 from jaxlowp.formats import E8M0, FloatFormat, IntFormat
 from jaxlowp.quant.array import QuantizedArray, scaling_of
 from jaxlowp.quant.blocks import Blocks
-from jaxlowp.quant.contraction import Product, swapped_precision
+from jaxlowp.quant.contraction import ProductConfig, swapped_precision
 from jaxlowp.quant.elements import normal_decoder
 from jaxlowp.quant.views import window
 
@@ -54,7 +54,7 @@ class Cpu(Xla):
 
     unsharded: bool
 
-    def once(self, per_block: jax.Array) -> jax.Array:
+    def materialize(self, per_block: jax.Array) -> jax.Array:
         x = lax.optimization_barrier(per_block)
         if not CPU_DROPS_BARRIERS:
             return x
@@ -62,7 +62,7 @@ class Cpu(Xla):
         bits = lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
         return lax.bitcast_convert_type(lax.div(bits, opaque_ones_like(bits)), x.dtype)
 
-    def after(self, q: QuantizedArray, x: jax.Array) -> QuantizedArray:
+    def ordered_after(self, q: QuantizedArray, x: jax.Array) -> QuantizedArray:
         if not self.unsharded or is_symbolic_dim(x.size) or not x.size:
             return q
         # The CPU's scheduler sees no barrier, only what depends on what.
@@ -72,7 +72,7 @@ class Cpu(Xla):
     def divide(self, top: jax.Array, bottom: jax.Array) -> jax.Array:
         return divide(top, bottom)
 
-    def largest(self, magnitude: jax.Array, axes: Axes, least: int) -> jax.Array:
+    def block_max(self, magnitude: jax.Array, axes: Axes, least: int) -> jax.Array:
         """In stages, each short enough to need no copy."""
         x, last = magnitude, magnitude.ndim - 1
 
@@ -88,22 +88,22 @@ class Cpu(Xla):
             axis = max(axes, key=stretch)
             lanes = _LANES if stretch(axis) > _LONGEST_REDUCTION else 1
             x = split_axis(split_axis(x, axis, lanes), axis, stretch(axis) // lanes).max(axis + 1)
-            x = merge_axis(self.once(x), axis, x.shape[axis] * lanes)
+            x = merge_axis(self.materialize(x), axis, x.shape[axis] * lanes)
             if axis < last:
                 # Older XLA would fuse two reductions into one scalar loop, but never a window.
                 sizes = [n if a == axis else 1 for a, n in enumerate(x.shape)]
                 x = lax.reduce_window(x, np.int32(least), lax.max, sizes, sizes, "VALID")
-        # Without `once`, XLA merges this reduction with later ones and runs several times slower.
-        return self.once(super().largest(x, axes, least))
+        # Without `materialize`, XLA merges this reduction with later ones and runs several times slower.
+        return self.materialize(super().block_max(x, axes, least))
 
-    def each_largest(self, parts: Sequence[jax.Array], axes: Axes, least: int) -> list[jax.Array]:
+    def block_maxima(self, parts: Sequence[jax.Array], axes: Axes, least: int) -> list[jax.Array]:
         """Along a row in one reduction, as each would compute the values again."""
         along_row = list(axes) == [parts[0].ndim - 1] and not is_symbolic_dim(parts[0].size)
         if len(parts) == 1 or not along_row or parts[0].shape[-1] > _LONGEST_REDUCTION:
-            return super().each_largest(parts, axes, least)
+            return super().block_maxima(parts, axes, least)
         starts = [np.int32(least)] * len(parts)
         tops = lax.reduce(list(parts), starts, functools.partial(jax.tree.map, lax.max), axes)
-        return [self.once(top) for top in tops]
+        return [self.materialize(top) for top in tops]
 
     def block_max_and_any(
         self, magnitude: jax.Array, flags: jax.Array, axes: Axes
@@ -114,15 +114,15 @@ class Cpu(Xla):
             return super().block_max_and_any(magnitude, flags, axes)
         size = min(magnitude.shape[last], _LONGEST_REDUCTION)
         pieces = [split_axis(x, last, size) for x in (magnitude, flags)]
-        tops, flags = self.each_largest(pieces, (last + 1,), 0)
-        return self.largest(tops, axes, 0), flags.any()
+        tops, flags = self.block_maxima(pieces, (last + 1,), 0)
+        return self.block_max(tops, axes, 0), flags.any()
 
-    def flushed(self, q: QuantizedArray) -> jax.Array:
+    def dequantize_flushing(self, q: QuantizedArray) -> jax.Array:
         """XLA decodes again in each pass, so the exact subnormals would cost several times."""
         scheme, blocks = q.scheme, Blocks(q.shape, q.scheme, q.axis)
         fits = isinstance(scheme.element, FloatFormat) and fits_float16(scheme.element)
         if not (fits and scheme.scale_format == E8M0 and q.dtype == np.float32):
-            return super().flushed(q)
+            return super().dequantize_flushing(q)
         decode = normal_decoder(scaling_of(q), blocks.inner, scheme, self)
         return blocks.merge(decode(self.split_codes(q, blocks)))
 
@@ -132,7 +132,7 @@ class Cpu(Xla):
             return super().pack(codes, bits, axis)
         size, codes = packed_size(codes.shape[axis], bits), codes.astype(code_dtype(bits))
         if span > 8 and axis == codes.ndim - 1:
-            codes = self.once(codes)  # or each is computed for every byte that it touches
+            codes = self.materialize(codes)  # or each is computed for every byte that it touches
         words = _join(codes, bits, span // bits, axis)
         parts = [(words >> shift).astype(jnp.uint8) for shift in range(0, span, 8)]
         return merge_axis(jnp.stack(parts, axis + 1), axis, size)
@@ -147,50 +147,52 @@ class Cpu(Xla):
         words, step = _join(data.astype(jnp.uint8), 8, span // 8, axis), None
         if last:
             # Vectorization stops if this loop joins the bytes, or a scan hoists the shifts.
-            words = self.once(words) if span > 8 else words
+            words = self.materialize(words) if span > 8 else words
             step = bits * opaque_ones_like(words)[..., None]
         return resize(split_fields(words, bits, span // bits, axis, step), axis, size)
 
-    def elements(self, q: QuantizedArray) -> jax.Array:
+    def unscaled_elements(self, q: QuantizedArray) -> jax.Array:
         return self.float_elements(q)  # faster than XLA's own casts
 
-    def multiplies_natively(self, x: QuantizedArray, q: QuantizedArray, product: Product) -> bool:
+    def multiplies_natively(
+        self, x: QuantizedArray, q: QuantizedArray, config: ProductConfig
+    ) -> bool:
         integers = CPU_MULTIPLIES_INT8 and isinstance(q.scheme.element, IntFormat)
-        return integers and super().multiplies_natively(x, q, product)
+        return integers and super().multiplies_natively(x, q, config)
 
-    def dot(self, x: jax.Array, w: jax.Array, product: Product) -> jax.Array:
+    def dot(self, x: jax.Array, w: jax.Array, config: ProductConfig) -> jax.Array:
         """A tile that is summed along its rows goes on the left, or XLA would turn it."""
-        if product.axes.summed[1] != (w.ndim - 1,):
-            return super().dot(x, w, product)
-        batch, (summed,) = product.axes.batch[0], product.axes.summed[0]
-        columns = self.once(x.transpose(*batch, summed, *product.axes.free(0)))
+        if config.axes.summed[1] != (w.ndim - 1,):
+            return super().dot(x, w, config)
+        batch, (summed,) = config.axes.batch[0], config.axes.summed[0]
+        columns = self.materialize(x.transpose(*batch, summed, *config.axes.free(0)))
         numbers = (
-            (product.axes.summed[1], (len(batch),)),
-            (product.axes.batch[1], range(len(batch))),
+            (config.axes.summed[1], (len(batch),)),
+            (config.axes.batch[1], range(len(batch))),
         )
-        precision = swapped_precision(product.precision)
+        precision = swapped_precision(config.precision)
         total = lax.dot_general(w.astype(x.dtype), columns, numbers, precision, x.dtype)
-        return self.once(total).transpose(product.axes.swapped()[1])
+        return self.materialize(total).transpose(config.axes.swapped()[1])
 
-    def bare_product(self, x: jax.Array, q: QuantizedArray, product: Product) -> jax.Array:
-        return self._tiled(super().bare_product, x, q, product)
+    def unscaled_product(self, x: jax.Array, q: QuantizedArray, config: ProductConfig) -> jax.Array:
+        return self._tiled(super().unscaled_product, x, q, config)
 
-    def block_product(self, x: jax.Array, q: QuantizedArray, product: Product) -> jax.Array:
-        wide = x.astype(sum_dtype(x.dtype, product))
-        if self.unsharded and cpu_vectors.applies(wide, q, product):
-            return cpu_vectors.vector_product(wide, q, product, self).astype(product.dtype)
-        return self._tiled(super().block_product, x, q, product)
+    def block_product(self, x: jax.Array, q: QuantizedArray, config: ProductConfig) -> jax.Array:
+        wide = x.astype(sum_dtype(x.dtype, config))
+        if self.unsharded and cpu_vectors.supports_product(wide, q, config):
+            return cpu_vectors.vector_product(wide, q, config, self).astype(config.dtype)
+        return self._tiled(super().block_product, x, q, config)
 
     def _tiled(
-        self, whole: Callable, x: jax.Array, q: QuantizedArray, product: Product
+        self, untiled: Callable, x: jax.Array, q: QuantizedArray, config: ProductConfig
     ) -> jax.Array:
         """Decodes a tile at a time."""
-        wide = product._replace(dtype=sum_dtype(x.dtype, product))
-        multiply = functools.partial(whole, product=wide)
+        wide = config._replace(dtype=sum_dtype(x.dtype, config))
+        multiply = functools.partial(untiled, config=wide)
         x = x.astype(wide.dtype)  # a CPU has no fast 16-bit product
-        if not self.unsharded or (tiles := _tiles(x, q, product)) is None:
-            return multiply(x, self.after(q, x)).astype(product.dtype)
-        (axis, size), (x_summed, q_summed) = tiles, product.axes.summed
+        if not self.unsharded or (tiles := _tiles(x, q, config)) is None:
+            return multiply(x, self.ordered_after(q, x)).astype(config.dtype)
+        (axis, size), (x_summed, q_summed) = tiles, config.axes.summed
         count, rest = divmod(q.shape[axis], size)
 
         def step(out: jax.Array, start: Index, size: int) -> jax.Array:
@@ -198,11 +200,11 @@ class Cpu(Xla):
             if axis in q_summed:
                 rows = lax.dynamic_slice_in_dim(x, start, size, x_summed[q_summed.index(axis)])
                 return out + multiply(rows, part)
-            place = product.axes.places(1)[product.axes.free(1).index(axis)]
+            place = config.axes.places(1)[config.axes.free(1).index(axis)]
             return lax.dynamic_update_slice_in_dim(out, multiply(x, part), start, place)
 
-        shape = [x.shape[a] for a in product.axes.batch[0] + product.axes.free(0)]
-        out = jnp.zeros(shape + [q.shape[a] for a in product.axes.free(1)], wide.dtype)
+        shape = [x.shape[a] for a in config.axes.batch[0] + config.axes.free(0)]
+        out = jnp.zeros(shape + [q.shape[a] for a in config.axes.free(1)], wide.dtype)
         out = vary(out, frozenset().union(*map(manual_axes, jax.tree.leaves((x, q)))))
         # Not `fori_loop`, which is a scan: see `compat.scan`.
         out = lax.while_loop(
@@ -210,18 +212,18 @@ class Cpu(Xla):
             lambda state: (state[0] + 1, step(state[1], state[0] * size, size)),
             (0, out),
         )[1]
-        return (step(out, count * size, rest) if rest else out).astype(product.dtype)
+        return (step(out, count * size, rest) if rest else out).astype(config.dtype)
 
 
-def _tiles(x: jax.Array, q: QuantizedArray, product: Product) -> tuple[int, int] | None:
+def _tiles(x: jax.Array, q: QuantizedArray, config: ProductConfig) -> tuple[int, int] | None:
     """The axis of `q` to cut and the length of a tile, if it is worth cutting."""
     if is_symbolic_dim(q.size) or q.size <= _SMALL or 0 in x.shape:
         return None
     # Tiles along the first axes are contiguous. Along a summed axis each adds to the whole
     # result, which only pays while that is small.
-    rows = math.prod(x.shape[a] for a in product.axes.free(0))
+    rows = math.prod(x.shape[a] for a in config.axes.free(0))
     few = not is_symbolic_dim(rows) and rows <= _FEW_ROWS
-    free, summed = product.axes.free(1), product.axes.summed[1]
+    free, summed = config.axes.free(1), config.axes.summed[1]
     blocks, tile = Blocks(q.shape, q.scheme, q.axis), min(_TILE, q.size // 16)
     cuts = []
     for axis in sorted(free + summed) if few else free + summed:

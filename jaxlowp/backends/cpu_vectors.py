@@ -14,7 +14,7 @@ from jax.export import is_symbolic_dim
 from jaxlowp.codec.floats import fits_float16, in_float16
 from jaxlowp.formats import FLOAT16, FloatFormat, Format, IntFormat
 from jaxlowp.quant.array import QuantizedArray, scaling_of
-from jaxlowp.quant.contraction import Product
+from jaxlowp.quant.contraction import ProductConfig
 from jaxlowp.quant.elements import decodes_without_rounding
 from jaxlowp.quant.scales import float_scale
 from jaxlowp.quant.schedule import Schedule
@@ -24,7 +24,7 @@ _SMALLEST = 1 << 16  # weight that is worth the long expression's compile time
 _HUGE, _SHRINK = 2.0**100, 2.0**-14
 
 
-def suits(q: QuantizedArray) -> bool:
+def supports_weight(q: QuantizedArray) -> bool:
     """Whether whole blocks run down its columns, with scales that can wait for their sums."""
     scheme, fmt = q.scheme, q.scheme.element
     if (q.ndim, q.axis) != (2, -2) or is_symbolic_dim(q.size) or not isinstance(scheme.block, int):
@@ -39,14 +39,14 @@ def suits(q: QuantizedArray) -> bool:
     )
 
 
-def applies(x: jax.Array, q: QuantizedArray, product: Product) -> bool:
+def supports_product(x: jax.Array, q: QuantizedArray, config: ProductConfig) -> bool:
     """Whether one float32 vector is summed along the blocks of such a matrix."""
-    along_blocks = (product.axes.summed[1], product.axes.batch[1]) == ((0,), ())
-    return suits(q) and along_blocks and (x.size, x.dtype) == (len(q), np.float32)
+    along_blocks = (config.axes.summed[1], config.axes.batch[1]) == ((0,), ())
+    return supports_weight(q) and along_blocks and (x.size, x.dtype) == (len(q), np.float32)
 
 
 def vector_product(
-    x: jax.Array, q: QuantizedArray, product: Product, schedule: Schedule
+    x: jax.Array, q: QuantizedArray, config: ProductConfig, schedule: Schedule
 ) -> jax.Array:
     """The float32 sums."""
     fmt = q.scheme.element
@@ -55,16 +55,16 @@ def vector_product(
     gain = jnp.where(jnp.abs(x).max() < _HUGE, np.float32(1), np.float32(_SHRINK))
     scales = float_scale(scaling_of(q), q.scheme, schedule)
     data = q.data.reshape(len(scales), -1, _BYTE_ROWS, q.shape[1])
-    inputs = schedule.once(x * (gain * unit)).reshape(*data.shape[:2], 2 * _BYTE_ROWS, 1)
+    inputs = schedule.materialize(x * (gain * unit)).reshape(*data.shape[:2], 2 * _BYTE_ROWS, 1)
     # Each row is widened where it is read. XLA would store a widened copy of them all.
     terms = [
         inputs[:, :, i] * _values(data[:, :, i // 2].astype(jnp.int16) >> (4 * (i % 2)), fmt)
         for i in range(2 * _BYTE_ROWS)
     ]
-    sums = schedule.once(functools.reduce(operator.add, terms) * scales[:, None])
+    sums = schedule.materialize(functools.reduce(operator.add, terms) * scales[:, None])
     sums = sums.reshape(-1, q.shape[1])
     total = jnp.ones(len(sums), jnp.float32) @ sums  # XLA's own reduction is slower
-    free = [x.shape[axis] for axis in product.axes.free(0)]
+    free = [x.shape[axis] for axis in config.axes.free(0)]
     return (total / gain).reshape(*free, -1)
 
 

@@ -14,13 +14,13 @@ from jaxlowp._types import Axes
 from jaxlowp.backends import gpu_rows
 from jaxlowp.backends.accelerator import Accelerator
 from jaxlowp.backends.matrices import (
-    as_matrices,
-    flattened,
+    as_matrix_product,
+    flatten_left_operand,
     has_plain_blocks,
     has_positive_scales_alone,
-    in_strips,
     is_matrix_product,
     is_one_pass,
+    tiles_as_blocks,
 )
 from jaxlowp.backends.xla import Xla, opaque_ones_like
 from jaxlowp.codec.floats import fits_float16, through_float16
@@ -29,7 +29,7 @@ from jaxlowp.codec.number import Number, as_int, from_float32
 from jaxlowp.formats import FloatFormat, Format
 from jaxlowp.quant.array import QuantizedArray, scaling_of
 from jaxlowp.quant.blocks import Blocks
-from jaxlowp.quant.contraction import Contraction, Product
+from jaxlowp.quant.contraction import Contraction, ProductConfig
 from jaxlowp.quant.elements import decoder
 from jaxlowp.quant.leaves import Scaling
 from jaxlowp.quant.request import Request
@@ -51,7 +51,7 @@ def _kernels() -> ModuleType:
 class Gpu(Accelerator):
     """Without a kernel, products of up to `few_rows` rows are sums that XLA fuses."""
 
-    holds_maxima: bool = False
+    barrier_after_max: bool = False
     few_rows: int = 0
 
     def quantize_kernel(self, x: jax.Array, request: Request) -> QuantizedArray:
@@ -62,9 +62,9 @@ class Gpu(Accelerator):
     ) -> jax.Array:
         return _kernels().product(x, q, dtype, self, self.interpret)
 
-    def largest(self, magnitude: jax.Array, axes: Axes, least: int) -> jax.Array:
-        top = super().largest(magnitude, axes, least)
-        return lax.optimization_barrier(top) if self.holds_maxima else top
+    def block_max(self, magnitude: jax.Array, axes: Axes, least: int) -> jax.Array:
+        top = super().block_max(magnitude, axes, least)
+        return lax.optimization_barrier(top) if self.barrier_after_max else top
 
     def quantize(self, x: Input, request: Request) -> QuantizedArray:
         scheme, axis = request.scheme, request.axis
@@ -81,14 +81,16 @@ class Gpu(Accelerator):
             return q
         # Down the columns, only a barrier lets a tensor scale share the blocks' pass over `x`.
         holds = bool(scheme.tensor_scale) and axis != -1
-        return Xla.quantize(dataclasses.replace(self, holds_maxima=holds), x, request)
+        return Xla.quantize(dataclasses.replace(self, barrier_after_max=holds), x, request)
 
     def dequantize(self, q: QuantizedArray, dtype: np.dtype) -> jax.Array:
         if q.scheme.tensor_scale != "multiply":
             return super().dequantize(q, dtype)
         blocks = Blocks(q.shape, q.scheme, q.axis)
         codes = self.split_codes(q, blocks)
-        scales, *others = jax.tree.map(lambda x: self.spread(x, blocks.inner), scaling_of(q))
+        scales, *others = jax.tree.map(
+            lambda x: self.expand_per_block(x, blocks.inner), scaling_of(q)
+        )
         # Each element works out its own scale. XLA would write them all to memory, in float32.
         scaling = Scaling(scales * opaque_ones_like(codes).astype(scales.dtype), *others)
         return blocks.merge(decoder(scaling, (), q.scheme, dtype, self)(codes))
@@ -96,45 +98,45 @@ class Gpu(Accelerator):
     def multiply(self, a: jax.Array, b: jax.Array) -> jax.Array:
         return a * b  # a GPU keeps subnormals
 
-    def read(self, codes: jax.Array, fmt: Format) -> Number:
-        return from_float32(self.widen(codes, fmt))
+    def decode_number(self, codes: jax.Array, fmt: Format) -> Number:
+        return from_float32(self.decode_float32(codes, fmt))
 
-    def widen(self, codes: jax.Array, fmt: Format) -> jax.Array:
+    def decode_float32(self, codes: jax.Array, fmt: Format) -> jax.Array:
         if isinstance(fmt, FloatFormat) and fits_float16(fmt):
             return through_float16(as_int(codes), fmt)
-        return super().widen(codes, fmt)
+        return super().decode_float32(codes, fmt)
 
     def output_scale(self, q: QuantizedArray, axes: Contraction, side: int) -> jax.Array:
         """XLA scales the sums inside the product only if that takes a bare multiplication."""
         return lax.optimization_barrier(super().output_scale(q, axes, side))
 
-    def block_product(self, x: jax.Array, q: QuantizedArray, product: Product) -> jax.Array:
-        rows = math.prod(x.shape[axis] for axis in product.axes.free(0))
+    def block_product(self, x: jax.Array, q: QuantizedArray, config: ProductConfig) -> jax.Array:
+        rows = math.prod(x.shape[axis] for axis in config.axes.free(0))
         few = not is_symbolic_dim(rows) and rows <= (_MOST_ROWS if self.kernels else self.few_rows)
-        if few and (result := self._one_pass_product(x, q, product)) is not None:
+        if few and (result := self._one_pass_product(x, q, config)) is not None:
             return result
-        return super().block_product(x, q, product)
+        return super().block_product(x, q, config)
 
     def _one_pass_product(
-        self, x: jax.Array, q: QuantizedArray, product: Product
+        self, x: jax.Array, q: QuantizedArray, config: ProductConfig
     ) -> jax.Array | None:
         """Reads the packed weight once and never stores it decoded, by a kernel or by XLA."""
-        if flat := flattened(x, q, product):
+        if flat := as_matrix_product(x, q, config):
             return self.block_product(*flat[0]).reshape(flat[1])
-        if not is_matrix_product(x, product):
+        if not is_matrix_product(x, config):
             return None
-        summed = product.axes.summed[1][0] - q.ndim
-        strips, (rows, restore) = in_strips(q, summed), as_matrices(x, product.axes)
+        summed = config.axes.summed[1][0] - q.ndim
+        strips, (rows, restore) = tiles_as_blocks(q, summed), flatten_left_operand(x, config.axes)
         if not (
             has_plain_blocks(strips.shape, strips.scheme, strips.axis)
             and strips.axis == summed
-            and all(dtype in _FLOATS for dtype in (x.dtype, q.dtype, product.dtype))
+            and all(dtype in _FLOATS for dtype in (x.dtype, q.dtype, config.dtype))
         ):
             return None
         result = None
         if self.kernels and rows.shape[0] <= _MOST_MATRICES:
-            result = self.run_kernel("product", rows, strips, summed=summed, dtype=product.dtype)
+            result = self.run_kernel("product", rows, strips, summed=summed, dtype=config.dtype)
         whole_blocks = rows.shape[2] % int(strips.scheme.block) == 0  # type: ignore[arg-type]
         if result is None and rows.shape[1] <= self.few_rows and whole_blocks:
-            result = gpu_rows.product(rows, strips, product.dtype, self)
+            result = gpu_rows.product(rows, strips, config.dtype, self)
         return None if result is None else restore(result)

@@ -10,7 +10,7 @@ from jax.export import is_symbolic_dim
 from jaxlowp.codec.stochastic import Seed
 from jaxlowp.quant import views
 from jaxlowp.quant.array import QuantizedArray
-from jaxlowp.quant.contraction import Contraction, Product
+from jaxlowp.quant.contraction import Contraction, ProductConfig
 from jaxlowp.quant.request import Request
 from jaxlowp.quant.scheme import Scheme
 
@@ -42,12 +42,12 @@ def is_one_pass(request: Request) -> bool:
     return request.scheme.scale_rule != "mse" and isinstance(request.noise, Seed | None)
 
 
-def is_matrix_product(x: jax.Array, product: Product) -> bool:
+def is_matrix_product(x: jax.Array, config: ProductConfig) -> bool:
     """Whether the weight is a stack of matrices, multiplied at the device's usual precision."""
-    (_, summed), (_, batch), (_, rank) = product.axes
-    usual = product.precision in (None, "default", lax.Precision.DEFAULT)
+    (_, summed), (_, batch), (_, rank) = config.axes
+    usual = config.precision in (None, "default", lax.Precision.DEFAULT)
     # Only an algorithm would change how 16-bit floats are multiplied.
-    same = x.dtype.itemsize == 2 and product.precision in (*lax.Precision, "high", "highest")
+    same = x.dtype.itemsize == 2 and config.precision in (*lax.Precision, "high", "highest")
     matrices = rank >= 2 and len(summed) == 1 and batch == tuple(range(rank - 2))
     return (usual or same) and matrices and _can_index(x.size)
 
@@ -56,7 +56,7 @@ def _can_index(size: int) -> bool:
     return not is_symbolic_dim(size) and 0 < size < 2**31
 
 
-def as_matrices(x: jax.Array, axes: Contraction) -> tuple[jax.Array, Callable]:
+def flatten_left_operand(x: jax.Array, axes: Contraction) -> tuple[jax.Array, Callable]:
     """The left operand as (stack, rows, summed), and what gives such a product its own shape."""
     batch, free, summed = axes.batch[0], axes.free(0), axes.summed[0]
     stack, rows = ([x.shape[a] for a in group] for group in (batch, free))
@@ -64,16 +64,16 @@ def as_matrices(x: jax.Array, axes: Contraction) -> tuple[jax.Array, Callable]:
     return matrices, lambda out: out.reshape(*stack, *rows, -1)
 
 
-def in_strips(q: QuantizedArray, axis: int) -> QuantizedArray:
+def tiles_as_blocks(q: QuantizedArray, axis: int) -> QuantizedArray:
     """Restates tiles of bytes as blocks along one of their axes, by repeating the scales."""
     tiled = isinstance(q.scheme.block, tuple) and q.ndim > 1 and q.scheme.element.bits == 8
     return views.untiled(q, axis) if tiled else q
 
 
-def flattened(x: jax.Array, q: QuantizedArray, product: Product) -> tuple | None:
+def as_matrix_product(x: jax.Array, q: QuantizedArray, config: ProductConfig) -> tuple | None:
     """A product with a weight of several axes, such as attention's heads, as one of matrices."""
-    (left, right), free = product.axes.summed, product.axes.free(1)
-    if q.ndim < 3 or product.axes.batch[1] or not (free and right) or not _can_index(x.size):
+    (left, right), free = config.axes.summed, config.axes.free(1)
+    if q.ndim < 3 or config.axes.batch[1] or not (free and right) or not _can_index(x.size):
         return None
     right, left = zip(*sorted(zip(right, left, strict=True)), strict=True)
     groups = sorted([right, free])
@@ -82,7 +82,7 @@ def flattened(x: jax.Array, q: QuantizedArray, product: Product) -> tuple | None
     matrix = views.reshaped(q, tuple(math.prod(q.shape[a] for a in group) for group in groups))
     if matrix is None:
         return None
-    rows = x.transpose(product.axes.free(0) + left).reshape(-1, matrix.shape[groups.index(right)])
+    rows = x.transpose(config.axes.free(0) + left).reshape(-1, matrix.shape[groups.index(right)])
     axes = Contraction(((1,), (groups.index(right),)), ((), ()), (2, 2))
-    shape = (*(x.shape[a] for a in product.axes.free(0)), *(q.shape[a] for a in free))
-    return (rows, matrix, product._replace(axes=axes)), shape
+    shape = (*(x.shape[a] for a in config.axes.free(0)), *(q.shape[a] for a in free))
+    return (rows, matrix, config._replace(axes=axes)), shape

@@ -13,13 +13,13 @@ from jax.export import is_symbolic_dim
 from jaxlowp._jax.compat import TPU_STORES_BROADCASTS
 from jaxlowp.backends.accelerator import Accelerator
 from jaxlowp.backends.matrices import (
-    as_matrices,
-    flattened,
+    as_matrix_product,
+    flatten_left_operand,
     has_plain_blocks,
     has_positive_scales_alone,
-    in_strips,
     is_matrix_product,
     is_one_pass,
+    tiles_as_blocks,
 )
 from jaxlowp.backends.xla import finite_part
 from jaxlowp.codec.inputs import Input, to_number
@@ -27,7 +27,7 @@ from jaxlowp.codec.number import magnitude_of, normalize, positive
 from jaxlowp.codec.packing import merge_axis, split_axis
 from jaxlowp.quant.array import QuantizedArray, scaling_of
 from jaxlowp.quant.blocks import Blocks
-from jaxlowp.quant.contraction import Product
+from jaxlowp.quant.contraction import ProductConfig
 from jaxlowp.quant.elements import quick_decoder
 from jaxlowp.quant.request import Request
 from jaxlowp.quant.scales import choose_tensor_scale
@@ -35,7 +35,7 @@ from jaxlowp.quant.scheme import Scheme
 
 KINDS = r"TPU (v5 lite|v5e|v6 lite|v6e)"  # those for which the kernels are compiled in CI
 _FLOATS = (jnp.bfloat16, np.float32)
-_LONGEST_STRIP = 256  # interleaving one takes a square matrix of this size
+_LONGEST_SHORT_BLOCK = 256  # interleaving one takes a square matrix of this size
 
 
 def _kernels() -> ModuleType:
@@ -56,20 +56,22 @@ class Tpu(Accelerator):
         return self.kernels and floats and plain
 
     def split(self, x: jax.Array, blocks: Blocks) -> jax.Array:
-        return _held(blocks.split(x)) if _has_strips(blocks) else blocks.split(x)
+        return _keep_split(blocks.split(x)) if _has_short_blocks(blocks) else blocks.split(x)
 
     def split_codes(self, q: QuantizedArray, blocks: Blocks) -> jax.Array:
-        if blocks.bits != 4 or not _has_strips(blocks):
+        if blocks.bits != 4 or not _has_short_blocks(blocks):
             return super().split_codes(q, blocks)
         data, (inner,) = _split_bytes(q, blocks), blocks.inner
-        twice = _mixed(data, inner, np.eye(data.shape[inner]).repeat(2, 1))
+        twice = _times_small_matrix(data, inner, np.eye(data.shape[inner]).repeat(2, 1))
         return twice >> (4 * (lax.broadcasted_iota(jnp.int32, twice.shape, inner) & 1))
 
     def pack_split(self, codes: jax.Array, blocks: Blocks) -> jax.Array:
-        if blocks.bits != 4 or not _has_strips(blocks):
+        if blocks.bits != 4 or not _has_short_blocks(blocks):
             return super().pack_split(codes, blocks)
         (inner,), size = blocks.inner, blocks.sizes[blocks.axis]
-        data = _mixed(codes, inner, np.kron(np.eye(size // 2), [[1], [16]])).astype(jnp.uint8)
+        data = _times_small_matrix(codes, inner, np.kron(np.eye(size // 2), [[1], [16]])).astype(
+            jnp.uint8
+        )
         return merge_axis(data, blocks.axis, blocks.shape[blocks.axis] // 2)
 
     def labelled(self, label: str) -> "Tpu":
@@ -98,7 +100,7 @@ class Tpu(Accelerator):
         return choose_tensor_scale(normalize(positive(top, n.normalized)), scheme)
 
     def dequantize(self, q: QuantizedArray, dtype: np.dtype) -> jax.Array:
-        strips = in_strips(q, -2)
+        strips = tiles_as_blocks(q, -2)
         fits = self._has_kernel(strips.shape, strips.scheme, strips.axis, dtype)
         values = self.run_kernel("dequantize", strips, dtype=dtype) if fits else None
         return super().dequantize(q, dtype) if values is None else values
@@ -106,30 +108,28 @@ class Tpu(Accelerator):
     def dequantize_kernel(self, q: QuantizedArray, dtype: np.dtype) -> jax.Array:
         return _kernels().dequantize(q, dtype, **self._launch("dequantize"))
 
-    def block_product(self, x: jax.Array, q: QuantizedArray, product: Product) -> jax.Array:
-        if self.kernels and (flat := flattened(x, q, product)):
+    def block_product(self, x: jax.Array, q: QuantizedArray, config: ProductConfig) -> jax.Array:
+        if self.kernels and (flat := as_matrix_product(x, q, config)):
             return self.block_product(*flat[0]).reshape(flat[1])
-        w = in_strips(q, -2)
-        fits = self._has_kernel(w.shape, w.scheme, w.axis, x.dtype, w.dtype, product.dtype)
-        if fits and is_matrix_product(x, product):
-            (rows, restore), (summed,) = as_matrices(x, product.axes), product.axes.summed[1]
-            result = self.run_kernel(
-                "product", rows, w, summed=summed - w.ndim, dtype=product.dtype
-            )
+        w = tiles_as_blocks(q, -2)
+        fits = self._has_kernel(w.shape, w.scheme, w.axis, x.dtype, w.dtype, config.dtype)
+        if fits and is_matrix_product(x, config):
+            (rows, restore), (summed,) = flatten_left_operand(x, config.axes), config.axes.summed[1]
+            result = self.run_kernel("product", rows, w, summed=summed - w.ndim, dtype=config.dtype)
             if result is not None:
                 return restore(result)
-        return self._nibble_product(x, q, product)
+        return self._nibble_product(x, q, config)
 
     def product_kernel(
         self, x: jax.Array, q: QuantizedArray, summed: int, dtype: np.dtype
     ) -> jax.Array:
         return _kernels().product(x, q, summed == q.axis, dtype, **self._launch("product"))
 
-    def _nibble_product(self, x: jax.Array, q: QuantizedArray, product: Product) -> jax.Array:
+    def _nibble_product(self, x: jax.Array, q: QuantizedArray, config: ProductConfig) -> jax.Array:
         """Even inputs times the low nibbles, plus odd ones times the high: nothing interleaves."""
-        blocks, (x_summed, q_summed) = Blocks(q.shape, q.scheme, q.axis), product.axes.summed
-        if blocks.bits != 4 or not _has_strips(blocks) or blocks.axis not in q_summed:
-            return super().block_product(x, q, product)
+        blocks, (x_summed, q_summed) = Blocks(q.shape, q.scheme, q.axis), config.axes.summed
+        if blocks.bits != 4 or not _has_short_blocks(blocks) or blocks.axis not in q_summed:
+            return super().block_product(x, q, config)
         axis = x_summed[q_summed.index(blocks.axis)]
         pairs, data = split_axis(x, axis, 2), _split_bytes(q, blocks).astype(jnp.int32)
         decode = quick_decoder(scaling_of(q), blocks.inner, q.scheme, q.dtype, self, x.dtype)
@@ -137,26 +137,26 @@ class Tpu(Accelerator):
             self.dot(
                 lax.index_in_dim(pairs, i, axis + 1, False),
                 decode(codes).reshape(q.data.shape),
-                product,
+                config,
             )
             for i, codes in enumerate((data, data >> 4))
         )
-        return (even + odd).astype(product.dtype)
+        return (even + odd).astype(config.dtype)
 
 
-def _held(split: jax.Array) -> jax.Array:
+def _keep_split(split: jax.Array) -> jax.Array:
     """Keeps XLA from undoing a split, where it would then write out a scale for each element."""
     return lax.optimization_barrier(split) if TPU_STORES_BROADCASTS else split
 
 
-def _has_strips(blocks: Blocks) -> bool:
+def _has_short_blocks(blocks: Blocks) -> bool:
     """Whether one axis is cut into several short, whole blocks of whole bytes."""
     length, size = blocks.shape[blocks.axis], blocks.sizes[blocks.axis]
     several = len(blocks.sizes) == 1 and not is_symbolic_dim(length) and length > size
-    return several and size <= _LONGEST_STRIP and length % size == size % 2 == 0
+    return several and size <= _LONGEST_SHORT_BLOCK and length % size == size % 2 == 0
 
 
-def _mixed(x: jax.Array, axis: int, matrix: np.ndarray) -> jax.Array:
+def _times_small_matrix(x: jax.Array, axis: int, matrix: np.ndarray) -> jax.Array:
     """Bytes times a matrix of small integers, which is exact.
 
     Only the matrix unit interleaves cheaply. A small axis of its own is padded and written to
@@ -169,4 +169,4 @@ def _mixed(x: jax.Array, axis: int, matrix: np.ndarray) -> jax.Array:
 
 def _split_bytes(q: QuantizedArray, blocks: Blocks) -> jax.Array:
     size = blocks.sizes[blocks.axis] * blocks.bits // 8
-    return _held(split_axis(q.data, q.axis, size))
+    return _keep_split(split_axis(q.data, q.axis, size))

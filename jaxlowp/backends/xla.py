@@ -19,7 +19,7 @@ from jaxlowp.codec.stochastic import rounding_for
 from jaxlowp.formats import FORMATS, FloatFormat, IntFormat, holds
 from jaxlowp.quant.array import AnyArray, QuantizedArray, assemble, is_quantized, scaling_of
 from jaxlowp.quant.blocks import Blocks
-from jaxlowp.quant.contraction import Contraction, Product
+from jaxlowp.quant.contraction import Contraction, ProductConfig
 from jaxlowp.quant.elements import decoder, element_values, quick_decoder
 from jaxlowp.quant.request import Request, encode_blocks
 from jaxlowp.quant.scales import choose_tensor_scale, float_scale, measure
@@ -57,11 +57,11 @@ class Xla(Schedule):
         """The same backend, whose kernels carry a label in a profile."""
         return self
 
-    def stored(self, x: jax.Array) -> jax.Array:
+    def force_to_memory(self, x: jax.Array) -> jax.Array:
         """`x`, which is written to memory instead of being fused into what reads it."""
-        return self.once(lax.optimization_barrier(x))
+        return self.materialize(lax.optimization_barrier(x))
 
-    def after(self, q: QuantizedArray, x: jax.Array) -> QuantizedArray:
+    def ordered_after(self, q: QuantizedArray, x: jax.Array) -> QuantizedArray:
         """`q`, once `x` is there. XLA would otherwise decode all of a model's weights up front."""
         return lax.optimization_barrier((q, x))[0]
 
@@ -69,7 +69,7 @@ class Xla(Schedule):
         self, magnitude: jax.Array, flags: jax.Array, axes: Axes
     ) -> tuple[jax.Array, jax.Array]:
         """Returns each block's largest magnitude, and whether any flag in the array is set."""
-        tops, flags = self.each_largest([magnitude, flags], axes, 0)
+        tops, flags = self.block_maxima([magnitude, flags], axes, 0)
         return tops, flags.any()
 
     def quantize(self, x: Input, request: Request) -> QuantizedArray:
@@ -99,17 +99,17 @@ class Xla(Schedule):
         decode = decoder(scaling_of(q), blocks.inner, q.scheme, dtype, self)
         return blocks.merge(decode(self.split_codes(q, blocks)))
 
-    def flushed(self, q: QuantizedArray) -> jax.Array:
+    def dequantize_flushing(self, q: QuantizedArray) -> jax.Array:
         """`dequantize` for float arithmetic. If that reads subnormals as zero, so may this."""
         return self.dequantize(q, q.dtype)
 
-    def weights(self, q: QuantizedArray, operands: np.dtype) -> jax.Array:
+    def dequantize_for_product(self, q: QuantizedArray, operands: np.dtype) -> jax.Array:
         """`dequantize` for a product, which may flush subnormals."""
         blocks = Blocks(q.shape, q.scheme, q.axis)
         decode = quick_decoder(scaling_of(q), blocks.inner, q.scheme, q.dtype, self, operands)
         return blocks.merge(decode(self.split_codes(q, blocks)))
 
-    def elements(self, q: QuantizedArray) -> jax.Array:
+    def unscaled_elements(self, q: QuantizedArray) -> jax.Array:
         """The multiples of the scales that `q` holds, as stored if devices can read that."""
         return as_stored(q) if is_native(q) else self.float_elements(q)
 
@@ -118,35 +118,37 @@ class Xla(Schedule):
         codes = self.split_codes(q, blocks)
         return blocks.merge(element_values(codes, scaling_of(q), blocks.inner, q.scheme, self))
 
-    def product(self, x: AnyArray, q: QuantizedArray, product: Product) -> jax.Array:
+    def product(self, x: AnyArray, q: QuantizedArray, config: ProductConfig) -> jax.Array:
         """`x` is quantized too, or has the dtype in which to multiply."""
         if not is_quantized(x):
-            return self.weight_product(x, q, product)
+            return self.weight_product(x, q, config)
         operands = operand_dtype(x, q)
-        if not can_scale_after_matmul(x, product.axes.summed[0], operands):
-            return self.weight_product(self.weights(x, operands), q, product)
-        scale, wide = self.output_scale(x, product.axes, 0), sum_dtype(operands, product)
-        if not self.multiplies_natively(x, q, product):
+        if not can_scale_after_matmul(x, config.axes.summed[0], operands):
+            return self.weight_product(self.dequantize_for_product(x, operands), q, config)
+        scale, wide = self.output_scale(x, config.axes, 0), sum_dtype(operands, config)
+        if not self.multiplies_natively(x, q, config):
             total = self.weight_product(
-                self.elements(x).astype(operands), q, product._replace(dtype=wide)
+                self.unscaled_elements(x).astype(operands), q, config._replace(dtype=wide)
             )
-            return (total * scale.astype(wide)).astype(product.dtype)
+            return (total * scale.astype(wide)).astype(config.dtype)
         # At the default precision, a GPU would sum FP8 products in fewer bits than float32's.
         integers = isinstance(q.scheme.element, IntFormat)
         settings: Any = (None, jnp.int32) if integers else ("highest", wide)
-        total = lax.dot_general(as_stored(x), as_stored(q), product.axes.numbers, *settings)
-        return (total.astype(wide) * scale * self.output_scale(q, product.axes, 1)).astype(
-            product.dtype
+        total = lax.dot_general(as_stored(x), as_stored(q), config.axes.numbers, *settings)
+        return (total.astype(wide) * scale * self.output_scale(q, config.axes, 1)).astype(
+            config.dtype
         )
 
-    def multiplies_natively(self, x: QuantizedArray, q: QuantizedArray, product: Product) -> bool:
-        pairs = zip((x, q), product.axes.summed, strict=True)
+    def multiplies_natively(
+        self, x: QuantizedArray, q: QuantizedArray, config: ProductConfig
+    ) -> bool:
+        pairs = zip((x, q), config.axes.summed, strict=True)
         if not all(is_native(v) and scales_factor_out(v, axes) for v, axes in pairs):
             return False
-        if sum_dtype(operand_dtype(x, q), product) != np.float32:
+        if sum_dtype(operand_dtype(x, q), config) != np.float32:
             return False
         kinds = {type(v.scheme.element) for v in (x, q)}
-        length = math.prod(q.shape[a] for a in product.axes.summed[1])
+        length = math.prod(q.shape[a] for a in config.axes.summed[1])
         short = not is_symbolic_dim(length) and length <= _LONGEST_INT8_SUM
         return kinds == {FloatFormat} or (kinds == {IntFormat} and short)
 
@@ -157,27 +159,27 @@ class Xla(Schedule):
         scale = lax.squeeze(scale, range(q.ndim - len(axes.summed[side]), q.ndim))
         return lax.expand_dims(scale, axes.places(1 - side))
 
-    def weight_product(self, x: jax.Array, q: QuantizedArray, product: Product) -> jax.Array:
+    def weight_product(self, x: jax.Array, q: QuantizedArray, config: ProductConfig) -> jax.Array:
         """Floats times a quantized array."""
-        if not can_scale_after_matmul(q, product.axes.summed[1], x.dtype):
-            return self.block_product(x, q, product)
-        total = self.bare_product(x, q, product._replace(dtype=sum_dtype(x.dtype, product)))
-        return (total * self.output_scale(q, product.axes, 1).astype(total.dtype)).astype(
-            product.dtype
+        if not can_scale_after_matmul(q, config.axes.summed[1], x.dtype):
+            return self.block_product(x, q, config)
+        total = self.unscaled_product(x, q, config._replace(dtype=sum_dtype(x.dtype, config)))
+        return (total * self.output_scale(q, config.axes, 1).astype(total.dtype)).astype(
+            config.dtype
         )
 
-    def bare_product(self, x: jax.Array, q: QuantizedArray, product: Product) -> jax.Array:
+    def unscaled_product(self, x: jax.Array, q: QuantizedArray, config: ProductConfig) -> jax.Array:
         """The wide sums of `x` times the elements, without their scales."""
-        return self.dot(x, self.elements(q), product)
+        return self.dot(x, self.unscaled_elements(q), config)
 
-    def dot(self, x: jax.Array, w: jax.Array, product: Product) -> jax.Array:
+    def dot(self, x: jax.Array, w: jax.Array, config: ProductConfig) -> jax.Array:
         """Multiplies in the dtype of `x`, and returns the wide sums."""
-        wide = sum_dtype(x.dtype, product)
-        return lax.dot_general(x, w.astype(x.dtype), product.axes.numbers, product.precision, wide)
+        wide = sum_dtype(x.dtype, config)
+        return lax.dot_general(x, w.astype(x.dtype), config.axes.numbers, config.precision, wide)
 
-    def block_product(self, x: jax.Array, q: QuantizedArray, product: Product) -> jax.Array:
+    def block_product(self, x: jax.Array, q: QuantizedArray, config: ProductConfig) -> jax.Array:
         """Multiplies each element by its scale before the sum."""
-        return self.dot(x, self.weights(q, x.dtype), product).astype(product.dtype)
+        return self.dot(x, self.dequantize_for_product(q, x.dtype), config).astype(config.dtype)
 
 
 def finite_part(n: Number) -> Number:
@@ -189,8 +191,8 @@ def operand_dtype(a: Shaped, b: Shaped) -> np.dtype:
         return jnp.result_type(a.dtype, b.dtype)
 
 
-def sum_dtype(operands: np.dtype, product: Product) -> np.dtype:
-    return np.dtype(np.float64 if np.float64 in (operands, product.dtype) else np.float32)
+def sum_dtype(operands: np.dtype, config: ProductConfig) -> np.dtype:
+    return np.dtype(np.float64 if np.float64 in (operands, config.dtype) else np.float32)
 
 
 def is_native(q: QuantizedArray) -> bool:

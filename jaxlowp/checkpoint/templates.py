@@ -5,7 +5,7 @@ import jax
 from jaxlowp._types import Leaf, Tree
 from jaxlowp.checkpoint.placing import current_sharding, to_device
 from jaxlowp.checkpoint.reading import Stored
-from jaxlowp.ops.meshes import fitted
+from jaxlowp.ops.meshes import sharding_for_leaf
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.quant.paths import leaves_with_paths
 
@@ -90,5 +90,5 @@ def _place(leaf: Leaf, template: Leaf) -> Leaf:
 def _sharded_like(like: Leaf, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
     sharding = getattr(like, "sharding", None) if getattr(like, "committed", True) else None
     if isinstance(sharding, jax.NamedSharding):
-        sharding = fitted(sharding, shape)
+        sharding = sharding_for_leaf(sharding, shape)
     return jax.ShapeDtypeStruct(shape, like.dtype, sharding=sharding)

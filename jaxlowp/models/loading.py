@@ -61,7 +61,11 @@ class _Transposed(NamedTuple):
 
 def _for_decoding(w: Leaf) -> Leaf:
     """A CPU multiplies one token by 4-bit weights fastest if their blocks run down the columns."""
-    if jax.default_backend() == "cpu" and is_quantized(w) and cpu_vectors.suits(held := w.T):
+    if (
+        jax.default_backend() == "cpu"
+        and is_quantized(w)
+        and cpu_vectors.supports_weight(held := w.T)
+    ):
         return _Transposed(held)
     return _for_many_uses(w)
 

@@ -80,7 +80,7 @@ def likely_backend(leaves: Sequence[jax.Array]) -> Xla:
     return backend_for(platform, unsharded)
 
 
-def divider(top: jax.Array, bottom: jax.Array) -> jax.Array:
+def platform_divide(top: jax.Array, bottom: jax.Array) -> jax.Array:
     """The codec's division. It is no primitive of ours, so that users' kernels can call it."""
     # In a TPU kernel, JAX 0.7.2 does not fall back to the default.
     portable = dict.fromkeys(("mosaic", "default"), divide_magnitudes)
@@ -93,7 +93,9 @@ def lowering_backends(ctx: mlir.LoweringRuleContext) -> dict[str, Xla]:
     return {name: backend_for(name, *settings) for name in lowering.platforms(ctx)}
 
 
-def on_each(backends: dict[str, Xla], impl: Callable[..., Tree], *leaves: jax.Array) -> list:
+def call_per_platform(
+    backends: dict[str, Xla], impl: Callable[..., Tree], *leaves: jax.Array
+) -> list:
     """Returns the leaves of `impl(backend, *leaves)`, for the platform that the program runs on."""
     impls = {platform: functools.partial(impl, b) for platform, b in backends.items()}
     if len(impls) > 1:

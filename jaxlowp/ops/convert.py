@@ -15,7 +15,7 @@ from jaxlowp.codec.inputs import Input, as_input, to_number
 from jaxlowp.codec.rounding import Mode, to_float32
 from jaxlowp.codec.stochastic import check_mode
 from jaxlowp.formats import FORMATS, FloatFormat, Format, FormatLike, get_format, holds
-from jaxlowp.ops.choose import divider
+from jaxlowp.ops.choose import platform_divide
 
 
 def encode(
@@ -146,7 +146,7 @@ def _encode(
     mode: Mode,
     saturate: bool,
 ) -> jax.Array:
-    return encode_input(x, fmt, mode, saturate, scale, key, bits, divider)
+    return encode_input(x, fmt, mode, saturate, scale, key, bits, platform_divide)
 
 
 @functools.partial(jax.jit, static_argnames=("fmt", "mode", "saturate"))

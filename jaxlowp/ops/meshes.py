@@ -45,11 +45,11 @@ def call_with_out_sharding(
     unsharded = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), args)
     if (shapes := jax.eval_shape(fn, *unsharded)) is None:
         return None
-    like = jax.tree.map(lambda x: x.update(sharding=fitted(sharding, x.shape)), shapes)
+    like = jax.tree.map(lambda x: x.update(sharding=sharding_for_leaf(sharding, x.shape)), shapes)
     return with_out_types(fn, like)(*args)
 
 
-def fitted(sharding: jax.NamedSharding, shape: tuple[int, ...]) -> jax.NamedSharding:
+def sharding_for_leaf(sharding: jax.NamedSharding, shape: tuple[int, ...]) -> jax.NamedSharding:
     """An array's sharding for one of its quantized leaves, without the axes that do not divide."""
     spec = [
         names if size % shard_count(sharding.mesh, names) == 0 else None
@@ -64,7 +64,9 @@ def shard_count(mesh: Mesh, names: AxisNames) -> int:
     return math.prod(mesh.shape.get(name, 1) for name in listed)
 
 
-def reordered(sharding: jax.NamedSharding | None, order: Sequence[int]) -> jax.NamedSharding | None:
+def transposed_sharding(
+    sharding: jax.NamedSharding | None, order: Sequence[int]
+) -> jax.NamedSharding | None:
     """The sharding of a transposed array."""
     if sharding is None:
         return None

@@ -16,16 +16,16 @@ from jaxlowp._jax.compat import quiet_triton
 from jaxlowp._jax.lowering import for_any_libtpu
 from jaxlowp._types import Tree
 from jaxlowp.backends.xla import Xla
-from jaxlowp.ops.choose import likely_backend, lowering_backends, on_each
+from jaxlowp.ops.choose import call_per_platform, likely_backend, lowering_backends
 from jaxlowp.ops.meshes import is_explicit, result_type, with_out_types
 
 Implementation = Callable[..., Tree]  # of a backend, then pytrees of arrays
 
 
-def operation(
+def backend_primitive(
     name: str, rewrite: Callable[..., Implementation] = lambda *_, impl, **__: impl
 ) -> Primitive:
-    """A primitive for `bind`. `rewrite` sees the lowered operands, and may replace `impl`."""
+    """A primitive for `bind_with_backend`. `rewrite` sees the lowered operands, and may replace `impl`."""
     primitive = Primitive(name)
     primitive.multiple_results = True
     primitive.def_abstract_eval(lambda *_, likely, **__: likely.out_avals)
@@ -37,7 +37,7 @@ def operation(
 
     def lower(ctx: mlir.LoweringRuleContext, *values: Any, **params: Any) -> Any:
         impl, backends = rewrite(*values, **params), lowering_backends(ctx)
-        run = functools.partial(on_each, backends, impl)
+        run = functools.partial(call_per_platform, backends, impl)
         with quiet_triton(), jax.numpy_rank_promotion("allow"):
             return mlir.lower_fun(run)(for_any_libtpu(ctx), *values)
 
@@ -46,7 +46,9 @@ def operation(
     return primitive
 
 
-def bind(primitive: Primitive, impl: Implementation, *args: Tree, **params: Any) -> Tree:
+def bind_with_backend(
+    primitive: Primitive, impl: Implementation, *args: Tree, **params: Any
+) -> Tree:
     """Stages `impl(backend, *args)`, for the backend that lowering will choose."""
     leaves, structure = jax.tree.flatten(args)
 
@@ -69,23 +71,23 @@ def dispatch_to_backend(impl: Implementation, *args: Tree) -> Tree:
         like = result_type(functools.partial(impl, Xla()), *args) if is_explicit(args) else None
         return with_out_types(functools.partial(impl, backend), like)(*args)
 
-    return bind(_dispatched, typed, *args)
+    return bind_with_backend(_dispatched, typed, *args)
 
 
 def without_gradient(outputs: Sequence[jax.Array]) -> tuple[Sequence[jax.Array], list[ad.Zero]]:
     return outputs, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in outputs]
 
 
-def _map(
+def _batch(
     leaves: Sequence[jax.Array], axes: Sequence[int | None], *, impl: Implementation, **_: Any
 ) -> tuple[list[jax.Array], list[int]]:
     def mapped(backend: Xla, *leaves: jax.Array) -> Tree:
         return jax.vmap(functools.partial(impl, backend), tuple(axes))(*leaves)
 
-    outputs = jax.tree.leaves(bind(_dispatched, mapped, *leaves))
+    outputs = jax.tree.leaves(bind_with_backend(_dispatched, mapped, *leaves))
     return outputs, [0] * len(outputs)
 
 
-_dispatched = operation("jaxlowp_dispatched")
+_dispatched = backend_primitive("jaxlowp_dispatched")
 ad.primitive_jvps[_dispatched] = lambda x, _, **p: without_gradient(_dispatched.bind(*x, **p))
-batching.primitive_batchers[_dispatched] = _map
+batching.primitive_batchers[_dispatched] = _batch

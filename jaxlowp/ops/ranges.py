@@ -38,7 +38,7 @@ _COMBINE = Range(lax.max, lax.min, lax.bitwise_or, *[lax.add] * 4)  # type: igno
 
 
 @functools.partial(jax.jit, static_argnames="fmt")
-def measure(
+def value_range(
     result: jax.Array, exact: jax.Array | None, case: jax.Array | None, fmt: FloatFormat
 ) -> Range:
     """The counts are int32, or float32 for an array too large for that.

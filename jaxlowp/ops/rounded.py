@@ -22,18 +22,18 @@ _FLOAT32 = np.dtype(np.float32)
 
 
 @functools.partial(jax.jit, static_argnames=("target", "dtype"))
-def rounded(x: jax.Array, target: Target, seed: Seed | None, dtype: np.dtype) -> jax.Array:
+def round_to_target(x: jax.Array, target: Target, seed: Seed | None, dtype: np.dtype) -> jax.Array:
     """`x` rounded to the target, as `dtype`. The two parts of a complex number round apart."""
     if jnp.issubdtype(dtype, jnp.complexfloating):
         parts = jnp.stack([x.real, x.imag])
-        return lax.complex(*rounded(parts, target, seed, jnp.finfo(dtype).dtype))
+        return lax.complex(*round_to_target(parts, target, seed, jnp.finfo(dtype).dtype))
     value = operations.round_array(
         lax.stop_gradient(x), target, seed and for_each_shard(seed, x), dtype
     )
     return straight_through(x, _stored(value, target)) if is_float(x.dtype) else value
 
 
-def converted(x: jax.Array, dtype: np.dtype) -> jax.Array:
+def convert_exactly(x: jax.Array, dtype: np.dtype) -> jax.Array:
     """`astype` between floats, which keeps subnormals and is never skipped."""
     return x if jax.typeof(x).dtype == dtype else _converted(x, dtype)
 
@@ -44,7 +44,7 @@ def _converted(x: jax.Array, dtype: np.dtype) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnames=("name", "target"))
-def operate(
+def apply_operator(
     name: str, operands: Sequence[jax.Array], target: Target, seed: Seed | None
 ) -> jax.Array:
     """One of `OPERATORS` or `COMPARISONS`."""

@@ -225,7 +225,7 @@ def _chain(
 
     def step(total: jax.Array, i: jax.Array) -> tuple[jax.Array, None]:
         # With these slices fused in, a CPU would not vectorize the step and a GPU would split it.
-        x, y = jax.tree.map(lambda part: backend.stored(part[i]), (columns, rows))
+        x, y = jax.tree.map(lambda part: backend.force_to_memory(part[i]), (columns, rows))
         products = [
             Term(*(part[k] for part in x)).times(Term(*(part[k] for part in y)))
             for k in range(count)

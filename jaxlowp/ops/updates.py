@@ -24,7 +24,7 @@ from jaxlowp.quant.scales import grown_tensor_scale, halved_scales
 
 # Along one axis: None for all of it, a scalar for the start of a run, or a vector of places.
 # They are arguments of the compiled update, so that one compilation serves every index.
-Places: TypeAlias = Any
+Positions: TypeAlias = Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,12 +33,12 @@ class At:
 
     q: QuantizedArray
 
-    def __getitem__(self, index: Any) -> "Place":
-        return Place(self.q, index)
+    def __getitem__(self, index: Any) -> "AtIndex":
+        return AtIndex(self.q, index)
 
 
 @dataclasses.dataclass(frozen=True)
-class Place:
+class AtIndex:
     q: QuantizedArray
     index: Any
 
@@ -128,7 +128,7 @@ def _check_whole_blocks(span: range | jax.Array, axis: int, blocks: Blocks) -> N
         )
 
 
-def _places(span: range | jax.Array, size: int) -> Places:
+def _places(span: range | jax.Array, size: int) -> Positions:
     if not isinstance(span, range):
         return span
     if span == range(size):
@@ -140,7 +140,7 @@ def _places(span: range | jax.Array, size: int) -> Places:
 def _set(
     q: QuantizedArray,
     values: Input,
-    places: list[Places],
+    places: list[Positions],
     lengths: tuple[int, ...],
     shape: tuple[int, ...],
 ) -> QuantizedArray:
@@ -151,7 +151,7 @@ def _set(
     return with_out_types(_write, jax.tree.map(jax.typeof, q))(q, values, places)
 
 
-def _write(q: QuantizedArray, values: jax.Array, places: list[Places]) -> QuantizedArray:
+def _write(q: QuantizedArray, values: jax.Array, places: list[Positions]) -> QuantizedArray:
     blocks = Blocks(q.shape, q.scheme, q.axis)
     tensor_scale = None
     if q.tensor_scale is not None:
@@ -171,7 +171,7 @@ def _write(q: QuantizedArray, values: jax.Array, places: list[Places]) -> Quanti
     return with_leaves(q, _put(q.data, new.data, for_data), scaling)
 
 
-def _with_room_for(q: QuantizedArray, values: jax.Array, places: list[Places]) -> QuantizedArray:
+def _with_room_for(q: QuantizedArray, values: jax.Array, places: list[Positions]) -> QuantizedArray:
     """The same values, under tensor scales that will not saturate the new ones."""
     old, scheme = q.tensor_scale, q.scheme
     assert old is not None
@@ -195,7 +195,7 @@ def _with_room_for(q: QuantizedArray, values: jax.Array, places: list[Places]) -
     return dataclasses.replace(q, scales=scales, tensor_scale=tensor_scale)
 
 
-def _take(x: Any, places: list[Places], lengths: tuple[int, ...]) -> jax.Array:
+def _take(x: Any, places: list[Positions], lengths: tuple[int, ...]) -> jax.Array:
     for axis, at in enumerate(places[: x.ndim]):
         if at is not None:
             ids = at if at.ndim else at + jnp.arange(lengths[axis], dtype=jnp.int32)
@@ -203,7 +203,7 @@ def _take(x: Any, places: list[Places], lengths: tuple[int, ...]) -> jax.Array:
     return x
 
 
-def _put(old: jax.Array, part: jax.Array, places: list[Places]) -> jax.Array:
+def _put(old: jax.Array, part: jax.Array, places: list[Positions]) -> jax.Array:
     """Writes `part`, which has every axis, at all combinations of the places."""
     starts = {axis: at for axis, at in enumerate(places[: old.ndim]) if at is not None}
     if not starts:

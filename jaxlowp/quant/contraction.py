@@ -102,7 +102,7 @@ class Contraction(NamedTuple):
         return wider, wider.places(int(right))[0]
 
 
-class Product(NamedTuple):
+class ProductConfig(NamedTuple):
     """A product's axes, its `lax.dot_general` precision, and the dtype of its result."""
 
     axes: Contraction

@@ -83,7 +83,7 @@ def encoder(
         return lambda n, rounding: encode(_sum(round_to_float32(n), offset), rounding)
     if not scheme.signed_scales:
         return encode
-    flips = schedule.spread(as_int(block_scale(scaling, scheme).negative), axes) != 0
+    flips = schedule.expand_per_block(as_int(block_scale(scaling, scheme).negative), axes) != 0
 
     def encode_signed(n: Number, rounding: Rounding) -> jax.Array:
         n = n._replace(negative=n.negative ^ flips)
@@ -95,7 +95,7 @@ def encoder(
 
 
 def _spread_offset(scaling: Scaling, axes: Axes, scheme: Scheme, schedule: Schedule) -> jax.Array:
-    return schedule.spread(to_float32(block_offset(scaling, scheme)), axes)
+    return schedule.expand_per_block(to_float32(block_offset(scaling, scheme)), axes)
 
 
 def _sum(a: Number, b: Number) -> Number:
@@ -108,9 +108,9 @@ def _magnitude_encoder(
 ) -> Callable[[Number, Rounding], jax.Array]:
     """`encoder`, without the scales' signs and float zero points."""
     fmt, unscale = scheme.element, _unscaler(scaling, axes, scheme, schedule)
-    upper = lower = schedule.spread(_limit(scaling, scheme, dtype, negative=False), axes)
+    upper = lower = schedule.expand_per_block(_limit(scaling, scheme, dtype, negative=False), axes)
     if isinstance(fmt, TableFormat):
-        lower = schedule.spread(_limit(scaling, scheme, dtype, negative=True), axes)
+        lower = schedule.expand_per_block(_limit(scaling, scheme, dtype, negative=True), axes)
 
     def encode(n: Number, rounding: Rounding) -> jax.Array:
         n = unscale(n, upper if lower is upper else pick(n.negative, lower, upper), rounding.mode)
@@ -137,12 +137,12 @@ def _unscaler(
     if scheme.signed_scales:
         scale = positive(scale.magnitude, scale.normalized)
     if not is_narrow(scheme.element):
-        scale = positive(schedule.spread(scale.magnitude, axes), scale.normalized)
+        scale = positive(schedule.expand_per_block(scale.magnitude, axes), scale.normalized)
         return lambda n, limit, mode: clamp(quotient(n, scale, scheme.element), limit)
     # NVFP4 multiplies, in torchao's order. For elements below 4 its factor could be subnormal.
     multiplies = scheme.tensor_scale == "multiply" and scheme.element.max >= 4
     factor = to_float32(inverse_scale(scaling, scheme) if multiplies else scale)
-    factor = schedule.spread(factor, axes)
+    factor = schedule.expand_per_block(factor, axes)
 
     def unscale(n: Number, limit: jax.Array, mode: Mode) -> Number:
         # Float scales are large enough for subnormals to count as zero.
@@ -216,7 +216,7 @@ def element_values(
 ) -> jax.Array:
     """The multiples of the scale that codes stand for, in float32."""
     if not isinstance(fmt := scheme.element, IntFormat):
-        return schedule.widen(codes, fmt)
+        return schedule.decode_float32(codes, fmt)
     steps = integers.values(as_int(codes), fmt)
     if scheme.zero_point is True:
         steps -= _offsets(scaling, axes, fmt)
@@ -237,16 +237,18 @@ def decoder(
 
     def numbers(codes: jax.Array) -> Number:
         floats = isinstance(scheme.element, FloatFormat)
-        return schedule.read(codes, scheme.element) if floats else from_float32(values(codes))
+        return (
+            schedule.decode_number(codes, scheme.element) if floats else from_float32(values(codes))
+        )
 
     if scheme.scale_format == E8M0:
         scales = lax.expand_dims(as_int(scaling.scales), axes)
         return lambda codes: to_dtype(_shift_up(numbers(codes), scales, scheme), dtype)
     if scheme.tensor_scale == "multiply":
-        stored = schedule.widen(scaling.scales, scheme.scale_format)  # type: ignore[arg-type]
-        factor = schedule.spread(schedule.multiply(stored, scaling.tensor_scale), axes)
+        stored = schedule.decode_float32(scaling.scales, scheme.scale_format)  # type: ignore[arg-type]
+        factor = schedule.expand_per_block(schedule.multiply(stored, scaling.tensor_scale), axes)
     else:
-        factor = schedule.spread(to_float32(block_scale(scaling, scheme)), axes)
+        factor = schedule.expand_per_block(to_float32(block_scale(scaling, scheme)), axes)
     if scheme.zero_point == "float":
         offset = from_float32(_spread_offset(scaling, axes, scheme, schedule))
         return lambda codes: to_dtype(
@@ -264,7 +266,7 @@ def quick_decoder(
     operands: np.dtype | None = None,
 ) -> Callable[[jax.Array], jax.Array]:
     """`decoder` for a product, which would flush subnormals anyway, and may widen to `operands`."""
-    factor = schedule.spread(float_scale(scaling, scheme, schedule), axes)
+    factor = schedule.expand_per_block(float_scale(scaling, scheme, schedule), axes)
     operands = dtype if operands is None else operands
     exact = decodes_without_rounding(scheme, dtype)
     has_offset = scheme.zero_point == "float"
@@ -299,7 +301,7 @@ def normal_decoder(
     normal = jnp.clip(exponent, MIN_EXPONENT, BIAS)
     scale = float_of(pick(scaling.scales == E8M0_NAN, NAN, binades(normal + BIAS)))
     rest = float_of(binades(exponent - normal + BIAS))
-    scale, rest = schedule.spread(scale, axes), schedule.spread(rest, axes)
+    scale, rest = schedule.expand_per_block(scale, axes), schedule.expand_per_block(rest, axes)
     return lambda codes: floats.in_float16(codes, fmt).astype(jnp.float32) * scale * rest
 
 

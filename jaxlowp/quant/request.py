@@ -62,6 +62,6 @@ def encode_blocks(
         assert not isinstance(x, Words)
         assert extent.below is not None
         x = x.astype(jnp.float32)
-        signed = schedule.spread(pick(extent.below.is_zero, 0, 1), axes)
+        signed = schedule.expand_per_block(pick(extent.below.is_zero, 0, 1), axes)
         codes = jnp.maximum(codes, as_int(x > 0) - signed)  # a float's least positive code is 1
     return codes, scaling

@@ -55,7 +55,7 @@ def measure(
     zero = magnitude_of(0, n.normalized)
 
     def tops(*parts: jax.Array) -> list[Number]:
-        found = schedule.each_largest(parts, axes, zero)
+        found = schedule.block_maxima(parts, axes, zero)
         return [normalize(positive(top, n.normalized)) for top in found]
 
     if not (scheme.zero_point or scheme.signed_scales or signs):
@@ -232,7 +232,7 @@ def float_scale(
     if scheme.scale_format == "float32":
         return scaling.scales
     if scheme.tensor_scale:
-        stored = schedule.widen(scaling.scales, scheme.scale_format)
+        stored = schedule.decode_float32(scaling.scales, scheme.scale_format)
         multiplies = scheme.tensor_scale == "multiply"
         return stored * (scaling.tensor_scale if multiplies else 1 / scaling.tensor_scale)
     if scheme.scale_format != E8M0:

@@ -19,21 +19,21 @@ from jaxlowp.formats import Format
 class Schedule:
     """The plain steps, which XLA and kernels can both run."""
 
-    def once(self, per_block: jax.Array) -> jax.Array:
+    def materialize(self, per_block: jax.Array) -> jax.Array:
         """Marks a result that is better computed once than again for each element."""
         return per_block
 
-    def spread(self, per_block: jax.Array, axes: Axes) -> jax.Array:
+    def expand_per_block(self, per_block: jax.Array, axes: Axes) -> jax.Array:
         """Makes a value for each block broadcast against the elements, which run along `axes`."""
-        return lax.expand_dims(self.once(per_block), axes)
+        return lax.expand_dims(self.materialize(per_block), axes)
 
-    def largest(self, magnitude: jax.Array, axes: Axes, least: int) -> jax.Array:
+    def block_max(self, magnitude: jax.Array, axes: Axes, least: int) -> jax.Array:
         """The maximum on the bits. There NaN is the largest; a float maximum can lose it."""
         return magnitude.max(axes, initial=least)
 
-    def each_largest(self, parts: Sequence[jax.Array], axes: Axes, least: int) -> list[jax.Array]:
-        """`largest` of several arrays that derive from the same values."""
-        return [self.largest(magnitude, axes, least) for magnitude in parts]
+    def block_maxima(self, parts: Sequence[jax.Array], axes: Axes, least: int) -> list[jax.Array]:
+        """`block_max` of several arrays that derive from the same values."""
+        return [self.block_max(magnitude, axes, least) for magnitude in parts]
 
     def divide(self, top: jax.Array, bottom: jax.Array) -> jax.Array:
         """`divide_finite`."""
@@ -43,11 +43,11 @@ class Schedule:
         """The product of two float32 scales, either of which may be subnormal."""
         return to_float32(nearest_product(from_float32(a), from_float32(b)))
 
-    def read(self, codes: jax.Array, fmt: Format) -> Number:
-        """`widen`, with the sign still apart."""
+    def decode_number(self, codes: jax.Array, fmt: Format) -> Number:
+        """`decode_float32`, with the sign still apart."""
         return from_codes(codes, fmt)
 
-    def widen(self, codes: jax.Array, fmt: Format) -> jax.Array:
+    def decode_float32(self, codes: jax.Array, fmt: Format) -> jax.Array:
         """The float32 values of codes, with any bits above the format's width ignored."""
         return to_float32(from_codes(codes, fmt))
 

@@ -51,7 +51,7 @@ def choose_scaling(
 ) -> Scaling:
     """The scales and zero points of the blocks that run along `axes`."""
     if scheme.scale_rule != "mse":
-        default = schedule.once(choose_scales(extent, tensor_scale, scheme))
+        default = schedule.materialize(choose_scales(extent, tensor_scale, scheme))
         return with_zero_points(Scaling(default, tensor_scale), extent, scheme)
 
     if rounding.random is not None:
@@ -79,7 +79,7 @@ def search(
     schedule: Schedule,
 ) -> Scaling:
     """For each block, the scale near the default with the least `error(scaling, is_default)`."""
-    default = schedule.once(choose_scales(extent, tensor_scale, scheme))
+    default = schedule.materialize(choose_scales(extent, tensor_scale, scheme))
     nonfinite = extent.size.magnitude >= INF
 
     def complete(scales: jax.Array) -> Scaling:

@@ -23,7 +23,7 @@ def peak(leaf: Leaf) -> jax.Array:
     magnitude = bits_of(x.astype(jnp.float32)) & ~SIGN
     axes = tuple(range(x.ndim))
     return float_of(
-        dispatch_to_backend(lambda backend, bits: backend.largest(bits, axes, 0), magnitude)
+        dispatch_to_backend(lambda backend, bits: backend.block_max(bits, axes, 0), magnitude)
     )
 
 

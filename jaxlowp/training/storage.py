@@ -75,7 +75,7 @@ def _takes_roots(scheme: Scheme) -> bool:
 
 @functools.partial(jax.jit, static_argnames="kind")
 def load(q: QuantizedArray, kind: str) -> jax.Array:
-    x = dispatch_to_backend(lambda backend, q: backend.labelled(kind).flushed(q), q)
+    x = dispatch_to_backend(lambda backend, q: backend.labelled(kind).dequantize_flushing(q), q)
     return x * jnp.abs(x) if _takes_roots(q.scheme) else x
 
 
@@ -96,7 +96,9 @@ def seeds(key: Key, leaves: dict[int, jax.Array]) -> dict[int, Seed]:
 @jax.jit
 def _seeds(like: jax.Array, key: Key, places: jax.Array) -> Seed:
     words = jax.vmap(lambda i: seed_for(like, jax.random.fold_in(key, i)))(places)
-    return dispatch_to_backend(lambda backend, words: jax.tree.map(backend.once, words), words)
+    return dispatch_to_backend(
+        lambda backend, words: jax.tree.map(backend.materialize, words), words
+    )
 
 
 @jax.jit
@@ -104,7 +106,7 @@ def _seed_at(words: Seed, place: jax.Array) -> Seed:
     """With the place hidden from XLA, leaves of one shape share their compiled code."""
 
     def take(backend: Xla, words: Seed, place: jax.Array) -> Seed:
-        place = backend.once(place)
+        place = backend.materialize(place)
         return Seed(*(lax.dynamic_index_in_dim(w, place, 0, False) for w in words))
 
     return dispatch_to_backend(take, words, place)
@@ -147,8 +149,8 @@ def _integer_roots(
     magnitude, negative = bits_of(split) & ~SIGN, as_int(split < 0)
     tops, is_signed = backend.block_max_and_any(magnitude, negative, blocks.inner)
     extent = Extent(normalize(from_float32(jnp.sqrt(float_of(tops)))))
-    scales = backend.once(choose_scales(extent, None, scheme))
-    root = jnp.sqrt(jnp.abs(split)) * backend.spread(1 / scales, blocks.inner)
+    scales = backend.materialize(choose_scales(extent, None, scheme))
+    root = jnp.sqrt(jnp.abs(split)) * backend.expand_per_block(1 / scales, blocks.inner)
     below = jnp.where(root < np.inf, jnp.floor(root), 0)
     # The squares of the two neighbours are 2 * below + 1 apart.
     goes_up = draw * (2 * below + 1) < (root - below) * (root + below)

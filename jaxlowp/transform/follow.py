@@ -23,7 +23,12 @@ from jaxlowp._jax.jaxprs import (
 from jaxlowp._jax.names import PRODUCTS
 from jaxlowp._types import ArrayType, Mesh, Tree
 from jaxlowp.codec.dtypes import is_float
-from jaxlowp.ops.meshes import call_with_out_sharding, fitted, shard_count, with_out_types
+from jaxlowp.ops.meshes import (
+    call_with_out_sharding,
+    shard_count,
+    sharding_for_leaf,
+    with_out_types,
+)
 from jaxlowp.ops.products.shards import Shard
 from jaxlowp.ops.specs import partition_specs
 from jaxlowp.quant import views
@@ -345,7 +350,9 @@ def _constrained(q: QuantizedArray | None, eqn: JaxprEqn) -> QuantizedArray | No
     name = _SHARDINGS.get(eqn.primitive.name, "")
     if not isinstance(sharding := eqn.params.get(name), jax.NamedSharding):
         return q
-    return jax.tree.map(lambda x: bind_equation(eqn, x, **{name: fitted(sharding, x.shape)})[0], q)
+    return jax.tree.map(
+        lambda x: bind_equation(eqn, x, **{name: sharding_for_leaf(sharding, x.shape)})[0], q
+    )
 
 
 def _fill_value(eqn: JaxprEqn) -> float:

@@ -51,7 +51,7 @@ def test_in_a_simulation_of_the_chips_memories(monkeypatch, capsys, name, scheme
     monkeypatch.setattr(kernels, "_WIDTH", 64)
     monkeypatch.setattr(samples, "_LENGTH", 1024)
     monkeypatch.setattr(samples, "_WIDTH", 130)
-    weight = samples.Weight(lp.get_scheme(scheme), axis, BF16, short_block=True)
+    weight = samples.WeightSample(lp.get_scheme(scheme), axis, BF16, short_block=True)
     request = jax.tree.structure(Request(weight.scheme, axis, "stochastic", Seed(0, 0)))
     sample, static = {
         "quantize": (samples.Quantizing(weight, request), {}),

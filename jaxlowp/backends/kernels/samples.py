@@ -15,7 +15,7 @@ from jaxlowp._types import Shaped, Tree
 from jaxlowp.backends.xla import Xla
 from jaxlowp.codec.stochastic import Seed
 from jaxlowp.quant.array import QuantizedArray
-from jaxlowp.quant.contraction import Contraction, Product
+from jaxlowp.quant.contraction import Contraction, ProductConfig
 from jaxlowp.quant.request import Request
 from jaxlowp.quant.scheme import Scheme
 
@@ -35,7 +35,7 @@ class Expected(NamedTuple):
     tolerance: np.ndarray | None = None
 
 
-class Weight(NamedTuple):
+class WeightSample(NamedTuple):
     """A stack of two matrices."""
 
     scheme: Scheme
@@ -44,7 +44,7 @@ class Weight(NamedTuple):
     short_block: bool
 
     @classmethod
-    def like(cls, x: Shaped, scheme: Scheme, axis: int) -> "Weight":
+    def like(cls, x: Shaped, scheme: Scheme, axis: int) -> "WeightSample":
         return cls(scheme, axis, x.dtype, x.shape[axis] % scheme.block != 0)  # type: ignore[operator]
 
     def floats(self, extreme: bool) -> np.ndarray:
@@ -73,12 +73,12 @@ class Weight(NamedTuple):
 
 
 class Quantizing(NamedTuple):
-    weight: Weight
+    weight: WeightSample
     request: jax.tree_util.PyTreeDef
 
     @classmethod
     def like(cls, x: Shaped, request: Request) -> "Quantizing":
-        return cls(Weight.like(x, request.scheme, request.axis), jax.tree.structure(request))
+        return cls(WeightSample.like(x, request.scheme, request.axis), jax.tree.structure(request))
 
     def expected(self, xla: Xla) -> Expected:
         given = self.request.unflatten([0] * self.request.num_leaves)
@@ -93,12 +93,12 @@ class Quantizing(NamedTuple):
 
 
 class Dequantizing(NamedTuple):
-    weight: Weight
+    weight: WeightSample
     dtype: np.dtype
 
     @classmethod
     def like(cls, q: QuantizedArray, dtype: np.dtype) -> "Dequantizing":
-        return cls(Weight.like(q, q.scheme, q.axis), dtype)
+        return cls(WeightSample.like(q, q.scheme, q.axis), dtype)
 
     def expected(self, xla: Xla) -> Expected:
         q = self.weight.quantized(xla, extreme=True)
@@ -106,7 +106,7 @@ class Dequantizing(NamedTuple):
 
 
 class Multiplying(NamedTuple):
-    weight: Weight
+    weight: WeightSample
     rows: int
     operands: np.dtype
     summed: int
@@ -116,7 +116,7 @@ class Multiplying(NamedTuple):
     def like(cls, x: Shaped, q: QuantizedArray, summed: int, dtype: np.dtype) -> "Multiplying":
         # A GPU has other instructions for each height of tile.
         rows = next((height for height in (16, 32) if x.shape[1] <= height), 64) - 3
-        return cls(Weight.like(q, q.scheme, q.axis), rows, x.dtype, summed, dtype)
+        return cls(WeightSample.like(q, q.scheme, q.axis), rows, x.dtype, summed, dtype)
 
     def expected(self, xla: Xla) -> Expected:
         q = self.weight.quantized(xla, extreme=False)
@@ -127,8 +127,8 @@ class Multiplying(NamedTuple):
 
         @jax.jit
         def run(x: jax.Array, q: QuantizedArray) -> tuple[jax.Array, jax.Array]:
-            product = Product(axes, "default", self.dtype)
-            return xla.block_product(x, q, product), xla.weights(q, self.operands)
+            config = ProductConfig(axes, "default", self.dtype)
+            return xla.block_product(x, q, config), xla.dequantize_for_product(q, self.operands)
 
         args = x.astype(self.operands), q
         result, w = (np.asarray(v) for v in run(*args))
@@ -141,8 +141,8 @@ class Multiplying(NamedTuple):
         return Expected(args, result, tolerance + last_place)
 
 
-Sample = Quantizing | Dequantizing | Multiplying
-SAMPLES: dict[str, type[Sample]] = {
+KernelSample = Quantizing | Dequantizing | Multiplying
+SAMPLES: dict[str, type[KernelSample]] = {
     "quantize": Quantizing,
     "dequantize": Dequantizing,
     "product": Multiplying,

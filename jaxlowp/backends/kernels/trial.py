@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxlowp._jax.compat import enable_x64, quiet_triton, versions
 from jaxlowp._types import Tree
-from jaxlowp.backends.kernels.samples import SAMPLES, Expected, Sample
+from jaxlowp.backends.kernels.samples import SAMPLES, Expected, KernelSample
 from jaxlowp.backends.xla import Xla
 from jaxlowp.quant.scheme import Scheme
 
@@ -27,7 +27,7 @@ class Failure(NamedTuple):
     cause: str
 
 
-Kind = tuple[str, Xla, Sample]
+Kind = tuple[str, Xla, KernelSample]
 _compiled: dict[Kind, set[tuple]] = {}  # for each kind that matched XLA, the shapes that compiled
 _failures: dict[Kind, Failure] = {}
 _lock = threading.Lock()

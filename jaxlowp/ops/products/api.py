@@ -1,4 +1,4 @@
-"""Products with quantized operands. All of them end in `multiply`."""
+"""Products with quantized operands. All of them end in `checked_dot_general`."""
 
 import functools
 from typing import Any
@@ -19,7 +19,7 @@ from jaxlowp.ops.products.primitive import Operands, bind_product, bind_swapped
 from jaxlowp.ops.quantize import dequantize
 from jaxlowp.quant.array import AnyArray, QuantizedArray, is_quantized, validate
 from jaxlowp.quant.blocks import spans_matrix
-from jaxlowp.quant.contraction import Contraction, Product
+from jaxlowp.quant.contraction import Contraction, ProductConfig
 
 
 def dot_general(
@@ -58,7 +58,7 @@ def dot_general(
     if isinstance(out_sharding, jax.P):
         out_sharding = jax.NamedSharding(jax.sharding.get_abstract_mesh(), out_sharding)
     precision = tuple(precision) if isinstance(precision, list) else precision
-    return multiply(lhs, rhs, axes, precision, dtype, out_sharding)
+    return checked_dot_general(lhs, rhs, axes, precision, dtype, out_sharding)
 
 
 def matmul(
@@ -98,7 +98,7 @@ def _matmul(a: AnyArray, b: AnyArray, precision: Precision) -> jax.Array:
     summed = (a.ndim - 1,), (max(b.ndim - 2, 0),)
     batch = tuple(i + a.ndim for i in shared), tuple(i + b.ndim for i in shared)
     axes = Contraction(summed, batch, (a.ndim, b.ndim))
-    out = multiply(a, b, axes, precision, None, None)
+    out = checked_dot_general(a, b, axes, precision, None, None)
     names = shared + [i - a.ndim for i in axes.free(0)] + [i - b.ndim for i in axes.free(1)]
     spare = [n for n, i in enumerate(names) if names.count(i) > 1 and out.shape[n] == 1]
     kept = [i for n, i in enumerate(names) if n not in spare]
@@ -108,7 +108,7 @@ def _matmul(a: AnyArray, b: AnyArray, precision: Precision) -> jax.Array:
 @functools.partial(
     jax.jit, static_argnames=("axes", "precision", "dtype", "sharding"), inline=INLINE
 )
-def multiply(
+def checked_dot_general(
     a: AnyArray,
     b: AnyArray,
     axes: Contraction,
@@ -129,11 +129,11 @@ def multiply(
     varying = frozenset().union(*map(manual_axes, jax.tree.leaves((a, b))))
     a, b = (v if is_quantized(v) else vary(v, varying) for v in (a, b))
     a_floats, b_floats = (v if v is None else vary(v, varying) for v in (a_floats, b_floats))
-    product = Product(axes, precision, dtype)
+    config = ProductConfig(axes, precision, dtype)
     if is_quantized(b) and not (is_quantized(a) and _is_larger(a, b)):
-        return bind_product(Operands(a, b, a_floats, b_floats), product, sharding)
+        return bind_product(Operands(a, b, a_floats, b_floats), config, sharding)
     assert is_quantized(a)
-    return bind_swapped(Operands(b, a, b_floats, a_floats), product, sharding)
+    return bind_swapped(Operands(b, a, b_floats, a_floats), config, sharding)
 
 
 def straight_operand(x: AnyArray, floats: jax.Array | None) -> tuple[Any, jax.Array | None]:

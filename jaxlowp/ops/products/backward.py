@@ -16,11 +16,11 @@ from jaxlowp.ops.meshes import call_with_out_sharding, result_type, with_out_typ
 from jaxlowp.ops.products.forward import (
     Layer,
     checksum,
-    dot,
     fold_in_checksums,
     forward_product,
     maybe_quantize,
     quantize_operand,
+    straight_through_dot,
 )
 from jaxlowp.ops.products.shards import Shard
 from jaxlowp.ops.quantize import dequantize
@@ -119,20 +119,20 @@ def _multiply(
     numbers = matrix_axes(axes).numbers
 
     def multiply(a: AnyArray, b: AnyArray) -> jax.Array:
-        return dot(a, b, numbers, precision, like.dtype).reshape(like.shape)
+        return straight_through_dot(a, b, numbers, precision, like.dtype).reshape(like.shape)
 
     return with_out_types(multiply, like)(a, b)
 
 
 @jax.custom_jvp
-def _witness(*arrays: jax.Array) -> jax.Array:
+def _tangent_marker(*arrays: jax.Array) -> jax.Array:
     """A zero that is differentiated whenever one of the arrays is. It can be saved for them."""
     return vary(jnp.zeros((), jnp.float32), manual_axes(arrays[0]))
 
 
-@_witness.defjvp
-def _witness_jvp(arrays: tuple, tangents: tuple) -> tuple:
-    return _witness(*arrays), sum(t.sum(dtype=jnp.float32) for t in tangents)
+@_tangent_marker.defjvp
+def _tangent_marker_jvp(arrays: tuple, tangents: tuple) -> tuple:
+    return _tangent_marker(*arrays), sum(t.sum(dtype=jnp.float32) for t in tangents)
 
 
 @jax.custom_jvp
@@ -155,7 +155,7 @@ def _product(layer: Layer, types: tuple, *operands: Any) -> jax.Array:
     return forward_product(x, w, packed, key, layer)
 
 
-def _save(
+def _forward(
     layer: Layer,
     _: tuple,
     x: jax.Array,
@@ -176,11 +176,11 @@ def _save(
     inputs = _quantized_matrices(
         x, recipe.activations, axes.right_gradient()[0], 0, key, recipe.hadamard
     )
-    return y, (inputs, weights, key, _witness(x, w))
+    return y, (inputs, weights, key, _tangent_marker(x, w))
 
 
 def _backward(layer: Layer, types: tuple, saved: tuple, g: jax.Array) -> tuple:
-    inputs, weights, key, witness = saved
+    inputs, weights, key, marker = saved
 
     def gradient(side: int, back: Contraction, order: tuple[int, ...]) -> jax.Array:
         like = result_type(lambda v: v.transpose(inverse(order)), types[side])
@@ -188,13 +188,13 @@ def _backward(layer: Layer, types: tuple, saved: tuple, g: jax.Array) -> tuple:
         low = _quantized_matrices(g, layer.recipe.gradients, back, side, key, hadamard)
         a, b = (inputs, low) if side else (low, weights)
         product = _multiply(a, b, back, layer.precision, like).transpose(order)
-        return _first_order_only(product, g, witness)
+        return _first_order_only(product, g, marker)
 
     axes = layer.axes
     return gradient(0, *axes.left_gradient()), gradient(1, *axes.right_gradient()), None, None, None
 
 
-_product.defvjp(_save, _backward)
+_product.defvjp(_forward, _backward)
 _jitted = jax.jit(_product, static_argnames=("layer", "types"))
 
 
@@ -205,11 +205,11 @@ def with_rounded_gradient(y: jax.Array, operand: Operand, axis: int) -> jax.Arra
 
 
 def _round_gradient(operand: Operand, axis: int, saved: tuple, g: jax.Array) -> tuple[jax.Array]:
-    key, witness = saved
+    key, marker = saved
     rounded = dequantize(quantize_operand(g, operand, axis, key))
-    return (_first_order_only(rounded, g, witness),)
+    return (_first_order_only(rounded, g, marker),)
 
 
 with_rounded_gradient.defvjp(
-    lambda y, *_: (y, (fold_in_checksums(None, y), _witness(y))), _round_gradient
+    lambda y, *_: (y, (fold_in_checksums(None, y), _tangent_marker(y))), _round_gradient
 )

@@ -11,7 +11,7 @@ from jax import lax
 from jaxlowp._types import ArrayType, DimensionNumbers, DTypeLike, Key, Precision
 from jaxlowp.codec.number import as_uint, bits_of
 from jaxlowp.ops.meshes import with_out_types
-from jaxlowp.ops.products.api import multiply, straight_operand
+from jaxlowp.ops.products.api import checked_dot_general, straight_operand
 from jaxlowp.ops.quantize import dequantize, quantize
 from jaxlowp.quant import views
 from jaxlowp.quant.array import AnyArray, QuantizedArray, is_quantized
@@ -60,7 +60,7 @@ def checksum(x: jax.Array) -> jax.Array:
     return as_uint(bits_of(x.astype(jnp.float32))).sum(dtype=jnp.uint32)
 
 
-def dot(
+def straight_through_dot(
     a: AnyArray,
     b: AnyArray,
     numbers: DimensionNumbers,
@@ -72,7 +72,7 @@ def dot(
     floats = None if floats[0] is a else floats[0], None if floats[1] is b else floats[1]
     if is_quantized(a) or is_quantized(b):
         axes = Contraction.of(numbers, a, b)
-        return multiply(a, b, axes, precision, jnp.dtype(dtype), None, floats)
+        return checked_dot_general(a, b, axes, precision, jnp.dtype(dtype), None, floats)
     (a, _), (b, _) = map(straight_operand, (a, b), floats)
     return lax.dot_general(a, b, numbers, precision, dtype)
 
@@ -89,7 +89,7 @@ def forward_product(
         x, low, numbers = _activations(x, layer, key)
         weight = w if packed is None else packed
         assert weight is not None
-        out = dot(low, weight, numbers, layer.precision, layer.like.dtype, (x, w))
+        out = straight_through_dot(low, weight, numbers, layer.precision, layer.like.dtype, (x, w))
         return out.reshape(layer.like.shape)
 
     return with_out_types(run, layer.like)(x, w, packed, key)

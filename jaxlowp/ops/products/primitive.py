@@ -16,10 +16,15 @@ from jaxlowp._jax.lowering import is_transposed
 from jaxlowp._jax.propagation import sharded_by_use, sharded_like
 from jaxlowp._types import Leaf
 from jaxlowp.backends.xla import Xla, operand_dtype
-from jaxlowp.ops.meshes import is_explicit, reordered, result_type, with_out_types
-from jaxlowp.ops.primitives import Implementation, bind, operation, without_gradient
+from jaxlowp.ops.meshes import is_explicit, result_type, transposed_sharding, with_out_types
+from jaxlowp.ops.primitives import (
+    Implementation,
+    backend_primitive,
+    bind_with_backend,
+    without_gradient,
+)
 from jaxlowp.quant.array import AnyArray, QuantizedArray, is_quantized
-from jaxlowp.quant.contraction import Product, inverse, swapped_precision
+from jaxlowp.quant.contraction import ProductConfig, inverse, swapped_precision
 
 
 class Operands(NamedTuple):
@@ -36,60 +41,66 @@ class Operands(NamedTuple):
 
 
 def bind_product(
-    operands: Operands, product: Product, sharding: jax.NamedSharding | None = None
+    operands: Operands, config: ProductConfig, sharding: jax.NamedSharding | None = None
 ) -> jax.Array:
     """`x` times `q`, as the backend does it. `sharding` is the result's, on an Explicit mesh."""
     if not is_quantized(operands.x):
         operands = operands._replace(x=operands.x.astype(operand_dtype(operands.x, operands.q)))
-    impl = functools.partial(_multiply, product=product, sharding=sharding)
+    impl = functools.partial(_run_on_backend, config=config, sharding=sharding)
     structure = jax.tree.structure(operands)
-    return bind(PRODUCT, impl, operands, structure=structure, product=product, sharding=sharding)
+    return bind_with_backend(
+        product_p, impl, operands, structure=structure, config=config, sharding=sharding
+    )
 
 
 def bind_swapped(
-    operands: Operands, product: Product, sharding: jax.NamedSharding | None
+    operands: Operands, config: ProductConfig, sharding: jax.NamedSharding | None
 ) -> jax.Array:
     """`q` times `x`. Backends take the weight on the right."""
-    axes, order = product.axes.swapped()
-    swapped = Product(axes, swapped_precision(product.precision), product.dtype)
-    return bind_product(operands, swapped, reordered(sharding, inverse(order))).transpose(order)
+    axes, order = config.axes.swapped()
+    swapped = ProductConfig(axes, swapped_precision(config.precision), config.dtype)
+    return bind_product(operands, swapped, transposed_sharding(sharding, inverse(order))).transpose(
+        order
+    )
 
 
-def _multiply(
-    backend: Xla, operands: Operands, product: Product, sharding: jax.NamedSharding | None
+def _run_on_backend(
+    backend: Xla, operands: Operands, config: ProductConfig, sharding: jax.NamedSharding | None
 ) -> jax.Array:
     def reference(*operands: AnyArray, sharding: jax.NamedSharding | None = None) -> jax.Array:
         a, b = (
-            Xla().weights(v, product.dtype) if is_quantized(v) else v.astype(product.dtype)
+            Xla().dequantize_for_product(v, config.dtype)
+            if is_quantized(v)
+            else v.astype(config.dtype)
             for v in operands
         )
-        return lax.dot_general(a, b, product.axes.numbers, out_sharding=sharding)
+        return lax.dot_general(a, b, config.axes.numbers, out_sharding=sharding)
 
     def multiply(*pair: Any) -> jax.Array:
-        if (side := _side_to_send(pair, product)) is None:
-            return backend.product(pair[0], pair[1], product)
+        if (side := _side_to_gather(pair, config)) is None:
+            return backend.product(pair[0], pair[1], config)
         # XLA would decode each shard where it lies, and gather the floats.
         x, q = (sharded_by_use(v) if i == side else v for i, v in enumerate(pair))
-        return sharded_like(backend.product(x, q, product), reference, *pair)
+        return sharded_like(backend.product(x, q, config), reference, *pair)
 
     x, q = operands.x, operands.q
     typed = functools.partial(reference, sharding=sharding)
     return with_out_types(multiply, result_type(typed, x, q) if is_explicit(x, q) else None)(x, q)
 
 
-def _side_to_send(pair: Sequence[AnyArray], product: Product) -> int | None:
+def _side_to_gather(pair: Sequence[AnyArray], config: ProductConfig) -> int | None:
     """The quantized operand that costs less to gather than the other, or the result, as floats."""
     if any(is_symbolic_dim(v.size) for v in pair):
         return None
-    side, axes = int(not is_quantized(pair[0]) or pair[1].size <= pair[0].size), product.axes
+    side, axes = int(not is_quantized(pair[0]) or pair[1].size <= pair[0].size), config.axes
     sent, other = pair[side], pair[1 - side]
     kept = [other.shape[a] for a in axes.batch[1 - side] + axes.free(1 - side)]
     result_size = math.prod(kept + [sent.shape[a] for a in axes.free(side)])
-    return side if sent.nbytes < min(other.size, result_size) * product.dtype.itemsize else None
+    return side if sent.nbytes < min(other.size, result_size) * config.dtype.itemsize else None
 
 
 def _fold_transpose(
-    *values: Any, impl: Implementation, structure: PyTreeDef, product: Product, **params: Any
+    *values: Any, impl: Implementation, structure: PyTreeDef, config: ProductConfig, **params: Any
 ) -> Implementation:
     """Folds a transposed weight into the axes, as XLA does for its own products.
 
@@ -100,9 +111,9 @@ def _fold_transpose(
 
     def folded(backend: Xla, *leaves: jax.Array) -> jax.Array:
         x, q, *_ = structure.unflatten(leaves)
-        axes, order = product.axes.transposed()
-        sharding = reordered(params["sharding"], inverse(order))
-        result = _multiply(backend, Operands(x, q.mT), product._replace(axes=axes), sharding)
+        axes, order = config.axes.transposed()
+        sharding = transposed_sharding(params["sharding"], inverse(order))
+        result = _run_on_backend(backend, Operands(x, q.mT), config._replace(axes=axes), sharding)
         return result.transpose(order)
 
     return folded
@@ -113,7 +124,7 @@ def product_tangent(
     tangents: Sequence[jax.Array | None],
     *,
     structure: PyTreeDef,
-    product: Product,
+    config: ProductConfig,
     sharding: jax.NamedSharding | None,
     **_: Any,
 ) -> jax.Array | None:
@@ -121,11 +132,11 @@ def product_tangent(
     (x, q, x_floats, q_floats), given = structure.unflatten(leaves), structure.unflatten(tangents)
     dx, dq, terms = given.x_floats if is_quantized(x) else given.x, given.q_floats, []
     if dx is not None:
-        terms.append(bind_product(Operands(dx, q, None, q_floats), product, sharding))
+        terms.append(bind_product(Operands(dx, q, None, q_floats), config, sharding))
     if dq is not None and is_quantized(x):
-        terms.append(bind_swapped(Operands(dq, x, None, x_floats), product, sharding))
+        terms.append(bind_swapped(Operands(dq, x, None, x_floats), config, sharding))
     elif dq is not None:
-        settings = product.axes.numbers, product.precision, product.dtype
+        settings = config.axes.numbers, config.precision, config.dtype
         terms.append(lax.dot_general(x, dq, *settings, out_sharding=sharding))
     return functools.reduce(lax.add, terms) if terms else None
 
@@ -133,31 +144,31 @@ def product_tangent(
 def _jvp(
     leaves: Sequence[jax.Array], tangents: Sequence[Any], **params: Any
 ) -> tuple[Sequence[jax.Array], list]:
-    outputs = PRODUCT.bind(*leaves, **params)
+    outputs = product_p.bind(*leaves, **params)
     nonzero = [None if isinstance(t, ad.Zero) else t for t in tangents]
     tangent = product_tangent(leaves, nonzero, **params)
     return without_gradient(outputs) if tangent is None else (outputs, [tangent])
 
 
 def _transpose(
-    gradients: Sequence[Any], *leaves: Leaf, structure: PyTreeDef, product: Product, **_: Any
+    gradients: Sequence[Any], *leaves: Leaf, structure: PyTreeDef, config: ProductConfig, **_: Any
 ) -> list[jax.Array | None]:
     """The gradient is another product with the same weight, so it too sums in float32."""
-    operands, (axes, order) = structure.unflatten(leaves), product.axes.left_gradient()
+    operands, (axes, order) = structure.unflatten(leaves), config.axes.left_gradient()
     like = operands.x.aval
     explicit = like.sharding.mesh.explicit_axes
-    sharding = reordered(like.sharding, inverse(order)) if explicit else None
+    sharding = transposed_sharding(like.sharding, inverse(order)) if explicit else None
     operands = operands._replace(x=ad.instantiate_zeros(gradients[0]))
-    back = bind_product(operands, Product(axes, product.precision, like.dtype), sharding)
+    back = bind_product(operands, ProductConfig(axes, config.precision, like.dtype), sharding)
     return [back.transpose(order), *[None] * (len(leaves) - 1)]
 
 
-def _map(
+def _batch(
     leaves: Sequence[jax.Array],
     axes: Sequence[int | None],
     *,
     structure: PyTreeDef,
-    product: Product,
+    config: ProductConfig,
     **params: Any,
 ) -> tuple[list[jax.Array], list[int]]:
     """A mapped axis is one more axis of the product, so a batch decodes its weight once."""
@@ -174,15 +185,15 @@ def _map(
         return lax.broadcast(leaf, (sample.shape[axis],)) if mapped[side] else leaf
 
     operands = structure.unflatten(list(map(to_front, leaves, axes, sides)))
-    wider, place = product.axes.mapped(*mapped)
+    wider, place = config.axes.mapped(*mapped)
     if (sharding := params["sharding"]) is not None:
         spec = [*sharding.spec, *[None] * (place - len(sharding.spec))]
         spec.insert(place, jax.typeof(sample).sharding.spec[axis])
         sharding = sharding.update(spec=jax.P(*spec))
-    return [bind_product(operands, product._replace(axes=wider), sharding)], [place]
+    return [bind_product(operands, config._replace(axes=wider), sharding)], [place]
 
 
-PRODUCT = operation("jaxlowp_product", _fold_transpose)
-ad.primitive_jvps[PRODUCT] = _jvp
-ad.primitive_transposes[PRODUCT] = _transpose
-batching.primitive_batchers[PRODUCT] = _map
+product_p = backend_primitive("jaxlowp_product", _fold_transpose)
+ad.primitive_jvps[product_p] = _jvp
+ad.primitive_transposes[product_p] = _transpose
+batching.primitive_batchers[product_p] = _batch

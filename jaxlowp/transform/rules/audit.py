@@ -21,7 +21,7 @@ from jaxlowp._jax.jaxprs import (
 )
 from jaxlowp.codec.number import INF
 from jaxlowp.formats import FloatFormat
-from jaxlowp.ops.ranges import FLAGS, Range, measure
+from jaxlowp.ops.ranges import FLAGS, Range, value_range
 from jaxlowp.transform.dataflow import Entered, Node, Steps, is_narrowing
 from jaxlowp.transform.interpreter import Interpreter
 from jaxlowp.transform.notes import Opaque
@@ -107,7 +107,7 @@ class Audit(Interpreter):
             return
         assert node.row is not None
         for part in (x.real, x.imag) if jnp.iscomplexobj(x) else (x,):
-            self.pending.append((node.row, kind.size, measure(part, exact, case, self.format)))
+            self.pending.append((node.row, kind.size, value_range(part, exact, case, self.format)))
 
     def flush(self) -> None:
         """One update for a whole stretch of code compiles faster than one for each operation."""

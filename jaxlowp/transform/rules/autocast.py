@@ -25,7 +25,7 @@ from jaxlowp._jax.names import PRODUCTS
 from jaxlowp._jax.origins import is_in_linear_algebra
 from jaxlowp._types import Array, ArrayType, Tree
 from jaxlowp.codec.dtypes import is_float
-from jaxlowp.ops.products.primitive import PRODUCT, Operands, bind_product, product_tangent
+from jaxlowp.ops.products.primitive import Operands, bind_product, product_p, product_tangent
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.transform.interpreter import Interpreter
 from jaxlowp.transform.notes import Changed
@@ -131,7 +131,7 @@ def narrow_products(
 def is_product(eqn: JaxprEqn) -> bool:
     """Whether it is a product or a convolution that has floats to narrow."""
     if eqn.primitive.name not in PRODUCTS:
-        return eqn.primitive is PRODUCT
+        return eqn.primitive is product_p
     dtypes = [kind.dtype for kind in operand_types(eqn)[:2]]
     return all(is_float(dtype) and dtype.itemsize >= 2 for dtype in dtypes)
 
@@ -157,12 +157,12 @@ def _summed_size(eqn: JaxprEqn) -> int:
         case "conv_general_dilated":
             right, axes = types[1], params["dimension_numbers"].rhs_spec[1:]
         case _:
-            right, axes = params["structure"].unflatten(types).q, params["product"].axes.summed[1]
+            right, axes = params["structure"].unflatten(types).q, params["config"].axes.summed[1]
     return math.prod(right.shape[axis] for axis in axes)
 
 
 def _asks_for_highest(eqn: JaxprEqn) -> bool:
-    own = eqn.params["product"].precision if eqn.primitive is PRODUCT else eqn.params["precision"]
+    own = eqn.params["config"].precision if eqn.primitive is product_p else eqn.params["precision"]
     return any(map(_is_highest, own if type(own) is tuple else [own]))
 
 
@@ -170,7 +170,7 @@ def _is_highest(precision: Any) -> bool:
     return str(getattr(precision, "name", precision)).lower() in _HIGHEST
 
 
-_bind_product = jax.jit(bind_product, static_argnames=("product", "sharding"), inline=INLINE)
+_bind_product = jax.jit(bind_product, static_argnames=("config", "sharding"), inline=INLINE)
 
 
 def expand_narrowed(
@@ -178,10 +178,10 @@ def expand_narrowed(
 ) -> jax.Array:
     """What the primitive computes: casts round a plain product."""
     params = eqn.params
-    if eqn.primitive is PRODUCT:
+    if eqn.primitive is product_p:
         x, q, *_ = params["structure"].unflatten(inputs)
         operands = Operands(x.astype(dtype), q.astype(dtype))
-        return _bind_product(operands, params["product"], params["sharding"]).astype(result)
+        return _bind_product(operands, params["config"], params["sharding"]).astype(result)
     a, b = (lax.convert_element_type(x, dtype) for x in inputs[:2])
     # An algorithm would round the operands to a dtype of its own.
     precision = params["precision"] if type(params["precision"]) is tuple else None
@@ -198,7 +198,7 @@ def _as_written(eqn: JaxprEqn, result: np.dtype, *inputs: Array) -> jax.Array:
 
 
 def _float_operands(eqn: JaxprEqn) -> list[int]:
-    if eqn.primitive is not PRODUCT:
+    if eqn.primitive is not product_p:
         return [0, 1]
     return [] if is_quantized(eqn.params["structure"].unflatten(eqn.invars).x) else [0]
 
@@ -210,7 +210,7 @@ def _jvp(inputs: Sequence[Value], tangents: Sequence[Any], **params: Any) -> tup
     inputs = [jnp.asarray(x, dtype) if i in floats else x for i, x in enumerate(inputs)]
     tangents = [None if type(t) is ad.Zero else t for t in tangents]
     multiply = functools.partial(NARROWED.bind, **params)
-    if eqn.primitive is PRODUCT:
+    if eqn.primitive is product_p:
         rule = functools.partial(product_tangent, **eqn.params)
         tangent = narrow_products(rule, dtype, inputs, tangents, result=result)
         terms = [] if tangent is None else [tangent.astype(result)]

@@ -19,7 +19,12 @@ from jaxlowp.ops.convert import straight_through
 from jaxlowp.ops.meshes import result_type, with_out_types
 from jaxlowp.ops.primitives import dispatch_to_backend
 from jaxlowp.ops.products.backward import with_rounded_gradient
-from jaxlowp.ops.products.forward import Layer, dot, maybe_quantize, quantize_operand
+from jaxlowp.ops.products.forward import (
+    Layer,
+    maybe_quantize,
+    quantize_operand,
+    straight_through_dot,
+)
 from jaxlowp.ops.products.layers import layer_product
 from jaxlowp.ops.products.ragged import ragged_product
 from jaxlowp.ops.products.shards import Shard
@@ -92,7 +97,9 @@ class Packed(Follow):
 
             def multiply(a: Weight, b: Weight) -> jax.Array:
                 settings = axes.numbers, precision, like.dtype
-                return dot(_operand(a), _operand(b), *settings, (a.floats, b.floats))
+                return straight_through_dot(
+                    _operand(a), _operand(b), *settings, (a.floats, b.floats)
+                )
 
             return [with_out_types(multiply, like)(a, b)]
         order = tuple(range(like.ndim))
@@ -183,7 +190,7 @@ def _routed(
     """Each row of `x`, which is rounded as `low`, times its packed expert."""
 
     def tile(rows: tuple, expert: QuantizedArray) -> jax.Array:
-        return dot(rows[1], expert, numbers, precision, dtype, (rows[0], None))
+        return straight_through_dot(rows[1], expert, numbers, precision, dtype, (rows[0], None))
 
     return ragged_product((x if is_quantized(low) else None, low), experts, sizes, tile)
 
@@ -210,6 +217,6 @@ def _rounding_gradient(y: jax.Array, recipe: Recipe, axis: int) -> jax.Array:
 @jax.jit
 def _decoded_after(q: QuantizedArray, x: jax.Array) -> jax.Array:
     def decode(backend: Xla, q: QuantizedArray, x: jax.Array) -> jax.Array:
-        return backend.dequantize(backend.after(q, x), q.dtype)
+        return backend.dequantize(backend.ordered_after(q, x), q.dtype)
 
     return dispatch_to_backend(decode, q, x)

@@ -30,9 +30,9 @@ from jaxlowp.codec.operations import COMPARISONS, OPERATORS, Target, dtype_holds
 from jaxlowp.codec.stochastic import Seed, fold_in, next_seed
 from jaxlowp.formats import BFLOAT16, FLOAT32, FloatFormat, holds, least_positive
 from jaxlowp.ops.convert import straight_through
-from jaxlowp.ops.products.primitive import PRODUCT
+from jaxlowp.ops.products.primitive import product_p
 from jaxlowp.ops.ranges import MASK_MAGNITUDE
-from jaxlowp.ops.rounded import converted, operate, rounded
+from jaxlowp.ops.rounded import apply_operator, convert_exactly, round_to_target
 from jaxlowp.transform.interpreter import Interpreter
 from jaxlowp.transform.notes import Changed, Opaque, TooNarrow, Unordered
 from jaxlowp.transform.rules.accumulate import Accumulator, accumulated, governs
@@ -138,7 +138,7 @@ class Simulate(Interpreter):
         name = operation_name(eqn)
         if eqn.primitive is NARROWED:
             return [self.call(functools.partial(expand_narrowed, **eqn.params), *inputs)]
-        if eqn.primitive is PRODUCT:
+        if eqn.primitive is product_p:
             return [self.call(functools.partial(eqn.params["impl"], Xla()), *inputs)]
         if self.accumulator is not None and governs(self.accumulator, eqn):
             self.notes.append(Changed())
@@ -167,7 +167,7 @@ class Simulate(Interpreter):
             return bind_equation(eqn, *inputs)
         if is_real and (exact := _as_operator(eqn, inputs)):
             self._check_dtype(eqn)
-            return [operate(*exact, target, self._seed())]
+            return [apply_operator(*exact, target, self._seed())]
         if is_real and name in _WIDENED:
             return [self._result(eqn, _in_float32(eqn, inputs, target))]
         if name not in _KNOWN:
@@ -177,10 +177,10 @@ class Simulate(Interpreter):
     def _cast(self, eqn: JaxprEqn, x: jax.Array, target: Target) -> jax.Array:
         dtype = result_types(eqn)[0].dtype
         if not is_float(x.dtype):
-            return rounded(x, target, self._seed(), dtype)
+            return round_to_target(x, target, self._seed(), dtype)
         if dtype_holds(dtype, target.format):
-            return converted(x, dtype)
-        return self._round(converted(x, dtype))
+            return convert_exactly(x, dtype)
+        return self._round(convert_exactly(x, dtype))
 
     def _compare(self, eqn: JaxprEqn, inputs: list[Value], target: Target) -> Sequence[Value]:
         name = operation_name(eqn)
@@ -192,7 +192,7 @@ class Simulate(Interpreter):
         if least_positive(target.format) >= FLOAT32.smallest_normal:
             return bind_equation(eqn, *inputs)
         dtype = operand_types(eqn)[0].dtype
-        return [operate(name, [jnp.asarray(x, dtype) for x in inputs], target, None)]
+        return [apply_operator(name, [jnp.asarray(x, dtype) for x in inputs], target, None)]
 
     def _adds_terms(self, eqn: JaxprEqn) -> bool:
         """Whether it has sums that the accumulator ought to add."""
@@ -208,15 +208,15 @@ class Simulate(Interpreter):
     def _round(self, x: Value) -> Value:
         if self.target is None or not _is_inexact(x):
             return x
-        return rounded(x, self.target, self._seed(), jax.typeof(x).dtype)
+        return round_to_target(x, self.target, self._seed(), jax.typeof(x).dtype)
 
     def _result(self, eqn: JaxprEqn, x: jax.Array) -> jax.Array:
         """An equation's result, from one in float32."""
         dtype = result_types(eqn)[0].dtype
         if self.target is None:
-            return converted(x, dtype)
+            return convert_exactly(x, dtype)
         self._check_dtype(eqn)
-        return rounded(x, self.target, self._seed(), dtype)
+        return round_to_target(x, self.target, self._seed(), dtype)
 
     def _check_dtype(self, eqn: JaxprEqn) -> None:
         dtype = result_types(eqn)[0].dtype
@@ -228,7 +228,7 @@ class Simulate(Interpreter):
             return x
         self.notes.append(Changed())
         nearest = self.target._replace(mode="nearest_even")
-        return rounded(jnp.asarray(x, kind.dtype), nearest, None, kind.dtype)
+        return round_to_target(jnp.asarray(x, kind.dtype), nearest, None, kind.dtype)
 
     def _within_reach(self, constant: Value) -> Value:
         """Without an infinity in the format, a mask would become NaN, and not its nearest value."""
@@ -237,7 +237,7 @@ class Simulate(Interpreter):
         if not _is_inexact(constant) or _is_complex(constant) or getattr(fmt, "infinity", False):
             return constant
         constant = jnp.asarray(constant)
-        x = converted(constant, _FLOAT32)
+        x = convert_exactly(constant, _FLOAT32)
         edge = jnp.copysign(np.float32(fmt.max), x).astype(constant.dtype)
         return jnp.where(abs(x) > MASK_MAGNITUDE, edge, constant)
 
@@ -267,7 +267,7 @@ def _is_complex(x: Value) -> bool:
 
 
 def _is_product(eqn: JaxprEqn) -> bool:
-    is_ours = eqn.primitive in (NARROWED, PRODUCT)
+    is_ours = eqn.primitive in (NARROWED, product_p)
     return is_ours or eqn.primitive.name in PRODUCTS or calls.is_foreign_product(eqn)
 
 
@@ -286,13 +286,13 @@ def _as_operator(eqn: JaxprEqn, inputs: list[Value]) -> tuple[str, list[jax.Arra
         name, inputs = "div", [np.ones((), dtype), *inputs]
     if (name := name.removesuffix("_any")) not in OPERATORS:
         return None
-    return name, [converted(x, dtype) for x in inputs]
+    return name, [convert_exactly(x, dtype) for x in inputs]
 
 
 def _in_float32(eqn: JaxprEqn, inputs: list[Value], target: Target) -> jax.Array:
     def wide(x: Value) -> Value:
         dtype = jax.typeof(x).dtype
-        return converted(x, _FLOAT32) if is_float(dtype) and dtype.itemsize < 4 else x
+        return convert_exactly(x, _FLOAT32) if is_float(dtype) and dtype.itemsize < 4 else x
 
     inputs, changes = list(map(wide, inputs)), {}
     if eqn.primitive.name in PRODUCTS:
