@@ -270,9 +270,15 @@ def forwarded(jaxpr: AnyJaxpr) -> list[int | None]:
                 return walk(call.body, inputs, step, lambda *_: None)
             case Scan():
                 _, carry, stacked = call.split(range(len(inputs)))
-                places = forwarded(call.body)
-                kept = [i if i == place else None for i, place in zip(carry, places, strict=False)]
-                kept += [place if place in stacked else None for place in places[len(carry) :]]
+                positions = forwarded(call.body)
+                kept = [
+                    i if i == position else None
+                    for i, position in zip(carry, positions, strict=False)
+                ]
+                kept += [
+                    position if position in stacked else None
+                    for position in positions[len(carry) :]
+                ]
                 return [None if i is None else inputs[i] for i in kept]
         return [None] * len(eqn.outvars)
 

@@ -88,8 +88,8 @@ def manual_axes(x: jax.Array | np.ndarray) -> frozenset[str]:
     return varying_axes(jax.typeof(x))
 
 
-def varying_axes(kind: Any) -> frozenset[str]:
-    return kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else kind.vma
+def varying_axes(aval: Any) -> frozenset[str]:
+    return aval.manual_axis_type.varying if hasattr(aval, "manual_axis_type") else aval.vma
 
 
 def vary(x: jax.Array, axes: frozenset[str]) -> jax.Array:
@@ -104,13 +104,13 @@ def kernel_output(
     shape: tuple[int, ...], dtype: jax.typing.DTypeLike, like: jax.Array
 ) -> jax.ShapeDtypeStruct:
     """Describes a Pallas kernel's result, which in `shard_map` differs where `like` does."""
-    kind = jax.typeof(like)
-    name = "manual_axis_type" if hasattr(kind, "manual_axis_type") else "vma"
+    aval = jax.typeof(like)
+    name = "manual_axis_type" if hasattr(aval, "manual_axis_type") else "vma"
     return jax.ShapeDtypeStruct(
         shape,
         dtype,
-        sharding=kind.sharding.update(spec=jax.P()) if manual_axes(like) else None,
-        **{name: getattr(kind, name)},
+        sharding=aval.sharding.update(spec=jax.P()) if manual_axes(like) else None,
+        **{name: getattr(aval, name)},
     )
 
 

@@ -98,9 +98,9 @@ def is_inexact_type(aval: Any) -> bool:
     return isinstance(aval, jax.core.ShapedArray) and jnp.issubdtype(aval.dtype, jnp.inexact)
 
 
-def is_mutable(kind: Any) -> bool:
+def is_mutable(aval: Any) -> bool:
     """Whether a type is that of a `jax.Ref`."""
-    return hasattr(kind, "inner_aval")
+    return hasattr(aval, "inner_aval")
 
 
 def is_backward(eqn: JaxprEqn) -> bool:

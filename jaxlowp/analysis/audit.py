@@ -21,7 +21,7 @@ from jaxlowp.quant.paths import leaves_with_paths
 from jaxlowp.transform.dataflow import Graph, Node
 from jaxlowp.transform.notes import Note, warn_of_opaque_calls
 from jaxlowp.transform.rules.audit import Audit, Statistics
-from jaxlowp.transform.tracing import call, is_array, trace, with_floats_as_arrays, wraps
+from jaxlowp.transform.tracing import call_with_args, is_array, trace, with_floats_as_arrays, wraps
 
 Row = dict[str, Any]
 
@@ -178,7 +178,7 @@ def measured(
     fn: Callable, args: tuple, kwargs: dict, fmt: FloatFormat
 ) -> tuple[Statistics, _Program]:
     """The part of an audit that is compiled."""
-    traced = trace(call, (fn, args, kwargs), {})
+    traced = trace(call_with_args, (fn, args, kwargs), {})
     graph = Graph(traced.jaxpr)
     rules = Audit(fmt, graph.steps).with_state(Statistics.empty(len(graph.rows)))
     for node, x in zip(graph.arguments, traced.inputs, strict=True):
@@ -217,12 +217,12 @@ def _report(statistics: Statistics, program: _Program, fmt: FloatFormat) -> Audi
         total, overflow, infinite, underflow, below_normal = counts[i]
         if node is not origin and (not total or node.operation in ("argument", "result")):
             continue
-        backward = node.place.backward and not node.place.recomputed
+        backward = node.location.backward and not node.location.recomputed
         if infinite and history.makes_infinity(node):
             overflow, has_overflowed = overflow + infinite, has_overflowed or backward
         rows[node] = {
             "operation": node.operation,
-            "where": program.names.get(node) or node.place.line or node.place.framework_line,
+            "where": program.names.get(node) or node.location.line or node.location.framework_line,
             "scope": program.scopes[i],
             "backward": backward,
             "largest": largest[i],

@@ -32,9 +32,9 @@ def layer_scopes(graph: Graph, arguments: Sequence[Path], results: Sequence[Path
     # A norm computes its statistics before it reads its own parameters.
     for node, following in reversed(list(itertools.pairwise(graph.rows))):
         if (
-            node.place.layer
-            and node.place.layer == following.place.layer
-            and not node.place.backward
+            node.location.layer
+            and node.location.layer == following.location.layer
+            and not node.location.backward
         ):
             read[node] = read[node] or read[following]
 
@@ -42,16 +42,16 @@ def layer_scopes(graph: Graph, arguments: Sequence[Path], results: Sequence[Path
 
     def precedence(x: Node) -> tuple:
         """The backward pass of an operation reads what its forward pass gave."""
-        return bool(layers[x]), not x.place.backward, x.row
+        return bool(layers[x]), not x.location.backward, x.row
 
     for node in graph.rows:
         inherited = layers[max(operands[node], key=precedence, default=node)]
         layers[node] = read[node] or gradients.get(node) or inherited
-    return ["/".join(filter(None, (layers[node], *node.place.scopes))) for node in graph.rows]
+    return ["/".join(filter(None, (layers[node], *node.location.scopes))) for node in graph.rows]
 
 
 def _named_layer(node: Node) -> bool:
-    return any(not name.startswith(_KINDS_OF_LAYER) for name in node.place.scopes)
+    return any(not name.startswith(_KINDS_OF_LAYER) for name in node.location.scopes)
 
 
 def _gradient_owners(
@@ -65,4 +65,6 @@ def _gradient_owners(
     for node in reversed(graph.rows):
         for operand in operands[node]:
             reached[operand].update(sorted(reached[node])[:2])  # two are as ambiguous as more
-    return {n: min(found) for n, found in reached.items() if len(found) == 1 and n.place.backward}
+    return {
+        n: min(found) for n, found in reached.items() if len(found) == 1 and n.location.backward
+    }

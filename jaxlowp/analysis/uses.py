@@ -62,7 +62,7 @@ def explain(fn: Callable, params: Tree, *args: Any, **kwargs: Any) -> Explanatio
     rows = []
     for i, usage in usages(notes, places).items():
         leaf, packed = leaves[i], is_quantized(leaves[i])
-        decodes = (f"{list(s.shape)} for {s.where}" for s in usage.stops if s.decoded)
+        decodes = (f"{list(s.shape)} for {s.where}" for s in usage.fallbacks if s.decoded)
         rows.append(
             {
                 "path": names[i],

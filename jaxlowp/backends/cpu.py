@@ -200,8 +200,8 @@ class Cpu(Xla):
             if axis in q_summed:
                 rows = lax.dynamic_slice_in_dim(x, start, size, x_summed[q_summed.index(axis)])
                 return out + multiply(rows, part)
-            place = config.axes.places(1)[config.axes.free(1).index(axis)]
-            return lax.dynamic_update_slice_in_dim(out, multiply(x, part), start, place)
+            position = config.axes.result_axes(1)[config.axes.free(1).index(axis)]
+            return lax.dynamic_update_slice_in_dim(out, multiply(x, part), start, position)
 
         shape = [x.shape[a] for a in config.axes.batch[0] + config.axes.free(0)]
         out = jnp.zeros(shape + [q.shape[a] for a in config.axes.free(1)], wide.dtype)

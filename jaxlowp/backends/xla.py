@@ -157,7 +157,7 @@ class Xla(Schedule):
         order = axes.batch[side] + axes.free(side) + axes.summed[side]
         scale = float_scale(scaling_of(q), q.scheme).transpose(order)
         scale = lax.squeeze(scale, range(q.ndim - len(axes.summed[side]), q.ndim))
-        return lax.expand_dims(scale, axes.places(1 - side))
+        return lax.expand_dims(scale, axes.result_axes(1 - side))
 
     def weight_product(self, x: jax.Array, q: QuantizedArray, config: ProductConfig) -> jax.Array:
         """Floats times a quantized array."""

@@ -21,12 +21,12 @@ def result_type(fn: Callable[..., Tree], *args: Tree) -> Tree:
 
 def with_out_types(fn: Callable[..., Tree], like: Tree) -> Callable[..., Tree]:
     """`fn`, with XLA left to shard its steps, and its results sharded as the types in `like`."""
-    meshes = [kind.sharding.mesh for kind in jax.tree.leaves(like)]
+    meshes = [aval.sharding.mesh for aval in jax.tree.leaves(like)]
     if (mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None)) is None:
         return fn
 
-    def sharding(kind: ArrayType) -> jax.NamedSharding:
-        return jax.NamedSharding(mesh, kind.sharding.spec)
+    def sharding(aval: ArrayType) -> jax.NamedSharding:
+        return jax.NamedSharding(mesh, aval.sharding.spec)
 
     def untyped(*args: Tree) -> Tree:
         results = jax.tree.map(sharding, like)

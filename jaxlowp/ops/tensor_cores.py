@@ -216,8 +216,8 @@ def _chain(
     least: int | None,
 ) -> jax.Array:
     count, fraction_bits = instruction
-    kind = result_type(_outer, a, b, c)
-    total = jnp.broadcast_to(to_float32(to_number(c)), kind.shape)
+    aval = result_type(_outer, a, b, c)
+    total = jnp.broadcast_to(to_float32(to_number(c)), aval.shape)
     total = vary(total, manual_axes(a) | manual_axes(b))
     if not a.shape[-1]:
         return total

@@ -58,8 +58,8 @@ class AtIndex:
             raise ValueError(f"values has shape {new.shape}, but the index selects {shape}.")
         if not all(map(len, spans)):
             return q
-        places = [_places(span, size) for span, size in zip(spans, q.shape, strict=True)]
-        return _set(q, new, places, tuple(map(len, spans)), shape)
+        positions = [_places(span, size) for span, size in zip(spans, q.shape, strict=True)]
+        return _set(q, new, positions, tuple(map(len, spans)), shape)
 
 
 def _broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
@@ -102,8 +102,8 @@ def _span(i: Any, size: int, length: int | None, axis: int) -> range | jax.Array
             f"The traced slice on axis {axis} takes no step, and needs an axis in values, "
             "which gives its length."
         )
-    places = _bound(start, 0, size) + jnp.arange(length, dtype=jnp.int32)
-    return jnp.where(places < _bound(stop, size, size), places, size)
+    positions = _bound(start, 0, size) + jnp.arange(length, dtype=jnp.int32)
+    return jnp.where(positions < _bound(stop, size, size), positions, size)
 
 
 def _bound(i: Index | None, default: int, size: int) -> Index:
@@ -140,7 +140,7 @@ def _places(span: range | jax.Array, size: int) -> Positions:
 def _set(
     q: QuantizedArray,
     values: Input,
-    places: list[Positions],
+    positions: list[Positions],
     lengths: tuple[int, ...],
     shape: tuple[int, ...],
 ) -> QuantizedArray:
@@ -148,34 +148,36 @@ def _set(
     if isinstance(values, Words) or values.dtype != q.dtype:
         values = to_dtype(to_number(values), q.dtype)
     values = jnp.broadcast_to(values, shape).reshape(lengths)
-    return with_out_types(_write, jax.tree.map(jax.typeof, q))(q, values, places)
+    return with_out_types(_write, jax.tree.map(jax.typeof, q))(q, values, positions)
 
 
-def _write(q: QuantizedArray, values: jax.Array, places: list[Positions]) -> QuantizedArray:
+def _write(q: QuantizedArray, values: jax.Array, positions: list[Positions]) -> QuantizedArray:
     blocks = Blocks(q.shape, q.scheme, q.axis)
     tensor_scale = None
     if q.tensor_scale is not None:
-        q = _with_room_for(q, values, places)
-        tensor_scale = _take(q.tensor_scale, places, values.shape)
+        q = _with_room_for(q, values, positions)
+        tensor_scale = _take(q.tensor_scale, positions, values.shape)
     new = quantize_as(values, Request(q.scheme, q.axis, "nearest_even", tensor_scale=tensor_scale))
 
     # Along a blocked axis, the leaves count bytes and blocks instead of elements.
-    for_data, for_scales, group = list(places), list(places), group_size(blocks.bits)
-    if places[q.axis] is not None:
-        for_data[q.axis] = places[q.axis] // group * packed_size(group, blocks.bits)
+    for_data, for_scales, group = list(positions), list(positions), group_size(blocks.bits)
+    if positions[q.axis] is not None:
+        for_data[q.axis] = positions[q.axis] // group * packed_size(group, blocks.bits)
     for axis, size in blocks.sizes.items():
-        if places[axis] is not None:
-            for_scales[axis] = places[axis] // size
-    put = functools.partial(_put, places=for_scales)
+        if positions[axis] is not None:
+            for_scales[axis] = positions[axis] // size
+    put = functools.partial(_put, positions=for_scales)
     scaling = stored_scaling(q).map_blocks(put, stored_scaling(new))
     return with_leaves(q, _put(q.data, new.data, for_data), scaling)
 
 
-def _with_room_for(q: QuantizedArray, values: jax.Array, places: list[Positions]) -> QuantizedArray:
+def _with_room_for(
+    q: QuantizedArray, values: jax.Array, positions: list[Positions]
+) -> QuantizedArray:
     """The same values, under tensor scales that will not saturate the new ones."""
     old, scheme = q.tensor_scale, q.scheme
     assert old is not None
-    for axis, at in enumerate(places):
+    for axis, at in enumerate(positions):
         if at is not None and at.ndim:  # what is dropped needs no room
             others = [a for a in range(q.ndim) if a != axis]
             values = jnp.where(lax.expand_dims(at < q.shape[axis], others), values, 0)
@@ -183,7 +185,7 @@ def _with_room_for(q: QuantizedArray, values: jax.Array, places: list[Positions]
         values = values[..., None, :]
     needed = quantize_as(values, Request(scheme, q.axis, "nearest_even")).tensor_scale
     assert needed is not None
-    tensor_scale, doublings = grown_tensor_scale(old, _put(old, needed, places), scheme)
+    tensor_scale, doublings = grown_tensor_scale(old, _put(old, needed, positions), scheme)
 
     def halve(scales: jax.Array) -> jax.Array:
         return halved_scales(scales, Blocks(q.shape, scheme, q.axis).per_block(doublings), scheme)
@@ -195,17 +197,17 @@ def _with_room_for(q: QuantizedArray, values: jax.Array, places: list[Positions]
     return dataclasses.replace(q, scales=scales, tensor_scale=tensor_scale)
 
 
-def _take(x: Any, places: list[Positions], lengths: tuple[int, ...]) -> jax.Array:
-    for axis, at in enumerate(places[: x.ndim]):
+def _take(x: Any, positions: list[Positions], lengths: tuple[int, ...]) -> jax.Array:
+    for axis, at in enumerate(positions[: x.ndim]):
         if at is not None:
             ids = at if at.ndim else at + jnp.arange(lengths[axis], dtype=jnp.int32)
             x = jnp.take(x, ids, axis, mode="clip")
     return x
 
 
-def _put(old: jax.Array, part: jax.Array, places: list[Positions]) -> jax.Array:
+def _put(old: jax.Array, part: jax.Array, positions: list[Positions]) -> jax.Array:
     """Writes `part`, which has every axis, at all combinations of the places."""
-    starts = {axis: at for axis, at in enumerate(places[: old.ndim]) if at is not None}
+    starts = {axis: at for axis, at in enumerate(positions[: old.ndim]) if at is not None}
     if not starts:
         return old.at[...].set(part)
     listed = tuple(axis for axis, at in starts.items() if at.ndim)

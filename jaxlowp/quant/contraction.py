@@ -48,7 +48,7 @@ class Contraction(NamedTuple):
         used = self.summed[side] + self.batch[side]
         return tuple(a for a in range(self.ranks[side]) if a not in used)
 
-    def places(self, side: int) -> Axes:
+    def result_axes(self, side: int) -> Axes:
         """The axes of the result that an operand's free axes become."""
         start = len(self.batch[0]) + side * len(self.free(0))
         return tuple(range(start, start + len(self.free(side))))
@@ -56,7 +56,7 @@ class Contraction(NamedTuple):
     def swapped(self) -> tuple["Contraction", Axes]:
         """The product with its operands exchanged, and the order that restores this result."""
         other = Contraction(self.summed[::-1], self.batch[::-1], self.ranks[::-1])
-        return other, (*range(len(self.batch[0])), *other.places(1), *other.places(0))
+        return other, (*range(len(self.batch[0])), *other.result_axes(1), *other.result_axes(0))
 
     def transposed(self) -> tuple["Contraction", Axes]:
         """The same with the right operand's last two axes swapped, and the restoring order."""
@@ -67,15 +67,15 @@ class Contraction(NamedTuple):
 
         summed, batch = ((left, moved(right)) for left, right in self.numbers)
         other = Contraction(summed, batch, self.ranks)
-        places = dict(zip(other.free(1), other.places(1), strict=True))
+        places = dict(zip(other.free(1), other.result_axes(1), strict=True))
         before = range(len(self.batch[0] + self.free(0)))
         return other, (*before, *(places[a] for a in moved(self.free(1))))
 
     def left_gradient(self) -> tuple["Contraction", Axes]:
         """The result's gradient times the right operand, and the order that gives the left's."""
         shared = tuple(range(len(self.batch[0])))
-        rank = len(shared + self.places(0) + self.places(1))
-        summed = self.places(1), self.free(1)
+        rank = len(shared + self.result_axes(0) + self.result_axes(1))
+        summed = self.result_axes(1), self.free(1)
         back = Contraction(summed, (shared, self.batch[1]), (rank, self.ranks[1]))
         by_right = [a for _, a in sorted(zip(self.summed[1], self.summed[0], strict=True))]
         return back, inverse((*self.batch[0], *self.free(0), *by_right))
@@ -83,8 +83,8 @@ class Contraction(NamedTuple):
     def right_gradient(self) -> tuple["Contraction", Axes]:
         """The left operand times the result's gradient, and the order that gives the right's."""
         shared = tuple(range(len(self.batch[0])))
-        rank = len(shared + self.places(0) + self.places(1))
-        summed = self.free(0), self.places(0)
+        rank = len(shared + self.result_axes(0) + self.result_axes(1))
+        summed = self.free(0), self.result_axes(0)
         back = Contraction(summed, (self.batch[0], shared), (self.ranks[0], rank))
         by_left = [b for _, b in sorted(zip(*self.summed, strict=True))]
         return back, inverse((*self.batch[1], *by_left, *self.free(1)))
@@ -99,7 +99,7 @@ class Contraction(NamedTuple):
         if left and right:
             return Contraction(summed, ((0, *batch[0]), (0, *batch[1])), ranks), 0
         wider = Contraction(summed, batch, ranks)
-        return wider, wider.places(int(right))[0]
+        return wider, wider.result_axes(int(right))[0]
 
 
 class ProductConfig(NamedTuple):

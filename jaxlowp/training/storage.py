@@ -87,29 +87,29 @@ def seeds(key: Key, leaves: dict[int, jax.Array]) -> dict[int, Seed]:
     """
     found: dict[int, Seed] = {}
     for axes in dict.fromkeys(map(manual_axes, leaves.values())):
-        places = [i for i, x in leaves.items() if manual_axes(x) == axes]
-        words = _seeds(leaves[places[0]], key, np.array(places, np.uint32))
-        found |= {i: _seed_at(words, np.int32(n)) for n, i in enumerate(places)}
+        positions = [i for i, x in leaves.items() if manual_axes(x) == axes]
+        words = _seeds(leaves[positions[0]], key, np.array(positions, np.uint32))
+        found |= {i: _seed_at(words, np.int32(n)) for n, i in enumerate(positions)}
     return found
 
 
 @jax.jit
-def _seeds(like: jax.Array, key: Key, places: jax.Array) -> Seed:
-    words = jax.vmap(lambda i: seed_for(like, jax.random.fold_in(key, i)))(places)
+def _seeds(like: jax.Array, key: Key, positions: jax.Array) -> Seed:
+    words = jax.vmap(lambda i: seed_for(like, jax.random.fold_in(key, i)))(positions)
     return dispatch_to_backend(
         lambda backend, words: jax.tree.map(backend.materialize, words), words
     )
 
 
 @jax.jit
-def _seed_at(words: Seed, place: jax.Array) -> Seed:
+def _seed_at(words: Seed, position: jax.Array) -> Seed:
     """With the place hidden from XLA, leaves of one shape share their compiled code."""
 
-    def take(backend: Xla, words: Seed, place: jax.Array) -> Seed:
-        place = backend.materialize(place)
-        return Seed(*(lax.dynamic_index_in_dim(w, place, 0, False) for w in words))
+    def take(backend: Xla, words: Seed, position: jax.Array) -> Seed:
+        position = backend.materialize(position)
+        return Seed(*(lax.dynamic_index_in_dim(w, position, 0, False) for w in words))
 
-    return dispatch_to_backend(take, words, place)
+    return dispatch_to_backend(take, words, position)
 
 
 @functools.partial(jax.jit, static_argnames=("scheme", "axis", "kind"))

@@ -8,7 +8,7 @@ import jax
 
 from jaxlowp._types import DTypeLike
 from jaxlowp.codec.dtypes import compute_dtype
-from jaxlowp.transform.enclosing import transformed
+from jaxlowp.transform.enclosing import guard_module_state
 from jaxlowp.transform.notes import Changed, of_kind, warn_of_opaque_calls
 from jaxlowp.transform.rules.activations import NarrowActivations
 from jaxlowp.transform.rules.autocast import FULL_PRECISION, Autocast
@@ -44,7 +44,7 @@ def autocast(fn: Callable, dtype: DTypeLike, *, activations: bool = False) -> Ca
     def run(*args: Any, **kwargs: Any) -> Any:
         rules = NarrowActivations(narrow) if activations else Autocast(narrow)
         traced = rules.trace(fn, args, kwargs)
-        outputs = rules.run_unboxed(None, traced.jaxpr, *map(rules.argument, traced.inputs))
+        outputs = rules.run_unboxed(None, traced.jaxpr, *map(rules.box_argument, traced.inputs))
         warn_of_opaque_calls(rules.notes, "autocast", "their products keep their dtype")
         if not of_kind(rules.notes, Changed):
             warnings.warn(
@@ -54,7 +54,7 @@ def autocast(fn: Callable, dtype: DTypeLike, *, activations: bool = False) -> Ca
             )
         return traced.results(outputs)
 
-    return transformed(fn, run)
+    return guard_module_state(fn, run)
 
 
 def full_precision(fn: Callable) -> Callable:

@@ -17,19 +17,19 @@ from jaxlowp._jax.jaxprs import bind_equation
 from jaxlowp._types import Leaf
 from jaxlowp.transform.values import Value, is_box
 
-Rules: TypeAlias = Any  # the `Interpreter`, which imports this
+AnyInterpreter: TypeAlias = Any  # the `Interpreter`, which imports this
 
 
 def with_derivative(
-    rules: Rules, eqn: JaxprEqn, call: calls.CustomDerivative, inputs: list[Value]
+    rules: AnyInterpreter, eqn: JaxprEqn, call: calls.CustomDerivative, inputs: list[Value]
 ) -> list[Value]:
     inputs = [rules.for_custom_rule(x, eqn) for x in inputs]
     leaves, structure = jax.tree.flatten(inputs)
-    places = _differentiable(inputs, call.constants)
+    positions = _differentiable(inputs, call.constants)
     boxed = [is_box(x) and x.holds_tangents for x in inputs]
     linear = dataclasses.replace(rules, linear=True)
     # The rules run later, and must hold no tracer.
-    count, dtypes = len(leaves), {n: jax.typeof(leaves[n]).dtype for n in places}
+    count, dtypes = len(leaves), {n: jax.typeof(leaves[n]).dtype for n in positions}
 
     def unboxed(values: list[Value]) -> list[Value]:
         return [rules.unbox(x, eqn) for x in values]
@@ -50,7 +50,7 @@ def with_derivative(
         given = jax.tree.unflatten(structure, tangents)
         live = {
             i: given[i] if boxed[i] else tangents[n]
-            for n, i in places.items()
+            for n, i in positions.items()
             if type(tangents[n]) is not SymbolicZero
         }
         outputs = rebuilt(*leaves)
@@ -58,7 +58,7 @@ def with_derivative(
         return outputs, list(map(_boxed_like, pushed, outputs))
 
     def fwd(*primals: Any) -> tuple:
-        live = [i for n, i in places.items() if primals[n].perturbed]
+        live = [i for n, i in positions.items() if primals[n].perturbed]
 
         def pull(inputs: list[Value]) -> tuple:
             return jax.vjp(functools.partial(original, inputs), {i: inputs[i] for i in live})
@@ -70,8 +70,8 @@ def with_derivative(
     def bwd(pullback: Any, gradients: list[Any]) -> tuple:
         (back,) = linear.call(lambda f, g: f(g), pullback, list(map(_instantiate, gradients)))
         found = {
-            n: _as_dtype(rules.unbox(back[i], eqn), dtypes[n])
-            for n, i in places.items()
+            n: _cast(rules.unbox(back[i], eqn), dtypes[n])
+            for n, i in positions.items()
             if i in back
         }
         return tuple(map(found.get, range(count)))
@@ -85,7 +85,7 @@ def with_derivative(
 
 
 def with_vmap(
-    rules: Rules, eqn: JaxprEqn, call: calls.CustomVmap, inputs: list[Value]
+    rules: AnyInterpreter, eqn: JaxprEqn, call: calls.CustomVmap, inputs: list[Value]
 ) -> list[Value]:
     @jax.custom_batching.custom_vmap
     def rebuilt(*inputs: Value) -> list[Value]:
@@ -110,23 +110,21 @@ def with_vmap(
 
 def _differentiable(inputs: list[Value], constants: int) -> dict[int, int]:
     """From the place of each leaf that can have a gradient to that of its input."""
-    places, start = {}, 0
+    positions, start = {}, 0
     for i, x in enumerate(inputs):
         leaf = x.differentiable if is_box(x) else x
         is_float = leaf is not None and jnp.issubdtype(jax.typeof(leaf).dtype, jnp.inexact)
         if is_float and i >= constants:
-            places[start] = i
+            positions[start] = i
         start += len(jax.tree.leaves(x))
-    return places
+    return positions
 
 
 def _boxed_like(tangent: Value, output: Value) -> Value:
-    return (
-        jax.tree.map(lambda x: _as_dtype(tangent, x.dtype), output) if is_box(output) else tangent
-    )
+    return jax.tree.map(lambda x: _cast(tangent, x.dtype), output) if is_box(output) else tangent
 
 
-def _as_dtype(x: Value, dtype: np.dtype) -> Value:
+def _cast(x: Value, dtype: np.dtype) -> Value:
     return x if jax.typeof(x).dtype == dtype else lax.convert_element_type(x, dtype)
 
 

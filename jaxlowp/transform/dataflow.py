@@ -22,10 +22,10 @@ from jaxlowp._jax.jaxprs import (
 )
 from jaxlowp._jax.names import REARRANGING
 from jaxlowp.codec.dtypes import is_float
-from jaxlowp.transform.rules.autocast import NARROWED, expand_narrowed
+from jaxlowp.transform.rules.autocast import expand_narrowed, narrowed_p
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """Where an equation stands in the user's program."""
 
     line: str = ""
@@ -36,12 +36,12 @@ class Place(NamedTuple):
     layer: str = ""
     in_array_function: bool = False
 
-    def of(self, eqn: JaxprEqn) -> "Place":
+    def of(self, eqn: JaxprEqn) -> "Location":
         """That of an equation in the call that stands here."""
         if self.in_array_function:
             return self
         line, framework_line = origins.source_lines(eqn)
-        return Place(
+        return Location(
             line or self.line,
             framework_line or self.framework_line,
             (*self.scopes, *origins.scopes(eqn)),
@@ -60,14 +60,14 @@ class Node:
         operands: For an operation, in its order. Loops make cycles.
         row: Its place in the table of statistics. Without one, it only passes its operands on.
         operation: The primitive's name, or else "argument" or "result".
-        place: Where it stands.
+        location: Where it stands.
         is_infinite: Whether it is a constant that holds an infinity.
     """
 
     operands: list["Node"] = dataclasses.field(default_factory=list, repr=False)
     row: int | None = None
     operation_name: str = ""
-    place: Place = Place()  # noqa: RUF009
+    location: Location = Location()  # noqa: RUF009
     is_infinite: bool = False
 
 
@@ -85,31 +85,33 @@ class Graph:
     def __init__(self, jaxpr: AnyJaxpr) -> None:
         self.rows: list[Node] = []
         self.steps: Steps = {}
-        self.arguments = [self._row("argument", Place(), []) for _ in jaxpr.in_avals]
-        outputs = self._walk(self.steps, Place(), jaxpr, self.arguments)
-        self.results = [self._row("result", Place(), [node]) for node in outputs]
+        self.arguments = [self._row("argument", Location(), []) for _ in jaxpr.in_avals]
+        outputs = self._walk(self.steps, Location(), jaxpr, self.arguments)
+        self.results = [self._row("result", Location(), [node]) for node in outputs]
 
-    def _row(self, name: str, place: Place, operands: list[Node]) -> Node:
-        self.rows.append(Node(operands, len(self.rows), name, place))
+    def _row(self, name: str, location: Location, operands: list[Node]) -> Node:
+        self.rows.append(Node(operands, len(self.rows), name, location))
         return self.rows[-1]
 
-    def _walk(self, steps: Steps, at: Place, jaxpr: AnyJaxpr, inputs: Sequence[Node]) -> list[Node]:
+    def _walk(
+        self, steps: Steps, at: Location, jaxpr: AnyJaxpr, inputs: Sequence[Node]
+    ) -> list[Node]:
         return walk(jaxpr, inputs, functools.partial(self._step, steps, at), _constant)
 
-    def _step(self, steps: Steps, at: Place, eqn: JaxprEqn, inputs: list[Node]) -> list[Node]:
+    def _step(self, steps: Steps, at: Location, eqn: JaxprEqn, inputs: list[Node]) -> list[Node]:
         if call := _call(eqn):
             entered = steps.setdefault(eqn, Entered(call, {}))
             assert isinstance(entered, Entered)
             return _through(
                 entered.call, functools.partial(self._walk, entered.steps, at.of(eqn)), inputs
             )
-        for node, kind in zip(inputs, operand_types(eqn), strict=True):
-            if is_mutable(kind):  # which may now hold the other operands
+        for node, aval in zip(inputs, operand_types(eqn), strict=True):
+            if is_mutable(aval):  # which may now hold the other operands
                 node.operands.extend(inputs)
-        kinds = result_types(eqn)
-        if _only_moves(eqn) or not any(map(is_inexact_type, kinds)):
-            carries = [is_inexact_type(kind) or is_mutable(kind) for kind in kinds]
-            apart = len(inputs) == len(kinds) > 1  # a barrier
+        avals = result_types(eqn)
+        if _only_moves(eqn) or not any(map(is_inexact_type, avals)):
+            carries = [is_inexact_type(aval) or is_mutable(aval) for aval in avals]
+            apart = len(inputs) == len(avals) > 1  # a barrier
             return [Node(([inputs[i]] if apart else inputs) * c) for i, c in enumerate(carries)]
         if eqn not in steps:  # two branches may share a jaxpr
             steps[eqn] = self._row(_name(eqn), at.of(eqn), [Node() for _ in inputs])
@@ -117,7 +119,7 @@ class Graph:
         assert isinstance(row, Node)
         for operand, given in zip(row.operands, inputs, strict=True):
             operand.operands.append(given)
-        return [row if is_inexact_type(kind) else Node() for kind in kinds]
+        return [row if is_inexact_type(aval) else Node() for aval in avals]
 
 
 def _name(eqn: JaxprEqn) -> str:
@@ -125,8 +127,8 @@ def _name(eqn: JaxprEqn) -> str:
     return eqn.params.get("name", "call").lstrip("_") if is_jit else operation_name(eqn)
 
 
-def _constant(value: Any, kind: Any) -> Node:
-    return Node(is_infinite=is_inexact_type(kind) and bool(np.isinf(np.asarray(value)).any()))
+def _constant(value: Any, aval: Any) -> Node:
+    return Node(is_infinite=is_inexact_type(aval) and bool(np.isinf(np.asarray(value)).any()))
 
 
 def is_narrowing(eqn: JaxprEqn) -> bool:
@@ -145,7 +147,7 @@ def _only_moves(eqn: JaxprEqn) -> bool:
 
 def _call(eqn: JaxprEqn) -> calls.HigherOrder | None:
     """What to enter. A random draw or a conversion of ours is one operation."""
-    if eqn.primitive is NARROWED:
+    if eqn.primitive is narrowed_p:
         expand = functools.partial(expand_narrowed, **eqn.params)
         with eqn.ctx.manager:
             return calls.Call(jax.make_jaxpr(expand)(*operand_types(eqn)))

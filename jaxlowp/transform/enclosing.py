@@ -18,7 +18,7 @@ class _Enclosing(NamedTuple):
     state: Callable[[], Tree]
 
 
-def transformed(fn: Callable, run: Callable) -> Callable:
+def guard_module_state(fn: Callable, run: Callable) -> Callable:
     """`run`, named as `fn`. What `fn` stored in a module while it was traced would be a tracer."""
 
     @wraps(fn)

@@ -44,7 +44,7 @@ from jaxlowp.transform.moves import (
     is_static,
     move_array,
 )
-from jaxlowp.transform.notes import Stop, Use
+from jaxlowp.transform.notes import FloatFallback, WeightUse
 from jaxlowp.transform.values import Value
 from jaxlowp.transform.weights import Weight, is_weight, move_packed, move_sources, times
 
@@ -56,7 +56,7 @@ _BIAS_OPERATIONS = {"add", "add_any", "sub", "mul", "div", "max", "min", "select
 
 
 @dataclasses.dataclass(frozen=True)
-class Follow(Interpreter):
+class WeightFollower(Interpreter):
     """Weights pass rearrangements, casts, joins and scalar factors. A subclass multiplies them.
 
     Attributes:
@@ -71,7 +71,7 @@ class Follow(Interpreter):
         """A product, ragged product or convolution, of weights that have no factor."""
         raise NotImplementedError
 
-    def concerns(self, eqn: JaxprEqn, inputs: list[Value]) -> bool:
+    def applies_to(self, eqn: JaxprEqn, inputs: list[Value]) -> bool:
         return any(map(is_weight, inputs))
 
     def equation(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
@@ -83,7 +83,9 @@ class Follow(Interpreter):
             self.matrices.update(var for var in eqn.invars if isinstance(var, Var))
         start = len(self.notes)
         outputs = super().equation(eqn, inputs)
-        uses = {note.gives_activations for note in self.notes[start:] if isinstance(note, Use)}
+        uses = {
+            note.gives_activations for note in self.notes[start:] if isinstance(note, WeightUse)
+        }
         for var, x in zip(eqn.outvars, outputs, strict=True):
             if is_weight(x):
                 continue
@@ -110,19 +112,19 @@ class Follow(Interpreter):
         """`groups` of the weight's axes suit its blocks, the best first."""
         for source in w.sources:
             axes = sum((w.origins_of(source, group) for group in groups), ())
-            self.notes.append(Use(source.leaf, kind, axes, alone))
+            self.notes.append(WeightUse(source.leaf, kind, axes, alone))
 
     def unbox(self, x: Value, eqn: JaxprEqn | None) -> Value:
         if not is_weight(x):
             return x
-        self._note_stop(x, eqn)
+        self._note_fallback(x, eqn)
         return (x.replace(packed=None) if x.updated else x).values()
 
     def decoded(self, w: Weight, eqn: JaxprEqn) -> Weight:
         """As floats with no factor. It is still followed, so products still obey its recipe."""
         if w.packed is None:
             return w.replace(floats=w.values(), factor=None)
-        self._note_stop(w, eqn)
+        self._note_fallback(w, eqn)
         return w.replace(floats=w.values(), packed=None, factor=None)
 
     def repacked(
@@ -147,7 +149,7 @@ class Follow(Interpreter):
         # Stacked vectors would look like one matrix to a tensor scale or a tile.
         return self.repacked(x, views.with_local_scales, eqn)
 
-    def sharded(self, x: Value, spec: jax.P, mesh: Mesh, eqn: JaxprEqn) -> tuple[Value, Tree]:
+    def shardable(self, x: Value, spec: jax.P, mesh: Mesh, eqn: JaxprEqn) -> tuple[Value, Tree]:
         if not is_weight(x):
             return x, spec
         x = x.replace(shard=None)
@@ -166,8 +168,8 @@ class Follow(Interpreter):
             return x
         return x.replace(shard=None) if x.factor is None else self.decoded(x, eqn)
 
-    def _note_stop(self, w: Weight, eqn: JaxprEqn | None) -> None:
-        shape, place = (
+    def _note_fallback(self, w: Weight, eqn: JaxprEqn | None) -> None:
+        shape, position = (
             w.type.shape,
             (operation_name(eqn), source_line(eqn)) if eqn else ("a result", ""),
         )
@@ -180,7 +182,9 @@ class Follow(Interpreter):
                 )
                 repeated = repeated and not _reads(eqn, self.matrices)
                 as_bias = as_bias or repeated or _reads(eqn, self.activations)
-            self.notes.append(Stop(*place, source.leaf, shape, w.packed is not None, as_bias))
+            self.notes.append(
+                FloatFallback(*position, source.leaf, shape, w.packed is not None, as_bias)
+            )
 
     def _scaled_product(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value] | None:
         """A weight's factor multiplies the result instead."""
@@ -227,7 +231,7 @@ class Follow(Interpreter):
         floats = [w.floats for w in parts]
         sources = (s for w, m in zip(parts, moves, strict=True) for s in move_sources(w, m))
         joined = parts[0].replace(
-            floats=None if floats[0] is None else self.as_written(eqn, floats)[0],
+            floats=None if floats[0] is None else self.run_unchanged(eqn, floats)[0],
             packed=packed,
             sources=tuple(dict.fromkeys(sources)),
             untouched=False,
@@ -253,7 +257,7 @@ class Follow(Interpreter):
         w = self._cast(eqn, w)
 
         def run(w: Weight) -> Sequence[Value]:
-            return self.as_written(eqn, [w.floats, *indices])
+            return self.run_unchanged(eqn, [w.floats, *indices])
 
         outputs: list[Weight] = []
         floats = [None] * len(plans) if w.floats is None else run(w)
@@ -311,7 +315,7 @@ class Follow(Interpreter):
                 rows = jnp.where(valid, rows, _fill_value(eqn))
             return move_array(rows, rest)
 
-        floats = None if w.floats is None else self.as_written(eqn, [w.floats, *indices])[0]
+        floats = None if w.floats is None else self.run_unchanged(eqn, [w.floats, *indices])[0]
         rows = None if w.packed is None else with_out_types(look_up, like)(w.packed, take)
         return w.replace(floats=floats).values(rows)
 
@@ -319,7 +323,7 @@ class Follow(Interpreter):
 def are_floats(eqn: JaxprEqn) -> bool:
     """Whether the first two operands and the results are floats of 16 bits or more."""
     types: list[ArrayType] = operand_types(eqn)[:2] + result_types(eqn)
-    return all(is_float(kind.dtype) and kind.dtype.itemsize > 1 for kind in types)
+    return all(is_float(aval.dtype) and aval.dtype.itemsize > 1 for aval in types)
 
 
 def _reads(eqn: JaxprEqn, variables: set[Var]) -> bool:

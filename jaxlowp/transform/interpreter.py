@@ -39,7 +39,7 @@ class _Notes:
 
 
 @dataclasses.dataclass(eq=False)
-class State:
+class StateCell:
     """A pytree that the rules replace as they go, always by one of the same type."""
 
     value: Tree = None
@@ -59,11 +59,11 @@ class Interpreter:
     looping: bool = False
     linear: bool = False
     notes: list[Note] = dataclasses.field(default_factory=list, compare=False)
-    state: State = dataclasses.field(default_factory=State, compare=False)
+    state: StateCell = dataclasses.field(default_factory=StateCell, compare=False)
 
     # The rules.
 
-    def concerns(self, eqn: JaxprEqn, inputs: list[Value]) -> bool:
+    def applies_to(self, eqn: JaxprEqn, inputs: list[Value]) -> bool:
         """Whether it may change an equation, or one inside it."""
         raise NotImplementedError
 
@@ -71,20 +71,20 @@ class Interpreter:
         """Computes an equation that concerns it and is not entered. None runs it as written."""
         raise NotImplementedError
 
-    def as_written(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
+    def run_unchanged(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
         return bind_equation(eqn, *(self.unbox(x, eqn) for x in inputs))
 
-    def is_hidden_by(self, eqn: JaxprEqn) -> bool:
+    def would_change(self, eqn: JaxprEqn) -> bool:
         """Whether a call that concerns it, and cannot be entered, deserves a warning."""
         return True
 
-    def policy(self, policy: Callable | None) -> Callable | None:
+    def remat_policy(self, policy: Callable | None) -> Callable | None:
         """What a remat policy must be to save the same products as before."""
         return policy
 
     # What becomes of a box where control flow needs more of it than being a pytree.
 
-    def argument(self, x: Value) -> Value:
+    def box_argument(self, x: Value) -> Value:
         """For an array that the transformed function is given."""
         return x
 
@@ -92,7 +92,7 @@ class Interpreter:
         """A plain array, for an equation that cannot take a box, or for a result."""
         return x
 
-    def carried(self, x: Value, eqn: JaxprEqn) -> Value:
+    def as_carry(self, x: Value, eqn: JaxprEqn) -> Value:
         """For a loop's carry that changes. Its structure must depend only on its type."""
         return self.unbox(x, eqn)
 
@@ -104,7 +104,7 @@ class Interpreter:
         """The same, in leaves that can each be stacked."""
         return x
 
-    def sharded(self, x: Value, spec: jax.P, mesh: Mesh, eqn: JaxprEqn) -> tuple[Value, Tree]:
+    def shardable(self, x: Value, spec: jax.P, mesh: Mesh, eqn: JaxprEqn) -> tuple[Value, Tree]:
         """The same, in leaves that `shard_map` can split, and their specs."""
         return x, spec
 
@@ -140,17 +140,17 @@ class Interpreter:
 
     def equation(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
         with eqn.ctx.manager:
-            if not self.concerns(eqn, inputs):
-                return self.as_written(eqn, inputs)
+            if not self.applies_to(eqn, inputs):
+                return self.run_unchanged(eqn, inputs)
             if call := calls.as_call(eqn):
                 start, results = len(self.notes), self.enter(eqn, call, inputs)
                 self.notes[start:] = [_with_line(note, eqn) for note in self.notes[start:]]
                 return results
             if (outputs := self.apply(eqn, inputs)) is not None:
                 return outputs
-            if calls.is_opaque(eqn) and self.is_hidden_by(eqn):
+            if calls.is_opaque(eqn) and self.would_change(eqn):
                 self.notes.append(Opaque(operation_name(eqn), source_line(eqn)))
-            return self.as_written(eqn, inputs)
+            return self.run_unchanged(eqn, inputs)
 
     def enter(self, eqn: JaxprEqn, call: calls.HigherOrder, inputs: list[Value]) -> Sequence[Value]:
         match call:
@@ -165,7 +165,7 @@ class Interpreter:
                 return self.rebuild(eqn, call, inputs)
 
         def run(given: tuple[Tree, list[Value]]) -> tuple[Tree, list[Value], _Notes]:
-            own = dataclasses.replace(self, notes=[], state=State(given[0]))
+            own = dataclasses.replace(self, notes=[], state=StateCell(given[0]))
             outputs = list(own.rebuild(eqn, call, given[1]))
             return own.state.value, outputs, _Notes(tuple(own.notes))
 
@@ -176,7 +176,7 @@ class Interpreter:
 
     def with_state(self, state: Tree) -> Self:
         """The same rules, with a state of their own."""
-        return dataclasses.replace(self, state=State(state))
+        return dataclasses.replace(self, state=StateCell(state))
 
     def rebuild(
         self, eqn: JaxprEqn, call: calls.HigherOrder, inputs: list[Value]
@@ -224,7 +224,7 @@ class Interpreter:
         again = jax.checkpoint(
             lambda: self._body(call.body, self.state.value, inputs),
             prevent_cse=call.prevent_cse,
-            policy=self.policy(call.policy),
+            policy=self.remat_policy(call.policy),
         )
         self.state.value, outputs = with_param_of(eqn, "differentiated", again)
         return outputs
@@ -242,7 +242,7 @@ class Interpreter:
     ) -> list[Value]:
         """A value keeps its box if each step hands it on as it is."""
         pairs = zip(unchanged, old, new, strict=False)
-        return [a if stays else self.carried(b, eqn) for stays, a, b in pairs]
+        return [a if stays else self.as_carry(b, eqn) for stays, a, b in pairs]
 
     def _scan(self, eqn: JaxprEqn, call: calls.Scan, inputs: list[Value]) -> Sequence[Value]:
         shared, carry, stacked = call.split(inputs)
@@ -295,7 +295,8 @@ class Interpreter:
         self, eqn: JaxprEqn, call: calls.ShardMap, inputs: list[Value]
     ) -> Sequence[Value]:
         pairs = [
-            self.sharded(*pair, call.mesh, eqn) for pair in zip(inputs, call.in_specs, strict=True)
+            self.shardable(*pair, call.mesh, eqn)
+            for pair in zip(inputs, call.in_specs, strict=True)
         ]
         axes = frozenset(call.axis_names)
 
@@ -342,4 +343,6 @@ def _with_line(note: Note, call: JaxprEqn) -> Note:
 
 def _unchanged(body: AnyJaxpr, carry: Sequence[int]) -> list[bool]:
     """For each place of a carry among the body's inputs, whether the body hands it on."""
-    return [place == source for place, source in zip(carry, calls.forwarded(body), strict=False)]
+    return [
+        position == source for position, source in zip(carry, calls.forwarded(body), strict=False)
+    ]

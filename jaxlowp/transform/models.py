@@ -12,7 +12,7 @@ from jaxlowp.ops.trees import quantize_leaves
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.quant.paths import Rules, match, named_leaves
 from jaxlowp.quant.recipe import OperandLike, Recipe, warn_of_shared_scales
-from jaxlowp.transform.enclosing import transformed
+from jaxlowp.transform.enclosing import guard_module_state
 from jaxlowp.transform.notes import Note, by_reason, warn_of_opaque_calls
 from jaxlowp.transform.rules.packed import Packed
 from jaxlowp.transform.survey import Usage, matrices, survey, usages, with_axes
@@ -141,7 +141,7 @@ def quantized(fn: Callable, *, activations: OperandLike = None) -> Callable:
             )
         return result
 
-    return transformed(fn, run)
+    return guard_module_state(fn, run)
 
 
 def packed_if_quantized(fn: Callable) -> Callable:
@@ -162,12 +162,12 @@ def _argument_names(args: tuple, kwargs: dict) -> list[str]:
 
 
 def quantized_inputs(traced: Traced, recipe: Recipe) -> dict[int, Weight]:
-    pairs = zip(traced.places, traced.inputs, strict=True)
+    pairs = zip(traced.positions, traced.inputs, strict=True)
     return {i: Weight.of(i, x, recipe) for i, x in pairs if is_quantized(x)}
 
 
 def run_packed(traced: Traced, weights: dict[int, Weight]) -> tuple[Tree, list[Note]]:
-    rules, given = Packed(), dict(zip(traced.places, traced.inputs, strict=True))
+    rules, given = Packed(), dict(zip(traced.positions, traced.inputs, strict=True))
 
     def result(x: Value) -> Leaf:
         leaf = given[x.sources[0].leaf] if is_weight(x) and x.untouched else None

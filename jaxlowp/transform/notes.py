@@ -9,7 +9,7 @@ from jaxlowp._types import Axes
 
 
 @dataclasses.dataclass(frozen=True)
-class Use:
+class WeightUse:
     """A weight reached a product, ragged product, convolution or lookup.
 
     Attributes:
@@ -38,7 +38,7 @@ class Located:
 
 
 @dataclasses.dataclass(frozen=True)
-class Stop(Located):
+class FloatFallback(Located):
     """An operation needed a weight as floats.
 
     Attributes:
@@ -74,7 +74,7 @@ class TooNarrow(Located):
     """An operation whose dtype cannot hold the format that it was rounded to."""
 
 
-Note = Use | Stop | Opaque | Changed | Unordered | TooNarrow
+Note = WeightUse | FloatFallback | Opaque | Changed | Unordered | TooNarrow
 N = TypeVar("N", bound=Note)
 
 _MOST_LISTED = 8  # calls in one warning
@@ -94,8 +94,8 @@ def warn_of_opaque_calls(
 
 def warn_of(notes: Iterable[Note], kind: type[Located], problem: str, stacklevel: int = 4) -> None:
     """The same, with a list of the operations in any one kind of note."""
-    if places := list(dict.fromkeys(note.where for note in notes if isinstance(note, kind))):
-        warnings.warn(f"{problem}: {_listed(places)}.", stacklevel=stacklevel)
+    if positions := list(dict.fromkeys(note.where for note in notes if isinstance(note, kind))):
+        warnings.warn(f"{problem}: {_listed(positions)}.", stacklevel=stacklevel)
 
 
 def by_reason(reasons: dict[str, str]) -> str:

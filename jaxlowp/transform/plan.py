@@ -86,7 +86,7 @@ def _compile(steps: list[Step], kept: set[int], jit: Callable) -> tuple[Callable
     made = dict.fromkeys(i for step in steps for i in step.outputs)
     inputs = list(dict.fromkeys(i for step in steps for i in step.inputs if i not in made))
     outputs = [i for i in made if i in kept]
-    local = {number: place for place, number in enumerate([*inputs, *made])}
+    local = {number: position for position, number in enumerate([*inputs, *made])}
     code = tuple((step.apply, tuple(local[i] for i in step.inputs)) for step in steps)
     return jit(code, tuple(local[i] for i in outputs)), inputs, outputs
 

@@ -14,7 +14,7 @@ from jaxlowp.ops.products.forward import quantize_operand
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.quant.paths import first_matches, named_leaves
 from jaxlowp.quant.recipe import Recipe, get_recipe, warn_of_shared_scales
-from jaxlowp.transform.enclosing import transformed
+from jaxlowp.transform.enclosing import guard_module_state
 from jaxlowp.transform.models import quantized_inputs, run_packed, warn_of_floats
 from jaxlowp.transform.notes import Note, by_reason, warn_of_opaque_calls
 from jaxlowp.transform.survey import Usage, choose_axis, matrices, survey, usages
@@ -54,12 +54,12 @@ def quantization_aware(
 
     def run(params: Tree, *args: Any, **kwargs: Any) -> Any:
         names, leaves, _ = named_leaves(params)
-        places, matches = matrices(leaves), first_matches(recipes, names)
-        chosen = {i: matches[i] for i in places if matches[i]}
+        positions, matches = matrices(leaves), first_matches(recipes, names)
+        chosen = {i: matches[i] for i in positions if matches[i]}
         traced = trace(fn, (params, *args), kwargs, is_quantized)
-        matched = usages(survey(traced, places), chosen)
+        matched = usages(survey(traced, positions), chosen)
         differentiates = any(map(is_backward, equations([traced.jaxpr])))
-        returned = {kind.shape for kind in traced.jaxpr.out_avals if differentiates}
+        returned = {aval.shape for aval in traced.jaxpr.out_avals if differentiates}
         trained = {}
         for i, recipe in chosen.items():
             with blame(names[i]):
@@ -73,11 +73,11 @@ def quantization_aware(
         _warn_of_partial_recipes(names, trained, notes, differentiates)
         return result
 
-    return transformed(fn, run)
+    return guard_module_state(fn, run)
 
 
-def _trained(place: int, leaf: jax.Array, usage: Usage, recipe: Recipe) -> Weight | None:
-    weight = Weight.of(place, leaf, recipe)
+def _trained(position: int, leaf: jax.Array, usage: Usage, recipe: Recipe) -> Weight | None:
+    weight = Weight.of(position, leaf, recipe)
     if not recipe.weights:
         return weight if usage.uses else None
     if (axis := choose_axis(usage, leaf, recipe.weights.scheme)) is None:

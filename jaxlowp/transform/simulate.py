@@ -15,7 +15,7 @@ from jaxlowp.codec.stochastic import check_mode, seed_for
 from jaxlowp.formats import FORMATS, FormatLike, get_format, names_of
 from jaxlowp.ops.tensor_cores import CHIPS, Chip
 from jaxlowp.quant.array import is_quantized
-from jaxlowp.transform.enclosing import transformed
+from jaxlowp.transform.enclosing import guard_module_state
 from jaxlowp.transform.notes import (
     Changed,
     Opaque,
@@ -26,7 +26,7 @@ from jaxlowp.transform.notes import (
 )
 from jaxlowp.transform.rules.accumulate import Accumulator
 from jaxlowp.transform.rules.simulate import Simulate
-from jaxlowp.transform.tracing import call, with_floats_as_arrays
+from jaxlowp.transform.tracing import call_with_args, with_floats_as_arrays
 
 
 def simulate(
@@ -78,16 +78,18 @@ def simulate(
         state = None if key is None else seed_for(key, key)
         rules = Simulate(target, accumulator).with_state(state)
         given = fn, *with_floats_as_arrays((args, kwargs))
-        traced, exact = rules.trace(call, given, {}), _is_in_quantized_array(given)
-        pairs = zip(traced.places, traced.inputs, strict=True)
-        outputs = rules.run(traced.jaxpr, [x if exact[i] else rules.argument(x) for i, x in pairs])
+        traced, exact = rules.trace(call_with_args, given, {}), _is_in_quantized_array(given)
+        pairs = zip(traced.positions, traced.inputs, strict=True)
+        outputs = rules.run(
+            traced.jaxpr, [x if exact[i] else rules.box_argument(x) for i, x in pairs]
+        )
         for kind, problem in _PROBLEMS.items():
             warn_of(rules.notes, kind, problem)
         if not of_kind(rules.notes, Changed):
             warnings.warn(f"simulate changed nothing: {_idle(target, accumulator)}.", stacklevel=3)
         return traced.results(outputs)
 
-    return transformed(fn, run)
+    return guard_module_state(fn, run)
 
 
 _PROBLEMS = {

@@ -67,7 +67,7 @@ def _product(axes: Contraction, operands: Sequence[jax.Array], shape: tuple[int,
     def factor(side: int, index: jax.Array) -> jax.Array:
         x = _element(operands[side], tuple(pair[side] for pair in pairs), index)
         kept = axes.batch[side] + axes.free(side)
-        return lax.expand_dims(x.transpose(inverse(inverse(kept))), axes.places(1 - side))
+        return lax.expand_dims(x.transpose(inverse(inverse(kept))), axes.result_axes(1 - side))
 
     return Terms(_count(operands[0], axes.summed[0]), lambda i: [factor(0, i), factor(1, i)], shape)
 
@@ -100,7 +100,7 @@ def _convolution(eqn: JaxprEqn, operands: Sequence[jax.Array], shape: tuple[int,
     params = eqn.params
     x_order, kernel_order, result_order = params["dimension_numbers"]
     x, kernel = operands[0].transpose(x_order), operands[1].transpose(kernel_order)
-    batch, features, *places = (shape[axis] for axis in result_order)
+    batch, features, *positions = (shape[axis] for axis in result_order)
     channels, window = kernel.shape[1], kernel.shape[2:]
     groups = params["feature_group_count"] * params["batch_group_count"]
     # The axes become (batch, group, *places, channel) and (group, feature, *window, channel).
@@ -110,7 +110,7 @@ def _convolution(eqn: JaxprEqn, operands: Sequence[jax.Array], shape: tuple[int,
     kernel = jnp.moveaxis(kernel.reshape(groups, features // groups, *kernel.shape[1:]), 2, -1)
     tap = _windows(
         x,
-        (batch, groups, *places, 1),
+        (batch, groups, *positions, 1),
         (1, 1, *window, channels),
         (1, 1, *params["rhs_dilation"], 1),
         (1, 1, *params["window_strides"], 1),
@@ -120,14 +120,14 @@ def _convolution(eqn: JaxprEqn, operands: Sequence[jax.Array], shape: tuple[int,
 
     def factors(index: jax.Array) -> list[jax.Array]:
         weights = _element(kernel, tuple(range(2, kernel.ndim)), index)
-        spread = lax.expand_dims(weights, (0, *range(3, 3 + len(places))))
+        spread = lax.expand_dims(weights, (0, *range(3, 3 + len(positions))))
         return [jnp.moveaxis(tap(index), -1, 2), spread]
 
     return Terms(
         math.prod(window) * channels,
         factors,
-        (batch, groups, features // groups, *places),
-        lambda sums: sums.reshape(batch, features, *places).transpose(inverse(result_order)),
+        (batch, groups, features // groups, *positions),
+        lambda sums: sums.reshape(batch, features, *positions).transpose(inverse(result_order)),
     )
 
 

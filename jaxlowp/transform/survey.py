@@ -10,7 +10,7 @@ from jaxlowp.quant.array import abstract, is_quantized
 from jaxlowp.quant.blocks import spans_matrix
 from jaxlowp.quant.paths import Choice, is_float_array
 from jaxlowp.quant.scheme import Scheme
-from jaxlowp.transform.notes import Note, Stop, Use, of_kind
+from jaxlowp.transform.notes import FloatFallback, Note, WeightUse, of_kind
 from jaxlowp.transform.rules.packed import Packed
 from jaxlowp.transform.tracing import Traced
 from jaxlowp.transform.weights import Weight, is_weight
@@ -20,14 +20,16 @@ from jaxlowp.transform.weights import Weight, is_weight
 class Usage:
     """What happened to one leaf, in order."""
 
-    uses: list[Use] = dataclasses.field(default_factory=list)
-    stops: list[Stop] = dataclasses.field(default_factory=list)
+    uses: list[WeightUse] = dataclasses.field(default_factory=list)
+    fallbacks: list[FloatFallback] = dataclasses.field(default_factory=list)
 
     @property
     def obstacle(self) -> str | None:
         """The operation that kept it from every product and lookup, unless it is only a bias."""
-        stops = [] if self.uses else [stop for stop in self.stops if not stop.as_bias]
-        return stops[0].where if stops else None
+        fallbacks = (
+            [] if self.uses else [fallback for fallback in self.fallbacks if not fallback.as_bias]
+        )
+        return fallbacks[0].where if fallbacks else None
 
     @property
     def is_tied_table(self) -> bool:
@@ -41,17 +43,17 @@ class Usage:
             return None
         if self.uses:
             return "its products sum over too few of its values to fill a block"
-        if not self.stops:
+        if not self.fallbacks:
             return "the function does not compute with it"
         return self.obstacle and f"stopped by {self.obstacle}"
 
 
 def usages(notes: list[Note], leaves: Iterable[int]) -> dict[int, Usage]:
     found = {leaf: Usage() for leaf in leaves}
-    for use in of_kind(notes, Use):
+    for use in of_kind(notes, WeightUse):
         found.get(use.leaf, Usage()).uses.append(use)
-    for stop in of_kind(notes, Stop):
-        found.get(stop.leaf, Usage()).stops.append(stop)
+    for fallback in of_kind(notes, FloatFallback):
+        found.get(fallback.leaf, Usage()).fallbacks.append(fallback)
     return found
 
 
@@ -60,14 +62,14 @@ def matrices(leaves: list[Leaf]) -> list[int]:
     return [i for i, x in enumerate(leaves) if is_float_array(x) and x.ndim >= 2]
 
 
-def survey(traced: Traced, places: Iterable[int]) -> list[Note]:
+def survey(traced: Traced, positions: Iterable[int]) -> list[Note]:
     """Follows the leaves at some places among the arguments, and all that are quantized."""
-    rules, followed = Packed(), set(places)
+    rules, followed = Packed(), set(positions)
 
     def run(inputs: list[Leaf]) -> None:
         weights = [
             Weight.of(i, x) if i in followed or is_quantized(x) else x
-            for i, x in zip(traced.places, inputs, strict=True)
+            for i, x in zip(traced.positions, inputs, strict=True)
         ]
         for x in rules.run(traced.jaxpr, weights):
             if is_weight(x) and not x.untouched:

@@ -22,14 +22,14 @@ class Traced(NamedTuple):
     Attributes:
         jaxpr: What it computes.
         inputs: The leaves of the arguments that it takes.
-        places: Where those are among all the leaves.
+        positions: Where those are among all the leaves.
         results: Makes the function's result of the jaxpr's outputs.
         changed: The places of the leaves in Flax NNX variables that it assigns to.
     """
 
     jaxpr: ClosedJaxpr
     inputs: list[Leaf]
-    places: list[int]
+    positions: list[int]
     results: Callable[[Sequence[Value]], Tree]
     changed: set[int]
 
@@ -43,11 +43,11 @@ def trace(
     updates, `results` also writes what it did to their variables into the real arguments.
     """
     leaves, structure = jax.tree.flatten((args, kwargs), is_leaf)
-    places = [i for i, x in enumerate(leaves) if is_array(x)]
+    positions = [i for i, x in enumerate(leaves) if is_array(x)]
     variables, seen = flax_state.variables((args, kwargs), is_flax_variable), dict[str, Any]()
 
     def flat(*arrays: jax.Array) -> list[Leaf]:
-        given = dict(zip(places, arrays, strict=True))
+        given = dict(zip(positions, arrays, strict=True))
         copy = jax.tree.unflatten(structure, [given.get(i, x) for i, x in enumerate(leaves)])
         result, changes = flax_state.run_on_copy(fn, variables, copy[0], copy[1], is_flax_variable)
         outputs, seen["structure"] = jax.tree.flatten((result, changes))
@@ -62,10 +62,10 @@ def trace(
         flax_state.write_back(variables, changes)
         return result
 
-    inputs = [leaves[i] for i in places]
+    inputs = [leaves[i] for i in positions]
     jaxpr = jax.make_jaxpr(flat)(*map(_type, inputs))
-    changed = {i for i in places if id(leaves[i]) in seen["changed"]}
-    return Traced(jaxpr, inputs, places, results, changed)
+    changed = {i for i in positions if id(leaves[i]) in seen["changed"]}
+    return Traced(jaxpr, inputs, positions, results, changed)
 
 
 def with_floats_as_arrays(tree: Tree) -> Tree:
@@ -80,7 +80,7 @@ def with_floats_as_arrays(tree: Tree) -> Tree:
     return jax.tree.map(lambda x: jnp.asarray(x) if type(x) is float else x, tree, is_leaf=is_leaf)
 
 
-def call(fn: Callable, args: tuple, kwargs: dict) -> Tree:
+def call_with_args(fn: Callable, args: tuple, kwargs: dict) -> Tree:
     """To trace in place of `fn`, so that if that is a model, its parameters are arguments too."""
     return fn(*args, **kwargs)
 

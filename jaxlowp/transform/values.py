@@ -41,7 +41,7 @@ class ArrayBox(Box):
         return self.array
 
 
-def bare(x: Value) -> Value:
+def unwrap(x: Value) -> Value:
     """The array in an `ArrayBox`, in the dtype in which it is held."""
     return x.array if isinstance(x, ArrayBox) else x
 

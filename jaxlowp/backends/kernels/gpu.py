@@ -129,8 +129,10 @@ def quantize(x: jax.Array, request: Request, schedule: Schedule, interpret: bool
             None,
         )
         if seed is not None:
-            row, place, column = (lax.broadcasted_iota(jnp.int32, tile.shape, a) for a in range(3))
-            index = ((first + row) * block + place) * beside + left + column
+            row, position, column = (
+                lax.broadcasted_iota(jnp.int32, tile.shape, a) for a in range(3)
+            )
+            index = ((first + row) * block + position) * beside + left + column
             random = keyed_hash(as_uint(index), *(word[...] for word in seed))
         codes, scaling = encode_blocks(tile, (1,), random, None, request, schedule)
         if bits == 4:

@@ -124,7 +124,7 @@ def _difference(result: Tree, expected: Expected) -> str | None:
             same |= np.isfinite(want) & (np.abs(got - want) <= expected.tolerance)
         if (wrong := ~same & ~(np.isnan(got) & np.isnan(want))).any():
             first = tuple(np.argwhere(wrong)[0].tolist())
-            place = f"result{jax.tree_util.keystr(path)}{list(first)}"
+            position = f"result{jax.tree_util.keystr(path)}{list(first)}"
             count = f"{wrong.sum()} of {wrong.size} values differ from XLA's"
-            return f"{count}; {place} is {got[first]}, not {want[first]}"
+            return f"{count}; {position} is {got[first]}, not {want[first]}"
     return None

@@ -174,7 +174,7 @@ def _batch(
     """A mapped axis is one more axis of the product, so a batch decodes its weight once."""
     sample, axis = next((x, a) for x, a in zip(leaves, axes, strict=True) if a is not None)
     counts = [child.num_leaves for child in structure.children()]
-    sides = [place % 2 for place, count in enumerate(counts) for _ in range(count)]
+    sides = [position % 2 for position, count in enumerate(counts) for _ in range(count)]
     mapped = [
         any(a is not None for a, s in zip(axes, sides, strict=True) if s == n) for n in (0, 1)
     ]
@@ -185,12 +185,12 @@ def _batch(
         return lax.broadcast(leaf, (sample.shape[axis],)) if mapped[side] else leaf
 
     operands = structure.unflatten(list(map(to_front, leaves, axes, sides)))
-    wider, place = config.axes.mapped(*mapped)
+    wider, position = config.axes.mapped(*mapped)
     if (sharding := params["sharding"]) is not None:
-        spec = [*sharding.spec, *[None] * (place - len(sharding.spec))]
-        spec.insert(place, jax.typeof(sample).sharding.spec[axis])
+        spec = [*sharding.spec, *[None] * (position - len(sharding.spec))]
+        spec.insert(position, jax.typeof(sample).sharding.spec[axis])
         sharding = sharding.update(spec=jax.P(*spec))
-    return [bind_product(operands, config._replace(axes=wider), sharding)], [place]
+    return [bind_product(operands, config._replace(axes=wider), sharding)], [position]
 
 
 product_p = backend_primitive("jaxlowp_product", _fold_transpose)

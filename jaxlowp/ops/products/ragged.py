@@ -55,5 +55,5 @@ def ragged_product(
 
     out = lax.map(step, (rows, expert)).reshape(steps * tile, -1)
     row, group = jnp.arange(count, dtype=jnp.int32), owner(ends, count)
-    place = jnp.where(row < ends[-1], first_tile[group] * tile + row - starts[group], len(out))
-    return out.at[place].get(mode="fill", fill_value=0)
+    position = jnp.where(row < ends[-1], first_tile[group] * tile + row - starts[group], len(out))
+    return out.at[position].get(mode="fill", fill_value=0)

@@ -32,8 +32,8 @@ _FLOAT32 = np.dtype(np.float32)
 def governs(accumulator: Accumulator, eqn: JaxprEqn) -> bool:
     """Whether `accumulated` can compute an equation. Tensor cores only multiply matrices."""
     names = _MATMULS | SUMS if isinstance(accumulator, Target) else _MATMULS
-    kinds = operand_types(eqn) + result_types(eqn)
-    return eqn.primitive.name in names and all(is_float(kind.dtype) for kind in kinds)
+    avals = operand_types(eqn) + result_types(eqn)
+    return eqn.primitive.name in names and all(is_float(aval.dtype) for aval in avals)
 
 
 def accumulated(

@@ -23,7 +23,7 @@ from jaxlowp._types import ArrayType
 from jaxlowp.codec.dtypes import is_float
 from jaxlowp.ops.convert import straight_through
 from jaxlowp.transform.rules.autocast import Autocast, is_product
-from jaxlowp.transform.values import ArrayBox, Value, bare, is_box
+from jaxlowp.transform.values import ArrayBox, Value, is_box, unwrap
 
 _ADDITIVE = {"add", "add_any", "sub", "max", "min", "select_n"}
 _ELEMENTWISE = _ADDITIVE | {"mul", "div", "neg", "abs", "sqrt", "rsqrt", "exp", "exp2", "expm1"}
@@ -62,24 +62,25 @@ class Wide(ArrayBox):
 class NarrowActivations(Autocast):
     """An elementwise operation is narrow if an operand of its result's shape is."""
 
-    def concerns(self, eqn: JaxprEqn, inputs: list[Value]) -> bool:
+    def applies_to(self, eqn: JaxprEqn, inputs: list[Value]) -> bool:
         narrow = any(isinstance(x, Narrow) for x in inputs)
-        return (narrow and not self.leaves_alone(eqn)) or super().concerns(eqn, inputs)
+        return (narrow and not self.leaves_alone(eqn)) or super().applies_to(eqn, inputs)
 
-    def argument(self, x: Value) -> Value:
+    def box_argument(self, x: Value) -> Value:
         return Wide(x) if self._can_narrow(jax.typeof(x)) else x
 
     def unbox(self, x: Value, eqn: JaxprEqn | None) -> Value:
-        return x.array.astype(x.dtype) if isinstance(x, Narrow) else bare(x)
+        return x.array.astype(x.dtype) if isinstance(x, Narrow) else unwrap(x)
 
-    def carried(self, x: Value, eqn: JaxprEqn) -> Value:
-        return self.argument(self.unbox(x, eqn))
+    def as_carry(self, x: Value, eqn: JaxprEqn) -> Value:
+        return self.box_argument(self.unbox(x, eqn))
 
-    def as_written(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
-        outputs = super().as_written(eqn, inputs)
+    def run_unchanged(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
+        outputs = super().run_unchanged(eqn, inputs)
         pairs = zip(outputs, result_types(eqn), strict=True)
         return [
-            self.argument(bare(y)) if _stays_wide(eqn, inputs, like) else y for y, like in pairs
+            self.box_argument(unwrap(y)) if _stays_wide(eqn, inputs, like) else y
+            for y, like in pairs
         ]
 
     def apply(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value] | None:
@@ -93,21 +94,21 @@ class NarrowActivations(Autocast):
             return [Narrow(y, like.dtype) if narrows else y]
         if not self._can_narrow(like) or _stays_wide(eqn, inputs, like):
             return None
-        floats = [x for x, kind in zip(inputs, operand_types(eqn), strict=True) if _is_float(kind)]
+        floats = [x for x, aval in zip(inputs, operand_types(eqn), strict=True) if _is_float(aval)]
         if _only_moves(eqn) and all(isinstance(x, Narrow) for x in floats):
             if name == "convert_element_type":
                 return inputs
-            return [Narrow(y, like.dtype) for y in bind_equation(eqn, *map(bare, inputs))]
+            return [Narrow(y, like.dtype) for y in bind_equation(eqn, *map(unwrap, inputs))]
         if name in _POWERS_AND_LOGARITHMS or (name == "mul" and eqn.invars[0] is eqn.invars[1]):
-            return self._recomputed(functools.partial(self.as_written, eqn), inputs)
+            return self._recomputed(functools.partial(self.run_unchanged, eqn), inputs)
         if name not in _ELEMENTWISE or not any(_is_narrow(x, like) for x in inputs):
             return None
         if not all(self._holds(name, *pair) for pair in zip(inputs, literals(eqn), strict=True)):
             return None
         return [Narrow(self._elementwise(eqn, inputs), like.dtype)]
 
-    def _can_narrow(self, kind: ArrayType) -> bool:
-        return _is_float(kind) and kind.dtype.itemsize > self.dtype.itemsize
+    def _can_narrow(self, aval: ArrayType) -> bool:
+        return _is_float(aval) and aval.dtype.itemsize > self.dtype.itemsize
 
     @property
     def _has_short_range(self) -> bool:
@@ -124,14 +125,14 @@ class NarrowActivations(Autocast):
     def _elementwise(self, eqn: JaxprEqn, inputs: list[Value]) -> jax.Array:
         name, like, constants = operation_name(eqn), result_types(eqn)[0], literals(eqn)
 
-        def narrow(place: int, x: Value) -> Value:
-            if _is_narrow(x, like) or not _is_float(operand_types(eqn)[place]):
-                return bare(x)
-            if constants[place] is not None:
-                return np.asarray(constants[place], np.float64).astype(self.dtype)
+        def narrow(position: int, x: Value) -> Value:
+            if _is_narrow(x, like) or not _is_float(operand_types(eqn)[position]):
+                return unwrap(x)
+            if constants[position] is not None:
+                return np.asarray(constants[position], np.float64).astype(self.dtype)
             x = self.unbox(x, eqn)
             if name in _ADDITIVE and not self.linear:
-                x = self._finite_masks(x, -1 if (name, place) == ("sub", 1) else 1)
+                x = self._finite_masks(x, -1 if (name, position) == ("sub", 1) else 1)
             # Repeated before it is cast, so that its gradient is summed in float32.
             return jnp.broadcast_to(x, like.shape).astype(self.dtype)
 
@@ -143,7 +144,9 @@ class NarrowActivations(Autocast):
         divides = name == "div" and constants[1] is None
         if self._has_short_range and (divides or (name == "mul" and mixed)):
             # A sum or its reciprocal can be out of range where the result is not.
-            return self._recomputed(lambda x: self.as_written(eqn, x)[0].astype(self.dtype), inputs)
+            return self._recomputed(
+                lambda x: self.run_unchanged(eqn, x)[0].astype(self.dtype), inputs
+            )
         saves_operands = name in ("mul", "div", "max", "min")
         return self._recomputed(run, inputs) if mixed and saves_operands else run(inputs)
 
@@ -158,8 +161,8 @@ class NarrowActivations(Autocast):
         return fn(inputs) if self.linear else jax.checkpoint(fn, prevent_cse=False)(inputs)
 
 
-def _is_float(kind: Any) -> bool:
-    return isinstance(kind, jax.core.ShapedArray) and is_float(kind.dtype)
+def _is_float(aval: Any) -> bool:
+    return isinstance(aval, jax.core.ShapedArray) and is_float(aval.dtype)
 
 
 def _is_narrow(x: Value, like: ArrayType) -> bool:

@@ -73,7 +73,7 @@ class Audit(Interpreter):
         self.flush()
         return outputs
 
-    def concerns(self, eqn: JaxprEqn, inputs: list[Value]) -> bool:
+    def applies_to(self, eqn: JaxprEqn, inputs: list[Value]) -> bool:
         return eqn in self.steps
 
     def enter(self, eqn: JaxprEqn, call: calls.HigherOrder, inputs: list[Value]) -> Sequence[Value]:
@@ -83,7 +83,7 @@ class Audit(Interpreter):
         if isinstance(step := self.steps[eqn], Entered):
             return self._enter(eqn, step, inputs)
         if calls.is_opaque(eqn) and calls.as_call(eqn) is None:
-            self.notes.append(Opaque(operation_name(eqn), step.place.line))
+            self.notes.append(Opaque(operation_name(eqn), step.location.line))
         outputs = bind_equation(eqn, *inputs)
         exact = inputs[0] if is_narrowing(eqn) else None
         case = inputs[0] if eqn.primitive.name == "select_n" else None
@@ -103,20 +103,20 @@ class Audit(Interpreter):
         return inside.rebuild(eqn, call, inputs)
 
     def record(self, node: Node, x: Value, exact: Value = None, case: Value = None) -> None:
-        if not is_inexact_type(kind := jax.typeof(x)) or not kind.size:
+        if not is_inexact_type(aval := jax.typeof(x)) or not aval.size:
             return
         assert node.row is not None
         for part in (x.real, x.imag) if jnp.iscomplexobj(x) else (x,):
-            self.pending.append((node.row, kind.size, value_range(part, exact, case, self.format)))
+            self.pending.append((node.row, aval.size, value_range(part, exact, case, self.format)))
 
     def flush(self) -> None:
         """One update for a whole stretch of code compiles faster than one for each operation."""
         if not self.pending:
             return
         old = self.state.value
-        places, sizes, ranges = zip(*self.pending, strict=True)
+        positions, sizes, ranges = zip(*self.pending, strict=True)
         self.pending.clear()
-        rows, varying = np.array(places, np.int32), manual_axes(old.clock)
+        rows, varying = np.array(positions, np.int32), manual_axes(old.clock)
         with jax.numpy_dtype_promotion("standard"):
             new = jax.tree.map(lambda *xs: jnp.stack([vary(x, varying) for x in xs]), *ranges)
         is_set = (new.flags[:, None] & np.array([FLAGS], np.int32)) != 0

@@ -29,9 +29,9 @@ from jaxlowp.ops.products.primitive import Operands, bind_product, product_p, pr
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.transform.interpreter import Interpreter
 from jaxlowp.transform.notes import Changed
-from jaxlowp.transform.rules.gathered import FROM_NARROW, Gathered, with_narrow_copies
+from jaxlowp.transform.rules.gathered import Gathered, from_narrow_p, with_narrow_copies
 from jaxlowp.transform.tracing import Traced
-from jaxlowp.transform.values import Value, bare
+from jaxlowp.transform.values import Value, unwrap
 
 FULL_PRECISION = "jaxlowp_full_precision"  # the name of a scope
 _HIGHEST = {"highest", "float32", "f32_f32_f32", "f64_f64_f64"}
@@ -74,14 +74,14 @@ class Autocast(Interpreter):
             _summed_size(eqn) in (0, 1) or (_asks_for_highest(eqn) and eqn not in self.by_default)
         )
 
-    def is_hidden_by(self, eqn: JaxprEqn) -> bool:
+    def would_change(self, eqn: JaxprEqn) -> bool:
         if self.leaves_alone(eqn):
             return False
         inside = calls.equations(calls.inner_jaxprs(eqn), skip=self.leaves_alone)
         return _multiplies(eqn) or any(map(_multiplies, inside))
 
-    def concerns(self, eqn: JaxprEqn, inputs: list[Value]) -> bool:
-        return self.is_hidden_by(eqn)
+    def applies_to(self, eqn: JaxprEqn, inputs: list[Value]) -> bool:
+        return self.would_change(eqn)
 
     def apply(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value] | None:
         if not is_product(eqn):
@@ -90,31 +90,31 @@ class Autocast(Interpreter):
         return [self.narrowed(eqn, inputs, self.result or own).astype(own)]
 
     def narrowed(self, eqn: JaxprEqn, inputs: list[Value], result: np.dtype) -> jax.Array:
-        def operand(place: int, x: Value) -> Value:
-            if isinstance(x, Gathered) and place in _float_operands(eqn):
-                return FROM_NARROW.bind(x.array, x.narrow)
-            return bare(x)
+        def operand(position: int, x: Value) -> Value:
+            if isinstance(x, Gathered) and position in _float_operands(eqn):
+                return from_narrow_p.bind(x.array, x.narrow)
+            return unwrap(x)
 
         self.notes.append(Changed())
         operands = map(operand, range(len(inputs)), inputs)
-        return NARROWED.bind(*operands, eqn=eqn, dtype=self.dtype, result=result)
+        return narrowed_p.bind(*operands, eqn=eqn, dtype=self.dtype, result=result)
 
-    def as_written(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
-        outputs = super().as_written(eqn, inputs)
+    def run_unchanged(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
+        outputs = super().run_unchanged(eqn, inputs)
         if self.always or self.linear:
             return outputs
         return with_narrow_copies(eqn, inputs, outputs, self.dtype)
 
     def unbox(self, x: Value, eqn: JaxprEqn | None) -> Value:
-        return bare(x)
+        return unwrap(x)
 
     def for_custom_rule(self, x: Value, eqn: JaxprEqn) -> Value:
         return x.array if isinstance(x, Gathered) else x
 
-    def policy(self, policy: Callable | None) -> Callable | None:
+    def remat_policy(self, policy: Callable | None) -> Callable | None:
         def saves(primitive: Primitive, *types: ArrayType, **params: Any) -> Any:
             assert policy is not None
-            if primitive is NARROWED:
+            if primitive is narrowed_p:
                 primitive, params = params["eqn"].primitive, params["eqn"].params
             return policy(primitive, *types, **params)
 
@@ -132,7 +132,7 @@ def is_product(eqn: JaxprEqn) -> bool:
     """Whether it is a product or a convolution that has floats to narrow."""
     if eqn.primitive.name not in PRODUCTS:
         return eqn.primitive is product_p
-    dtypes = [kind.dtype for kind in operand_types(eqn)[:2]]
+    dtypes = [aval.dtype for aval in operand_types(eqn)[:2]]
     return all(is_float(dtype) and dtype.itemsize >= 2 for dtype in dtypes)
 
 
@@ -192,9 +192,9 @@ def expand_narrowed(
     return total.astype(result)
 
 
-def _as_written(eqn: JaxprEqn, result: np.dtype, *inputs: Array) -> jax.Array:
+def _run_unchanged(eqn: JaxprEqn, result: np.dtype, *inputs: Array) -> jax.Array:
     pairs = zip(inputs, operand_types(eqn), strict=True)
-    return bind_equation(eqn, *(jnp.asarray(x, kind.dtype) for x, kind in pairs))[0].astype(result)
+    return bind_equation(eqn, *(jnp.asarray(x, aval.dtype) for x, aval in pairs))[0].astype(result)
 
 
 def _float_operands(eqn: JaxprEqn) -> list[int]:
@@ -209,7 +209,7 @@ def _jvp(inputs: Sequence[Value], tangents: Sequence[Any], **params: Any) -> tup
     floats = _float_operands(eqn)
     inputs = [jnp.asarray(x, dtype) if i in floats else x for i, x in enumerate(inputs)]
     tangents = [None if type(t) is ad.Zero else t for t in tangents]
-    multiply = functools.partial(NARROWED.bind, **params)
+    multiply = functools.partial(narrowed_p.bind, **params)
     if eqn.primitive is product_p:
         rule = functools.partial(product_tangent, **eqn.params)
         tangent = narrow_products(rule, dtype, inputs, tangents, result=result)
@@ -224,26 +224,26 @@ def _jvp(inputs: Sequence[Value], tangents: Sequence[Any], **params: Any) -> tup
 def _transpose(
     gradient: Any, *inputs: Value, eqn: JaxprEqn, dtype: np.dtype, result: np.dtype
 ) -> list[jax.Array | None]:
-    (place,) = (i for i, x in enumerate(inputs) if ad.is_undefined_primal(x))
-    like = inputs[place].aval
+    (position,) = (i for i, x in enumerate(inputs) if ad.is_undefined_primal(x))
+    like = inputs[position].aval
 
-    dtypes = [kind.dtype for kind in operand_types(eqn)]
+    dtypes = [aval.dtype for aval in operand_types(eqn)]
 
     def back(gradient: jax.Array, before: tuple, after: tuple) -> jax.Array:
         def product(x: jax.Array) -> jax.Array:
-            if eqn.primitive.name != "dot_general" or dtypes[place].itemsize <= dtype.itemsize:
-                return _as_written(eqn, result, *before, x, *after)
+            if eqn.primitive.name != "dot_general" or dtypes[position].itemsize <= dtype.itemsize:
+                return _run_unchanged(eqn, result, *before, x, *after)
             # Cast there and back on an Explicit mesh, the saved operand would be gathered again.
-            return bind_equation(eqn, *before, x.astype(dtypes[place]), *after)[0].astype(result)
+            return bind_equation(eqn, *before, x.astype(dtypes[position]), *after)[0].astype(result)
 
         return jax.linear_transpose(product, like)(gradient)[0]
 
-    others = inputs[:place], inputs[place + 1 :]
+    others = inputs[:position], inputs[position + 1 :]
     found = narrow_products(back, dtype, ad.instantiate_zeros(gradient), *others, result=like.dtype)
-    return [found if i == place else None for i in range(len(inputs))]
+    return [found if i == position else None for i in range(len(inputs))]
 
 
-def _map(
+def _batch(
     inputs: Sequence[jax.Array],
     axes: Sequence[int | None],
     *,
@@ -251,7 +251,7 @@ def _map(
     dtype: np.dtype,
     result: np.dtype,
 ) -> tuple:
-    mapped = jax.vmap(functools.partial(_as_written, eqn, result), tuple(axes))
+    mapped = jax.vmap(functools.partial(_run_unchanged, eqn, result), tuple(axes))
     return narrow_products(mapped, dtype, *inputs, result=result), 0
 
 
@@ -260,12 +260,12 @@ def _result_type(*_: ArrayType, eqn: JaxprEqn, dtype: np.dtype, result: np.dtype
 
 
 # The product `eqn`, reading `dtype`. A primitive, so that the backward products are cast too.
-NARROWED = Primitive("jaxlowp_narrowed")
-NARROWED.def_impl(expand_narrowed)
-NARROWED.def_abstract_eval(_result_type)
+narrowed_p = Primitive("jaxlowp_narrowed")
+narrowed_p.def_impl(expand_narrowed)
+narrowed_p.def_abstract_eval(_result_type)
 mlir.register_lowering(
-    NARROWED, mlir.lower_fun(expand_narrowed, multiple_results=False), cacheable=False
+    narrowed_p, mlir.lower_fun(expand_narrowed, multiple_results=False), cacheable=False
 )
-ad.primitive_jvps[NARROWED] = _jvp
-ad.primitive_transposes[NARROWED] = _transpose
-batching.primitive_batchers[NARROWED] = _map
+ad.primitive_jvps[narrowed_p] = _jvp
+ad.primitive_transposes[narrowed_p] = _transpose
+batching.primitive_batchers[narrowed_p] = _batch

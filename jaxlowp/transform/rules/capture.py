@@ -16,7 +16,7 @@ from jaxlowp._jax import calls
 from jaxlowp._jax.jaxprs import bind_equation, is_mutable, operand_types, result_types, walk
 from jaxlowp._types import Array, ArrayType, Tree
 from jaxlowp.quant.contraction import Contraction
-from jaxlowp.transform.follow import Follow
+from jaxlowp.transform.follow import WeightFollower
 from jaxlowp.transform.plan import Pause, Plan, Step, segments
 from jaxlowp.transform.values import Value
 from jaxlowp.transform.weights import Weight, is_weight
@@ -58,19 +58,19 @@ class FlatProgram:
         flat = jax.make_jaxpr(flattened)(*leaves)
         self._results = walk(flat, range(len(leaves)), self._add_step, self._add_constant)
 
-    def _add_constant(self, value: Array, kind: ArrayType) -> int:
+    def _add_constant(self, value: Array, aval: ArrayType) -> int:
         number = next(self._numbers)
         is_array = isinstance(value, jax.Array)
-        self._constants[number] = value if is_array else np.asarray(value, kind.dtype)
+        self._constants[number] = value if is_array else np.asarray(value, aval.dtype)
         return number
 
     def _add_step(self, eqn: JaxprEqn, inputs: list[int]) -> Sequence[int]:
         # The same function for the same operation lets the layers of a scan share a compilation.
-        if eqn.primitive is _STEP:
+        if eqn.primitive is _step_p:
             key, fn = eqn.params["eqn"], functools.partial(_run, eqn.params["eqn"])
             for side, (leaf, *coordinates) in eqn.params["weights"].by_side.items():
-                place = len(self.steps), side, int(leaf.flat[0])
-                self.products.append(CapturedProduct(*place, coordinates, key))
+                position = len(self.steps), side, int(leaf.flat[0])
+                self.products.append(CapturedProduct(*position, coordinates, key))
         else:
             key, fn = (eqn.primitive, *eqn.params.items()), functools.partial(bind_equation, eqn)
         outputs = tuple(itertools.islice(self._numbers, len(eqn.outvars)))
@@ -103,7 +103,7 @@ class _Weights:
 
 
 @dataclasses.dataclass(frozen=True)
-class Capture(Follow):
+class Capture(WeightFollower):
     """Inlines the calls and unrolls the scans that weights enter. Other equations become steps."""
 
     def enter(self, eqn: JaxprEqn, call: calls.HigherOrder, inputs: list[Value]) -> Sequence[Value]:
@@ -112,7 +112,7 @@ class Capture(Follow):
                 return self.run(call.body, inputs)
             case calls.Scan() if call.length:
                 return self._unrolled(eqn, call, inputs)
-        return self.as_written(eqn, inputs)
+        return self.run_unchanged(eqn, inputs)
 
     def apply(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value] | None:
         if eqn.primitive.name == "optimization_barrier":
@@ -120,18 +120,18 @@ class Capture(Follow):
         # With NumPy's indices, the moves stay known while this is traced.
         return super().apply(eqn, [np.asarray(x) if _is_index(x) else x for x in inputs])
 
-    def as_written(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
+    def run_unchanged(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
         inputs = [self.unbox(x, eqn) for x in inputs]
         if eqn.primitive.name == "new_ref":
             return [_Cell(inputs[0])]
         cells = [x for x in inputs if isinstance(x, _Cell)]
         values = [x.value if isinstance(x, _Cell) else x for x in inputs]
-        is_scalar = all(getattr(kind, "shape", None) == () for kind in _step_types(eqn=eqn))
+        is_scalar = all(getattr(aval, "shape", None) == () for aval in _step_types(eqn=eqn))
         if is_scalar and (cells or not eqn.effects) and all(map(_is_known, values)):
             with jax.ensure_compile_time_eval():  # loop counters, which may select a layer
                 outputs = _run(eqn, *values)
         else:
-            outputs = _STEP.bind(*values, eqn=eqn, weights=_Weights())
+            outputs = _step_p.bind(*values, eqn=eqn, weights=_Weights())
         for cell, value in zip(cells, outputs[len(eqn.outvars) :], strict=True):
             cell.value = value
         return outputs[: len(eqn.outvars)]
@@ -146,7 +146,7 @@ class Capture(Follow):
             if (leaves != leaves.flat[0]).any():
                 return self._by_leaf(eqn, inputs, side, leaves)
         values = [self.unbox(x, eqn) for x in inputs]
-        return _STEP.bind(*values, eqn=eqn, weights=_Weights(located))
+        return _step_p.bind(*values, eqn=eqn, weights=_Weights(located))
 
     def _by_leaf(
         self, eqn: JaxprEqn, inputs: list[Value], side: int, leaves: np.ndarray
@@ -170,8 +170,8 @@ class Capture(Follow):
             if axis in axes.summed[side]:
                 return [lax.add(*results)]
             kept = axes.batch[side] + axes.free(side)
-            places = (*range(len(axes.batch[side])), *axes.places(side))
-            return [lax.concatenate(results, places[kept.index(axis)])]
+            positions = (*range(len(axes.batch[side])), *axes.result_axes(side))
+            return [lax.concatenate(results, positions[kept.index(axis)])]
 
         return self.call(product, *inputs)
 
@@ -218,10 +218,10 @@ def _run(eqn: JaxprEqn, *values: Array) -> list[Array]:
 
 def _step_types(*_: ArrayType, eqn: JaxprEqn, **__: Any) -> list[ArrayType]:
     mutable: list[Any] = list(filter(is_mutable, operand_types(eqn)))
-    return result_types(eqn) + [kind.inner_aval for kind in mutable]
+    return result_types(eqn) + [aval.inner_aval for aval in mutable]
 
 
 # Marks an equation of the user's program in the flat one. `FlatProgram` runs it.
-_STEP = Primitive("jaxlowp_step")
-_STEP.multiple_results = True
-_STEP.def_abstract_eval(_step_types)
+_step_p = Primitive("jaxlowp_step")
+_step_p.multiple_results = True
+_step_p.def_abstract_eval(_step_types)

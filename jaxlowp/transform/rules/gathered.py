@@ -14,7 +14,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxlowp._jax.jaxprs import bind_equation, operation_name, result_types
 from jaxlowp._jax.names import RESHAPES, SLICES
 from jaxlowp.codec.dtypes import is_float
-from jaxlowp.transform.values import ArrayBox, Box, Value, bare
+from jaxlowp.transform.values import ArrayBox, Box, Value, unwrap
 
 _MOVES = RESHAPES | SLICES | {"all_gather", "broadcast_in_dim", "copy", "name", "pvary"}
 
@@ -41,7 +41,7 @@ def with_narrow_copies(
         return list(map(Gathered, outputs, bind_equation(eqn, x.narrow, *others)))
     own = result_types(eqn)[0].dtype
     if operation_name(eqn) == "all_gather" and is_float(own) and own.itemsize > dtype.itemsize:
-        narrow = lax.stop_gradient(bare(x)).astype(dtype)
+        narrow = lax.stop_gradient(unwrap(x)).astype(dtype)
         return [Gathered(outputs[0], bind_equation(eqn, narrow)[0])]
     return outputs
 
@@ -50,17 +50,17 @@ def _read(array: jax.Array, narrow: jax.Array) -> jax.Array:
     return narrow.astype(array.dtype)
 
 
-def _map(inputs: Sequence[jax.Array], axes: Sequence[Any]) -> tuple[jax.Array, int]:
+def _batch(inputs: Sequence[jax.Array], axes: Sequence[Any]) -> tuple[jax.Array, int]:
     size = next(x.shape[a] for x, a in zip(inputs, axes, strict=True) if a is not None)
     pairs = zip(inputs, axes, strict=True)
     fronted = [lax.broadcast(x, (size,)) if a is None else jnp.moveaxis(x, a, 0) for x, a in pairs]
-    return FROM_NARROW.bind(*fronted), 0
+    return from_narrow_p.bind(*fronted), 0
 
 
 # The first operand, as read from its narrow copy. Unlike a `custom_jvp`, it lets a weight through.
-FROM_NARROW = Primitive("jaxlowp_from_narrow")
-FROM_NARROW.def_impl(_read)
-FROM_NARROW.def_abstract_eval(lambda array, narrow: array)
-mlir.register_lowering(FROM_NARROW, mlir.lower_fun(_read, multiple_results=False))
-ad.primitive_jvps[FROM_NARROW] = lambda x, tangents: (FROM_NARROW.bind(*x), tangents[0])
-batching.primitive_batchers[FROM_NARROW] = _map
+from_narrow_p = Primitive("jaxlowp_from_narrow")
+from_narrow_p.def_impl(_read)
+from_narrow_p.def_abstract_eval(lambda array, narrow: array)
+mlir.register_lowering(from_narrow_p, mlir.lower_fun(_read, multiple_results=False))
+ad.primitive_jvps[from_narrow_p] = lambda x, tangents: (from_narrow_p.bind(*x), tangents[0])
+batching.primitive_batchers[from_narrow_p] = _batch

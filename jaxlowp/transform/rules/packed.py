@@ -33,21 +33,21 @@ from jaxlowp.quant import views
 from jaxlowp.quant.array import AnyArray, QuantizedArray, is_quantized
 from jaxlowp.quant.contraction import Contraction, inverse, swapped_precision
 from jaxlowp.quant.recipe import Recipe
-from jaxlowp.transform.follow import Follow
-from jaxlowp.transform.rules.autocast import NARROWED, narrow_products
-from jaxlowp.transform.rules.gathered import FROM_NARROW
+from jaxlowp.transform.follow import WeightFollower
+from jaxlowp.transform.rules.autocast import narrow_products, narrowed_p
+from jaxlowp.transform.rules.gathered import from_narrow_p
 from jaxlowp.transform.values import Value
 from jaxlowp.transform.weights import Weight, is_weight
 
 
 @dataclasses.dataclass(frozen=True)
-class Packed(Follow):
+class Packed(WeightFollower):
     """Each weight brings its recipe."""
 
     def apply(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value] | None:
-        if eqn.primitive is NARROWED:
+        if eqn.primitive is narrowed_p:
             return self._narrowed(eqn, inputs)
-        if eqn.primitive is FROM_NARROW:
+        if eqn.primitive is from_narrow_p:
             return inputs[:1]
         if eqn.primitive.name == "all_gather":
             return self._all_gathered(eqn, *inputs)
@@ -79,7 +79,7 @@ class Packed(Follow):
         if not (is_weight(w) and w.narrowed and w.packed is not None):
             return w
         widened = (
-            max(kind.dtype.itemsize for kind in operand_types(eqn)[:2]) > w.packed.dtype.itemsize
+            max(aval.dtype.itemsize for aval in operand_types(eqn)[:2]) > w.packed.dtype.itemsize
         )
         return self.decoded(w, eqn) if widened and scales_factor_out(w.packed, ()) else w
 
@@ -122,7 +122,7 @@ class Packed(Follow):
     ) -> list[jax.Array] | None:
         numbers, like = eqn.params["ragged_dot_dimension_numbers"], result_types(eqn)[0]
         (left, right), (batch, _) = numbers.dot_dimension_numbers
-        ranks = [kind.ndim for kind in operand_types(eqn)]
+        ranks = [aval.ndim for aval in operand_types(eqn)]
         axes = [
             tuple(a) for a in (left, numbers.lhs_ragged_dimensions, numbers.rhs_group_dimensions)
         ]

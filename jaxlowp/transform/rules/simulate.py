@@ -36,7 +36,7 @@ from jaxlowp.ops.rounded import apply_operator, convert_exactly, round_to_target
 from jaxlowp.transform.interpreter import Interpreter
 from jaxlowp.transform.notes import Changed, Opaque, TooNarrow, Unordered
 from jaxlowp.transform.rules.accumulate import Accumulator, accumulated, governs
-from jaxlowp.transform.rules.autocast import FULL_PRECISION, NARROWED, expand_narrowed
+from jaxlowp.transform.rules.autocast import FULL_PRECISION, expand_narrowed, narrowed_p
 from jaxlowp.transform.values import Value
 
 # These are computed in float32 or wider, whatever their dtype.
@@ -83,15 +83,15 @@ class Simulate(Interpreter):
     accumulator: Accumulator | None
     only_products: bool = False
 
-    def argument(self, x: Value) -> Value:
+    def box_argument(self, x: Value) -> Value:
         return self._nearest(x, jax.typeof(x))
 
     def run(self, jaxpr: AnyJaxpr, inputs: Sequence[Value]) -> list[Value]:
         if self.target is None:
             return super().run(jaxpr, inputs)
 
-        def constant(x: Value, kind: Any) -> _Unrounded:
-            return _Unrounded(x, _ANY_PART, lambda: self._nearest(self._within_reach(x), kind))
+        def constant(x: Value, aval: Any) -> _Unrounded:
+            return _Unrounded(x, _ANY_PART, lambda: self._nearest(self._within_reach(x), aval))
 
         def step(eqn: JaxprEqn, given: list[Value]) -> Sequence[Value]:
             part = _part_run_as_written(eqn)
@@ -112,7 +112,7 @@ class Simulate(Interpreter):
             return dataclasses.replace(self, target=None, only_products=True).equation(eqn, inputs)
         return super().equation(eqn, inputs)
 
-    def concerns(self, eqn: JaxprEqn, inputs: list[Value]) -> bool:
+    def applies_to(self, eqn: JaxprEqn, inputs: list[Value]) -> bool:
         if self.target is not None:
             return True
         if self.accumulator is None or _is_users_or_random(eqn):
@@ -136,7 +136,7 @@ class Simulate(Interpreter):
 
     def apply(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value] | None:
         name = operation_name(eqn)
-        if eqn.primitive is NARROWED:
+        if eqn.primitive is narrowed_p:
             return [self.call(functools.partial(expand_narrowed, **eqn.params), *inputs)]
         if eqn.primitive is product_p:
             return [self.call(functools.partial(eqn.params["impl"], Xla()), *inputs)]
@@ -185,10 +185,10 @@ class Simulate(Interpreter):
     def _compare(self, eqn: JaxprEqn, inputs: list[Value], target: Target) -> Sequence[Value]:
         name = operation_name(eqn)
         # In `isinf`, and as the start of a maximum, infinity need not be in the format.
-        for place, constant in enumerate(literals(eqn)):
+        for position, constant in enumerate(literals(eqn)):
             is_kept = constant is not None and (name, float(constant)) not in _WINNING
             if is_kept and np.isinf(float(constant)):
-                inputs[place] = constant
+                inputs[position] = constant
         if least_positive(target.format) >= FLOAT32.smallest_normal:
             return bind_equation(eqn, *inputs)
         dtype = operand_types(eqn)[0].dtype
@@ -223,12 +223,12 @@ class Simulate(Interpreter):
         if self.target is not None and not dtype_holds(dtype, self.target.format):
             self.notes.append(TooNarrow(f"{dtype.name} {operation_name(eqn)}", source_line(eqn)))
 
-    def _nearest(self, x: Value, kind: Any) -> Value:
-        if self.target is None or not is_inexact_type(kind):
+    def _nearest(self, x: Value, aval: Any) -> Value:
+        if self.target is None or not is_inexact_type(aval):
             return x
         self.notes.append(Changed())
         nearest = self.target._replace(mode="nearest_even")
-        return round_to_target(jnp.asarray(x, kind.dtype), nearest, None, kind.dtype)
+        return round_to_target(jnp.asarray(x, aval.dtype), nearest, None, aval.dtype)
 
     def _within_reach(self, constant: Value) -> Value:
         """Without an infinity in the format, a mask would become NaN, and not its nearest value."""
@@ -267,7 +267,7 @@ def _is_complex(x: Value) -> bool:
 
 
 def _is_product(eqn: JaxprEqn) -> bool:
-    is_ours = eqn.primitive in (NARROWED, product_p)
+    is_ours = eqn.primitive in (narrowed_p, product_p)
     return is_ours or eqn.primitive.name in PRODUCTS or calls.is_foreign_product(eqn)
 
 
