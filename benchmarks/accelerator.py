@@ -12,10 +12,12 @@ def main():
     parser.add_argument("pattern", nargs="?", default="", help="only the rows that match it")
     pattern, rows = parser.parse_args().pattern, []
     for row in bench.matching([*workloads.operations(), *workloads.models()], pattern):
-        rows.append(bench.Row(*row[:4]))
+        rows.append(bench.Comparison(*row[:4]))
         if row.qwix:
-            rows.append(bench.Row("  the same in qwix", row.qwix, row.baseline_name, row.baseline))
-    timings = bench.measure(call for row in rows for call in (row.ours, row.baseline))
+            rows.append(
+                bench.Comparison("  the same in qwix", row.qwix, row.baseline_name, row.baseline)
+            )
+    timings = bench.time_calls(call for row in rows for call in (row.ours, row.baseline))
     print(bench.report(rows, timings, f"Weights of {workloads.SIZE} × {workloads.SIZE} bfloat16"))
 
 

@@ -10,22 +10,22 @@ import optax
 
 import jaxlowp as lp
 from jaxlowp.analysis import bench
-from jaxlowp.analysis.bench import FEW, SCHEMES, Call
+from jaxlowp.analysis.bench import FEW, SCHEMES, TimedCall
 from jaxlowp.cli import demo
 from jaxlowp.models import byte_model
 
 import smollm
 
 SIZE, MANY = 8192, 4096
-ON = bench.Weights(SIZE)
+ON = bench.CallFactory(SIZE)
 
 
 class Row(NamedTuple):
     name: str
-    ours: Call
+    ours: TimedCall
     baseline_name: str
-    baseline: Call
-    qwix: Call | None = None
+    baseline: TimedCall
+    qwix: TimedCall | None = None
 
 
 def _qwix_calls(scheme, axis):
@@ -57,7 +57,7 @@ def _adamw(wrap):
         params = jax.random.normal(key, (SIZE // 2, SIZE // 2))
         return params, tx.init(params), params[::-1]
 
-    return Call(step, make, (0, 1))
+    return TimedCall(step, make, (0, 1))
 
 
 def _layer(dot):
@@ -65,7 +65,7 @@ def _layer(dot):
         y, back = jax.vjp(lambda x, w: dot(x, w, (((1,), (0,)), ((), ()))), x, w)
         return y, back(gradient)
 
-    return Call(
+    return TimedCall(
         there_and_back, lambda key: (ON.normal(key, MANY), ON.normal(key), ON.normal(key, MANY))
     )
 
@@ -96,7 +96,7 @@ def _one_token(scheme):
         params = smollm.random_parameters(key, jnp.bfloat16)
         return lp.quantize_tree(params, {"_proj": scheme}), jnp.ones((1, 1), jnp.int32)
 
-    return Call(lp.quantized(smollm.scanned_logits), make)
+    return TimedCall(lp.quantized(smollm.scanned_logits), make)
 
 
 def _demo_step(dtype):
@@ -106,7 +106,7 @@ def _demo_step(dtype):
         params, shape = byte_model.init(), (byte_model.BATCH, byte_model.CONTEXT + 1)
         return params, tx.init(params), jax.random.bits(key, shape, jnp.uint8)
 
-    return Call(step, make, (0, 1))
+    return TimedCall(step, make, (0, 1))
 
 
 def models():

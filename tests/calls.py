@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import optax
 
 import jaxlowp as lp
-from jaxlowp.analysis.audit import measured
+from jaxlowp.analysis.audit import collect_statistics
 
 from helpers import ASYMMETRIC, GGUF, MODES, PRESETS
 
@@ -25,7 +25,7 @@ TRAINING = lp.scaled_training(layer, optax.sgd(0.1))
 
 def audited(fn):
     """The part of an audit that runs on the device."""
-    return lambda *args: measured(fn, args, {}, lp.get_format("float16"))[0]
+    return lambda *args: collect_statistics(fn, args, {}, lp.get_format("float16"))[0]
 
 
 def codes(x):

@@ -124,10 +124,10 @@ def audit(fn: Callable, fmt: FormatLike = "float16") -> Callable[..., AuditRepor
         raise ValueError(f"audit needs a float format that has a zero, not {chosen.name}.")
 
     @functools.partial(jax.jit, static_argnums=(0, 1))
-    def compiled(structure: Any, others: tuple, arrays: list) -> tuple[Statistics, _Program]:
+    def compiled(structure: Any, others: tuple, arrays: list) -> tuple[Statistics, _TraceInfo]:
         given = iter(arrays)
         fn, args, kwargs = structure.unflatten([x.leaf if x else next(given) for x in others])
-        return measured(fn, args, kwargs, chosen)
+        return collect_statistics(fn, args, kwargs, chosen)
 
     @wraps(fn)
     def audited(*args: Any, **kwargs: Any) -> AuditReport:
@@ -165,7 +165,7 @@ class _Static:
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(eq=False)
-class _Program:
+class _TraceInfo:
     """What tracing learned. A jit remembers it with the structure of its result."""
 
     graph: Graph
@@ -174,9 +174,9 @@ class _Program:
     notes: list[Note]
 
 
-def measured(
+def collect_statistics(
     fn: Callable, args: tuple, kwargs: dict, fmt: FloatFormat
-) -> tuple[Statistics, _Program]:
+) -> tuple[Statistics, _TraceInfo]:
     """The part of an audit that is compiled."""
     traced = trace(call_with_args, (fn, args, kwargs), {})
     graph = Graph(traced.jaxpr)
@@ -196,7 +196,7 @@ def measured(
     results = (_array_paths(traced.results(outputs)) + [()] * len(outputs))[: len(outputs)]
     scopes = layer_scopes(graph, [path for _, path in named], results)
     names = ["/".join((name, *path)) for name, path in named]
-    return rules.state.value, _Program(
+    return rules.state.value, _TraceInfo(
         graph, scopes, dict(zip(graph.arguments, names, strict=True)), rules.notes
     )
 
@@ -208,7 +208,7 @@ def _array_paths(tree: Tree) -> list[tuple[str, ...]]:
     return [path for path, node in pairs for leaf in jax.tree.leaves(node) if is_array(leaf)]
 
 
-def _report(statistics: Statistics, program: _Program, fmt: FloatFormat) -> AuditReport:
+def _report(statistics: Statistics, program: _TraceInfo, fmt: FloatFormat) -> AuditReport:
     graph, history = program.graph, History(np.asarray(statistics.first_seen))
     origin, counts = history.origin(graph.results), statistics.counts.tolist()
     largest, smallest = (np.asarray(x).view(np.float32).tolist() for x in statistics[1:3])

@@ -30,7 +30,7 @@ FEW = 8  # rows, as in generating text
 _SETS, _LAUNCHES, _ROUNDS = 8, 8, 3
 
 
-class Call(NamedTuple):
+class TimedCall(NamedTuple):
     """A function, and one that makes its arguments from a key."""
 
     fn: Callable
@@ -38,11 +38,11 @@ class Call(NamedTuple):
     donate: tuple[int, ...] = ()  # arguments, which the results in the same places replace
 
 
-class Row(NamedTuple):
+class Comparison(NamedTuple):
     name: str
-    ours: Call
+    ours: TimedCall
     baseline_name: str
-    baseline: Call
+    baseline: TimedCall
 
 
 class Timing(NamedTuple):
@@ -57,7 +57,7 @@ class Timing(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Weights:
+class CallFactory:
     """Makes calls on a square bfloat16 weight, which `prepare` turns into what they take."""
 
     size: int
@@ -65,37 +65,37 @@ class Weights:
     def normal(self, key: Key, rows: int | None = None) -> jax.Array:
         return jax.random.normal(key, (rows or self.size, self.size), jnp.bfloat16)
 
-    def alone(self, fn: Callable, prepare: Callable = lambda w: w) -> Call:
-        return Call(fn, lambda key: (prepare(self.normal(key)),))
+    def alone(self, fn: Callable, prepare: Callable = lambda w: w) -> TimedCall:
+        return TimedCall(fn, lambda key: (prepare(self.normal(key)),))
 
-    def product(self, rows: int, fn: Callable, prepare: Callable = lambda w: w) -> Call:
-        return Call(fn, lambda key: (self.normal(key, rows), prepare(self.normal(key))))
+    def product(self, rows: int, fn: Callable, prepare: Callable = lambda w: w) -> TimedCall:
+        return TimedCall(fn, lambda key: (self.normal(key, rows), prepare(self.normal(key))))
 
 
-def operations(size: int) -> Iterator[Row]:
+def operations(size: int) -> Iterator[Comparison]:
     """The baselines of conversions are bare passes from two bytes to one, and back."""
-    on, half = Weights(size), size // 2
+    on, half = CallFactory(size), size // 2
     narrow = "narrowing", on.alone(lambda w: (w.view(jnp.uint16) >> 8).astype(jnp.uint8))
     widen = "widening", on.alone(lambda c: c.astype(jnp.uint16) << 8, narrow[1].fn)
     few, many = (("bfloat16", on.product(rows, jnp.matmul)) for rows in (FEW, half))
-    yield Row("encode e4m3", on.alone(lambda w: encode(w, "e4m3")), *narrow)
+    yield Comparison("encode e4m3", on.alone(lambda w: encode(w, "e4m3")), *narrow)
     for scheme in SCHEMES:
         for axis in (-2, -1):
             name = f"{scheme}, axis {axis}"
             pack = functools.partial(quantize, scheme=scheme, axis=axis)
             times: Callable = matmul if axis == -2 else lambda x, q: x @ q.T
-            yield Row(f"quantize {name}", on.alone(pack), *narrow)
-            yield Row(f"dequantize {name}", on.alone(dequantize, pack), *widen)
-            yield Row(f"{FEW} rows @ {name}", on.product(FEW, times, pack), *few)
+            yield Comparison(f"quantize {name}", on.alone(pack), *narrow)
+            yield Comparison(f"dequantize {name}", on.alone(dequantize, pack), *widen)
+            yield Comparison(f"{FEW} rows @ {name}", on.product(FEW, times, pack), *few)
             if axis == -2 and scheme in ("mxfp4", "int8"):
-                yield Row(f"{half} rows @ {name}", on.product(half, times, pack), *many)
+                yield Comparison(f"{half} rows @ {name}", on.product(half, times, pack), *many)
     for scheme in ("int8", "fp8"):
         pack = functools.partial(quantize, scheme=scheme, axis=0)
         both = on.product(half, lambda x, q: quantize(x, q.scheme) @ q, pack)
-        yield Row(f"{half} {scheme} rows @ {scheme}", both, *many)
+        yield Comparison(f"{half} {scheme} rows @ {scheme}", both, *many)
 
 
-def matching(rows: Iterable[Row], pattern: str) -> list[Row]:
+def matching(rows: Iterable[Comparison], pattern: str) -> list[Comparison]:
     try:
         found = [row for row in rows if re.search(pattern, row.name)]
     except re.error as error:
@@ -105,7 +105,7 @@ def matching(rows: Iterable[Row], pattern: str) -> list[Row]:
     return found
 
 
-def measure(calls: Iterable[Call], progress: bool = True) -> dict[Call, Timing]:
+def time_calls(calls: Iterable[TimedCall], progress: bool = True) -> dict[TimedCall, Timing]:
     """Compiles all, and only then times each, so that compiling disturbs no timing."""
     distinct = list(dict.fromkeys(calls))
     # A CPU takes so long over each call that launching it does not count.
@@ -122,7 +122,7 @@ def measure(calls: Iterable[Call], progress: bool = True) -> dict[Call, Timing]:
     return timings
 
 
-def _lowered(call: Call, sets: int, advance: Callable[[], None]) -> list[jax.stages.Lowered]:
+def _lowered(call: TimedCall, sets: int, advance: Callable[[], None]) -> list[jax.stages.Lowered]:
     """What makes the arguments, the call as XLA, and the call with kernels if it takes any."""
 
     def lower() -> jax.stages.Lowered:
@@ -141,7 +141,7 @@ def _lowered(call: Call, sets: int, advance: Callable[[], None]) -> list[jax.sta
     return programs
 
 
-def _seconds(call: Call, make: Callable, program: Callable, sets: int, launches: int) -> float:
+def _seconds(call: TimedCall, make: Callable, program: Callable, sets: int, launches: int) -> float:
     made = [make(jax.random.key(seed)) for seed in range(sets)]
     args, times = [list(column) for column in zip(*made, strict=True)], []
     for _ in range(1 + _ROUNDS):
@@ -155,10 +155,10 @@ def _seconds(call: Call, make: Callable, program: Callable, sets: int, launches:
     return min(times[1:])  # the first round warms up
 
 
-def report(rows: list[Row], timings: dict[Call, Timing], title: str) -> str:
+def report(rows: list[Comparison], timings: dict[TimedCall, Timing], title: str) -> str:
     """Markdown for a bug report."""
 
-    def cells(row: Row) -> list[str]:
+    def cells(row: Comparison) -> list[str]:
         ours, base = timings[row.ours], timings[row.baseline].chosen
         times = ["" if t is None else f"{t * 1e6:,.0f}" for t in (ours.kernel, ours.xla, base)]
         chosen = "XLA" if ours.kernel is None else "kernel"
@@ -183,5 +183,5 @@ def bench(pattern: str = "", size: int | None = None) -> str:
     if size < 2:
         raise ValueError(f"size must be at least 2, not {size}.")
     rows = matching(operations(size), pattern)
-    timings = measure(call for row in rows for call in (row.ours, row.baseline))
+    timings = time_calls(call for row in rows for call in (row.ours, row.baseline))
     return report(rows, timings, f"A {size} × {size} bfloat16 weight")

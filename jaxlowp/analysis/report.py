@@ -151,7 +151,7 @@ def compare_each(
             reasons[name] = kind
             continue
         with blame(name):
-            rows += [measure(name, x, quantize(x, scheme, axis=axis)) for scheme in schemes]
+            rows += [leaf_errors(name, x, quantize(x, scheme, axis=axis)) for scheme in schemes]
     if not rows:
         notes = "".join(f" {line}." for line in grouped("Left out", reasons.items()))
         raise ValueError(f"There is no float array of rank 2 or more to compare.{notes}")
@@ -166,7 +166,7 @@ def total(rows: Sequence[Errors], scheme: str) -> Errors:
     return Errors("(total)", scheme, **sums)._replace(max_error=largest)
 
 
-def measure(name: str, x: Array, q: QuantizedArray) -> Errors:
+def leaf_errors(name: str, x: Array, q: QuantizedArray) -> Errors:
     unit, *by_row = (gathered(v).astype(np.float64) for v in _row_sums(x, q))
     signal, noise, error, flushed, clipped = by_row
     squares = float((signal * unit**2).sum()), float((noise * unit**2).sum())

@@ -18,9 +18,9 @@ from jaxlowp.checkpoint.companions import companions, files_in, old_model
 from jaxlowp.checkpoint.folder import folder_of
 from jaxlowp.checkpoint.gguf.files import has_suffix, parts_of
 from jaxlowp.checkpoint.gguf.writer import Description, write_gguf
-from jaxlowp.checkpoint.pretrained import Model
+from jaxlowp.checkpoint.pretrained import Checkpoint
 from jaxlowp.checkpoint.swap import replacing_files
-from jaxlowp.checkpoint.writing import HIDDEN, check_writable, replacing_file
+from jaxlowp.checkpoint.writing import SCRATCH_PREFIX, check_writable, replacing_file
 from jaxlowp.ops.quantize import quantize
 from jaxlowp.ops.trees import own_tensor_scale
 from jaxlowp.quant.array import QuantizedArray
@@ -35,7 +35,7 @@ def check_output(source: pathlib.Path, output: pathlib.Path, force: bool) -> Non
     if output.resolve() in (folder_of(source).resolve(), *(p.resolve().parent for p in inputs)):
         raise ValueError(f"{output} holds the input, which is never overwritten.")
     present = output.iterdir() if output.is_dir() else []
-    if not force and any(not path.name.startswith(HIDDEN) for path in present):
+    if not force and any(not path.name.startswith(SCRATCH_PREFIX) for path in present):
         raise FileExistsError(f"{output} is not empty. Pass --force to replace its checkpoint.")
 
 
@@ -51,7 +51,7 @@ def _check_file(source: pathlib.Path, output: pathlib.Path, force: bool) -> None
 
 
 def quantized_weights(
-    model: Model,
+    model: Checkpoint,
     schemes: dict[str, Scheme],
     observe: Callable[[str, np.ndarray, Leaf], None],
     calibrated: Callable[[str], QuantizedArray] | None = None,
@@ -81,7 +81,7 @@ def quantized_weights(
 
 
 def to_folder(
-    model: Model,
+    model: Checkpoint,
     weights: Iterable[tuple[str, Leaf]],
     output: pathlib.Path,
     force: bool,
@@ -99,7 +99,7 @@ def to_folder(
 
 
 def to_gguf(
-    model: Model,
+    model: Checkpoint,
     weights: Iterable[tuple[str, Leaf]],
     output: pathlib.Path,
     force: bool,
@@ -113,7 +113,7 @@ def to_gguf(
         check_output(model.path, output, force)  # another writer may have come first
 
 
-def _copy_companions(model: Model, output: pathlib.Path, new: pathlib.Path) -> None:
+def _copy_companions(model: Checkpoint, output: pathlib.Path, new: pathlib.Path) -> None:
     if not (model.path.is_dir() or model.config):
         return  # a bare file's neighbours have nothing to do with it
     source, target = folder_of(model.path).resolve(), output.resolve()

@@ -29,7 +29,7 @@ _AS_BYTES = {
 _BY_NAME = {dtype.name: dtype for dtype in DTYPES.values()} | _AS_BYTES
 
 
-def describe(leaf: Leaf) -> tuple[Settings, dict[str, np.ndarray]]:
+def describe_leaf(leaf: Leaf) -> tuple[Settings, dict[str, np.ndarray]]:
     """The leaf's description, and its tensors by the part that each plays."""
     if isinstance(leaf, QuantizedArray):
         per_matrix = validate(leaf).tensor_scale
@@ -85,7 +85,7 @@ def format_to_json(value: Json) -> Json:
 
 
 def restore(entry: Settings, parts: dict[str, Stored]) -> Stored:
-    """Undoes `describe`, checking the description against the tensors' shapes and dtypes."""
+    """Undoes `describe_leaf`, checking the description against the tensors' shapes and dtypes."""
     kind = entry.get("kind")
     if kind == "quantized":
         return _restore_quantized(entry, parts)

@@ -9,7 +9,7 @@ import numpy as np
 from jaxlowp._checks import blame, whole_number
 from jaxlowp._types import Json, Leaf, Tree
 from jaxlowp.checkpoint.documents import expect, parse_json
-from jaxlowp.checkpoint.leaves import describe, restore, version_needed
+from jaxlowp.checkpoint.leaves import describe_leaf, restore, version_needed
 from jaxlowp.checkpoint.placing import to_device
 from jaxlowp.checkpoint.reading import Stored, open_file
 from jaxlowp.checkpoint.skeleton import rebuild, skeleton_of
@@ -35,7 +35,7 @@ def save(path: str | os.PathLike, tree: Tree) -> None:
     entries, tensors, version = [], dict[str, np.ndarray](), 1
     for keys, leaf in zip(*leaves_with_paths(tree)[:2], strict=True):
         with blame("/".join(keys)):
-            entry, parts = describe(leaf)
+            entry, parts = describe_leaf(leaf)
         names, version = {}, max(version, version_needed(leaf))
         for part, tensor in parts.items():
             name = "/".join(keys if part == "array" else (*keys, part))

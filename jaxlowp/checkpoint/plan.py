@@ -16,7 +16,9 @@ from jaxlowp.quant.array import is_quantized
 from jaxlowp.quant.paths import first_matches, is_float_array
 from jaxlowp.quant.scheme import Scheme, get_scheme
 
-Plan = tuple[dict[str, Scheme], dict[str, str]]  # the schemes, and the reasons to keep the rest
+SchemePlan = tuple[
+    dict[str, Scheme], dict[str, str]
+]  # the schemes, and the reasons to keep the rest
 
 
 def reasons_to_keep(weights: dict[str, Stored], skip: Sequence[str]) -> dict[str, str]:
@@ -41,7 +43,9 @@ def reasons_to_keep(weights: dict[str, Stored], skip: Sequence[str]) -> dict[str
     return kept
 
 
-def plan(weights: dict[str, Stored], scheme: Scheme, skip: Sequence[str], config: Mapping) -> Plan:
+def plan(
+    weights: dict[str, Stored], scheme: Scheme, skip: Sequence[str], config: Mapping
+) -> SchemePlan:
     """Each quantized weight's scheme, in a form that the layout holds exactly, and the reasons."""
     if (kind := str(config.get("model_type"))) in known.NOT_LINEAR:
         raise ValueError(
@@ -76,7 +80,7 @@ def _as_stored(scheme: Scheme, specs: dict[str, Shaped]) -> dict[str, Scheme]:
     return schemes
 
 
-def table_plan(weights: dict[str, Stored], scheme: Scheme, kept: dict[str, str]) -> Plan:
+def table_plan(weights: dict[str, Stored], scheme: Scheme, kept: dict[str, str]) -> SchemePlan:
     """As `plan`, for the embedding and the head."""
     specs = {name: weights[name].spec for name in tables_among(kept)}
     misfits = [name for name, spec in specs.items() if not usable_block(scheme, spec.shape[1])]

@@ -28,7 +28,7 @@ from jaxlowp.quant.paths import Choice, Rules, first_matches, match
 Placement = Sharding | jax.P | None
 
 
-class Model(NamedTuple):
+class Checkpoint(NamedTuple):
     path: pathlib.Path
     weights: dict[str, Stored]
     config: Settings
@@ -121,11 +121,11 @@ def _sharding(given: Placement, shape: tuple[int, ...]) -> Sharding | None:
     return given
 
 
-def open_model(path: pathlib.Path) -> Model:
+def open_model(path: pathlib.Path) -> Checkpoint:
     """Any checkpoint that we read, ours too, without its data."""
     if file := gguf_at(path):
         weights, config, documents = open_gguf(file)
-        return Model(file, _in_natural_order(weights), config, documents)
+        return Checkpoint(file, _in_natural_order(weights), config, documents)
     tensors, metadata, settings = open_folder(path, native.METADATA_KEY)
     with blame(path):
         if native.METADATA_KEY not in metadata:
@@ -135,7 +135,7 @@ def open_model(path: pathlib.Path) -> Model:
             weights = {"/".join(keys): s for keys, s in leaves.items() if s.spec is not None}
             if len(weights) < sum(s.spec is not None for s in leaves.values()):
                 raise ValueError("Two leaves have one name; read the file with load.")
-    return Model(path, weights, settings.get(CONFIG, {}))
+    return Checkpoint(path, weights, settings.get(CONFIG, {}))
 
 
 def _in_natural_order(weights: dict[str, Stored]) -> dict[str, Stored]:

@@ -15,10 +15,10 @@ import pathlib
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 
-from jaxlowp.checkpoint.writing import HIDDEN, check_writable, finish, reported_as
+from jaxlowp.checkpoint.writing import SCRATCH_PREFIX, check_writable, finish, reported_as
 
 CONFIG = "config.json"
-_SCRATCH, _LOCK = f"{HIDDEN}.partial", f"{HIDDEN}.lock"
+_SCRATCH, _LOCK = f"{SCRATCH_PREFIX}.partial", f"{SCRATCH_PREFIX}.lock"
 
 
 @contextlib.contextmanager

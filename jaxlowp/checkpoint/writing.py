@@ -14,7 +14,7 @@ import numpy as np
 from jaxlowp._types import Leaf
 from jaxlowp.checkpoint.documents import check_items
 
-HIDDEN = ".jaxlowp"  # how the names of our scratch folders and locks start
+SCRATCH_PREFIX = ".jaxlowp"  # how the names of our scratch folders and locks start
 
 
 def on_host(x: Leaf) -> np.ndarray:
@@ -49,7 +49,7 @@ def reported_as(target: pathlib.Path) -> Iterator[None]:
     except OSError as error:
         if error.errno is None:
             raise type(error)(f"{target} was not written: {error}") from error
-        elsewhere = error.filename and HIDDEN not in str(error.filename)
+        elsewhere = error.filename and SCRATCH_PREFIX not in str(error.filename)
         name = error.filename if elsewhere else str(target)
         raise OSError(error.errno, error.strerror, name) from error
 
@@ -73,7 +73,10 @@ def finish(path: pathlib.Path, old: pathlib.Path) -> None:
 def replacing_file(path: pathlib.Path) -> Iterator[pathlib.Path]:
     """Yields a path to write to, which then takes the place of `path` in one step."""
     check_writable(path := path.resolve())
-    with reported_as(path), tempfile.TemporaryDirectory(".partial", f"{HIDDEN}-", path.parent) as d:
+    with (
+        reported_as(path),
+        tempfile.TemporaryDirectory(".partial", f"{SCRATCH_PREFIX}-", path.parent) as d,
+    ):
         yield (new := pathlib.Path(d, "new"))
         finish(new, path)
         os.replace(new, path)

@@ -6,7 +6,7 @@ import math
 
 from jaxlowp._types import Json
 from jaxlowp.checkpoint.hub import locate
-from jaxlowp.checkpoint.pretrained import Model, open_model
+from jaxlowp.checkpoint.pretrained import Checkpoint, open_model
 
 
 def add_model(parser: argparse.ArgumentParser, skips: bool) -> None:
@@ -28,7 +28,7 @@ def add_model(parser: argparse.ArgumentParser, skips: bool) -> None:
         )
 
 
-def open_argument(args: argparse.Namespace, with_companions: bool = False) -> Model:
+def open_argument(args: argparse.Namespace, with_companions: bool = False) -> Checkpoint:
     return open_model(locate(args.model, args.revision, args.subfolder, with_companions))
 
 

@@ -8,9 +8,9 @@ from jaxlowp._checks import blame
 from jaxlowp.checkpoint import plan as folders
 from jaxlowp.checkpoint.gguf import plan as files
 from jaxlowp.checkpoint.gguf.blocks import kind_of
-from jaxlowp.checkpoint.gguf.header import package
+from jaxlowp.checkpoint.gguf.header import gguf_package
 from jaxlowp.checkpoint.layouts.compressed_tensors_writer import layout_of
-from jaxlowp.checkpoint.pretrained import Model
+from jaxlowp.checkpoint.pretrained import Checkpoint
 from jaxlowp.models import llama, mixing
 from jaxlowp.models.loading import LanguageModel
 from jaxlowp.quant.scheme import Scheme, get_scheme
@@ -26,7 +26,7 @@ def named_schemes(
 ) -> tuple[list[Scheme], Scheme | None]:
     """Those that the layers may have, and that of the embedding and the head. Float is none."""
     if is_gguf:
-        package()  # which says what to install, before anything is downloaded
+        gguf_package()  # which says what to install, before anything is downloaded
     names = [] if scheme is None else scheme.split(",")
     if bits is None and len(names) != 1:
         raise ValueError("Give one --scheme, or --bits to mix several.")
@@ -51,7 +51,7 @@ def named_schemes(
 
 
 def plan_layers(
-    model: Model, choices: list[Scheme], bits: float | None, skip: Sequence[str], is_gguf: bool
+    model: Checkpoint, choices: list[Scheme], bits: float | None, skip: Sequence[str], is_gguf: bool
 ) -> tuple[list[Schemes], dict[str, str]]:
     """A plan for each choice, all for the same weights, and why each other weight is kept."""
     if is_gguf:
@@ -68,8 +68,8 @@ def plan_layers(
 
 
 def plan_tables(
-    model: Model, scheme: Scheme | None, skip: Sequence[str], is_gguf: bool
-) -> folders.Plan:
+    model: Checkpoint, scheme: Scheme | None, skip: Sequence[str], is_gguf: bool
+) -> folders.SchemePlan:
     """The schemes of the embedding and the head, and why any that does not fit is kept."""
     if scheme is None:
         return {}, {}
@@ -77,7 +77,7 @@ def plan_tables(
     return (files if is_gguf else folders).table_plan(model.weights, scheme, kept)
 
 
-def for_folder_tables(model: Model, original: LanguageModel, scheme: Scheme) -> Model:
+def for_folder_tables(model: Checkpoint, original: LanguageModel, scheme: Scheme) -> Checkpoint:
     """The model in the form in which some reader of compressed-tensors takes quantized tables."""
     layout, weights = layout_of(scheme), dict(original.stored)
     if "fp4" in layout:

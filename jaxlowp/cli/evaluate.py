@@ -47,6 +47,6 @@ def run(args: argparse.Namespace) -> None:
             raise ValueError(f"{scored.path} gives logits that are NaN or infinite.")
     if args.json:
         return print_json(figures)
-    rows = [[label, format(figures[n], form)] for n, (label, form) in _ROWS.items() if n in figures]
+    rows = [[label, format(figures[n], spec)] for n, (label, spec) in _ROWS.items() if n in figures]
     title = f"The first {len(windows)} × {length} tokens of {args.text}"
     print(Table(title, ["", args.model], rows))

@@ -94,7 +94,7 @@ def run(args: argparse.Namespace) -> None:
     original = language_model(model) if runs or is_gguf or embedding or model.documents else None
     description, calibrated, held_out, peaks = None, None, None, dict[str, float]()
     if original and is_gguf:
-        description = shipping.describe(original, model.config, args.context)
+        description = shipping.describe_model(original, model.config, args.context)
         model = model._replace(weights=shipping.shipped_weights(original))
     elif original and embedding:
         model = _planning.for_folder_tables(model, original, embedding)
@@ -116,7 +116,7 @@ def run(args: argparse.Namespace) -> None:
 
         def observe(name: str, x: np.ndarray, result: Leaf) -> None:
             if name in schemes:
-                errors.append(report.measure(name, x, result))
+                errors.append(report.leaf_errors(name, x, result))
             advance(x.nbytes)
 
         stream = convert.quantized_weights(model, schemes, observe, calibrated)

@@ -36,7 +36,7 @@ def _render(template: str, variables: dict) -> str:
     # Jinja's own filter escapes HTML.
     sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
     sandbox.globals["raise_exception"] = _refuse
-    sandbox.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
+    sandbox.globals["strftime_now"] = lambda pattern: datetime.datetime.now().strftime(pattern)
     return sandbox.from_string(template).render(variables)
 
 

@@ -15,7 +15,7 @@ from jaxlowp._jax.compat import outermost_jit
 from jaxlowp._types import Index, Leaf, Settings
 from jaxlowp.backends import cpu_vectors
 from jaxlowp.checkpoint.gguf.reader import Documents
-from jaxlowp.checkpoint.pretrained import Model
+from jaxlowp.checkpoint.pretrained import Checkpoint
 from jaxlowp.checkpoint.reading import Stored
 from jaxlowp.models import llama
 from jaxlowp.models.config import ELSEWHERE, Config, read_config
@@ -31,7 +31,7 @@ class LanguageModel:
     config: Config
     stored: dict[str, Stored]
     resident: bool = False
-    documents: Documents | None = None  # as in `Model`
+    documents: Documents | None = None  # as in `Checkpoint`
 
     @functools.cached_property
     def ends(self) -> llama.Weights:
@@ -76,7 +76,7 @@ def _for_many_uses(w: Leaf) -> Leaf:
     return jnp.asarray(w, jnp.float32) if widens else jax.device_put(w)
 
 
-def language_model(model: Model, resident: bool = False) -> LanguageModel:
+def language_model(model: Checkpoint, resident: bool = False) -> LanguageModel:
     """Checks that the config and the tensors are just those that the forward pass reads."""
     with blame(model.path):
         config = read_config(model.config)

@@ -26,7 +26,7 @@ def shipped_weights(model: LanguageModel) -> dict[str, Stored]:
     return stored
 
 
-def describe(model: LanguageModel, settings: Settings, context: int | None) -> Description:
+def describe_model(model: LanguageModel, settings: Settings, context: int | None) -> Description:
     """`settings` is its `config.json`, and `context` may shorten the length that this gives."""
     config, family = model.config, ARCHITECTURES[settings["model_type"]]
     tokenizer = Tokenizer(model)

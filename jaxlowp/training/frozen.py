@@ -24,19 +24,19 @@ def without_frozen(tree: Tree, trains: Callable[[Leaf], bool] = lambda _: True) 
     )
 
 
-def merged(part: Tree, whole: Tree) -> Tree:
+def merged(part: Tree, full: Tree) -> Tree:
     """`part`, with the leaves of `whole` where it has None."""
-    return jax.tree.map(lambda p, w: w if p is None else p, part, whole, is_leaf=_is_leaf)
+    return jax.tree.map(lambda p, w: w if p is None else p, part, full, is_leaf=_is_leaf)
 
 
-def with_frozen_zeros(part: Tree, whole: Tree) -> Tree:
+def with_frozen_zeros(part: Tree, full: Tree) -> Tree:
     """`part`, with zeros for the leaves of each quantized array, so that adding changes no bit."""
-    if not has_frozen(whole):
+    if not has_frozen(full):
         return part
     return jax.tree.map(
         lambda p, w: jax.tree.map(_zeros, w) if is_quantized(w) else p,
         part,
-        whole,
+        full,
         is_leaf=_is_leaf,
     )
 

@@ -26,9 +26,9 @@ from jaxlowp.training.leaves import (
     typed_like,
     update_dtype,
 )
-from jaxlowp.training.updates import narrowed, with_original_params
+from jaxlowp.training.updates import narrow_updates, with_original_params
 
-WINDOW = 100
+HISTORY_LENGTH = 100
 Scalar = float | np.number | jax.Array
 
 
@@ -44,7 +44,7 @@ class LossScaleState(NamedTuple):
     inner_state: Tree
 
 
-class _Schedule(NamedTuple):
+class _Settings(NamedTuple):
     init_scale: Scalar
     growth_factor: Scalar
     backoff_factor: Scalar
@@ -93,7 +93,7 @@ def dynamic_loss_scale(
         [0.5, 1.0]
     """
     schedule = _checked(
-        _Schedule(init_scale, growth_factor, backoff_factor, growth_interval, min_scale, max_scale)
+        _Settings(init_scale, growth_factor, backoff_factor, growth_interval, min_scale, max_scale)
     )
     wrapped = None if inner is None else as_transformation(inner)
 
@@ -103,7 +103,9 @@ def dynamic_loss_scale(
         inner_state = None if wrapped is None else wrapped.init(wide)
         # Separate arrays, since one buffer cannot be donated twice.
         clean, steps, total, run = (jnp.zeros((), jnp.int32) for _ in range(4))
-        return LossScaleState(scale, clean, jnp.zeros(WINDOW, bool), steps, total, run, inner_state)
+        return LossScaleState(
+            scale, clean, jnp.zeros(HISTORY_LENGTH, bool), steps, total, run, inner_state
+        )
 
     def update(
         grads: Tree, state: LossScaleState, params: Tree = None, **extra: Any
@@ -144,7 +146,7 @@ def dynamic_loss_scale(
             wide_grads, wide_params = retype((true, params), at_least_float32)
             given = extra | dict.fromkeys(again, wide_grads)
             updates, new = wrapped.update(wide_grads, state.inner_state, wide_params, **given)
-            return narrowed(updates, true, new), typed_like(new, state.inner_state)
+            return narrow_updates(updates, true, new), typed_like(new, state.inner_state)
 
         def skip() -> tuple[Tree, Tree]:
             return jax.tree.map(_zeros, jax.eval_shape(run)[0]), state.inner_state
@@ -197,7 +199,7 @@ def _zero_unless(keep: jax.Array, x: Leaf) -> Leaf:
 
 
 @jax.jit
-def _advance(state: LossScaleState, finite: jax.Array, schedule: _Schedule) -> LossScaleState:
+def _advance(state: LossScaleState, finite: jax.Array, schedule: _Settings) -> LossScaleState:
     clean = jnp.where(finite, state.clean_steps + 1, 0)
     due = clean >= schedule.growth_interval
     grown = jnp.minimum(state.scale * schedule.growth_factor, schedule.max_scale)
@@ -207,13 +209,13 @@ def _advance(state: LossScaleState, finite: jax.Array, schedule: _Schedule) -> L
         scale=jnp.where(finite, jnp.where(due, grown, state.scale), shrunk),
         clean_steps=jnp.where(due, 0, clean),
         history=jnp.concatenate([~finite[None], state.history[:-1]]),
-        window_steps=jnp.minimum(state.window_steps + 1, WINDOW),
+        window_steps=jnp.minimum(state.window_steps + 1, HISTORY_LENGTH),
         total_skipped=jnp.where(finite, total, optax.safe_increment(total)),
         consecutive_skipped=jnp.where(finite, 0, optax.safe_increment(state.consecutive_skipped)),
     )
 
 
-def _checked(schedule: _Schedule) -> _Schedule:
+def _checked(schedule: _Settings) -> _Settings:
     """Converts the settings. Those that `optax.inject_hyperparams` traces cannot be checked."""
     tiny, huge = 2.0**-126, 2.0**126  # so that the reciprocal is normal too
     scale = "from 2**-126 to 2**126", lambda v: tiny <= v <= huge
@@ -239,4 +241,4 @@ def _checked(schedule: _Schedule) -> _Schedule:
         raise ValueError(
             f"min_scale ({schedule.min_scale}) exceeds max_scale ({schedule.max_scale})."
         )
-    return _Schedule(*settings)
+    return _Settings(*settings)

@@ -26,7 +26,7 @@ from jaxlowp.training.leaves import (
     retype,
     typed_like,
 )
-from jaxlowp.training.updates import narrowed, with_original_params
+from jaxlowp.training.updates import narrow_updates, with_original_params
 from jaxlowp.transform.dependence import depends
 from jaxlowp.transform.flax_state import is_flax_variable
 
@@ -97,7 +97,7 @@ def quantize_state(
         skipped = first_matches(dict.fromkeys(skip, True), names) if shapes else [True] * len(names)
         kinds = zip(leaves, skipped, depends(inner.init, params), _exact(state), strict=True)
         layouts = {
-            i: storage.layout(x, scheme)
+            i: storage.choose_layout(x, scheme)
             for i, (x, *stays) in enumerate(kinds)
             if is_float_array(x) and x.shape in shapes and not any(stays)
         }
@@ -123,7 +123,7 @@ def quantize_state(
         updates, new = inner.update(
             wide_grads, old, wide_params, **with_original_params(old, params, extra)
         )
-        updates = narrowed(updates, grads, old)
+        updates = narrow_updates(updates, grads, old)
         steps, leaves = state.steps + 1, named_leaves(typed_like(new, old))[1]
         return updates, QuantizedState(steps, store(structure.unflatten(leaves), layouts, steps))
 

@@ -41,7 +41,7 @@ _SHORTEST_BLOCK = 8
 _RANGE_OF_SQUARES = 2**12  # the least that elements must span to hold a second moment as it is
 
 
-def layout(x: jax.Array, scheme: Scheme) -> tuple[Scheme, int] | None:
+def choose_layout(x: jax.Array, scheme: Scheme) -> tuple[Scheme, int] | None:
     """The scheme and axis for a leaf, or None if any would cut a block between its shards.
 
     Blocks stay inside a row where they can: the rows of a table can differ by more than the range

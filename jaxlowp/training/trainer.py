@@ -100,8 +100,8 @@ def scaled_training(
             return retype(out[0] if has_aux else out, at_least_float32)
 
         def at_trial(trial: Tree) -> tuple[jax.Array, Tree]:
-            whole = merged(typed_like(trial, trainable), params)
-            out, grads, _ = evaluate(whole, state, *statistics.copied(batch))
+            full = merged(typed_like(trial, trainable), params)
+            out, grads, _ = evaluate(full, state, *statistics.copied(batch))
             scale = loss_scale_stats(state).scale
             wide = retype(grads, at_least_float32)
             return loss_of(out), jax.tree.map(lambda g: g / scale.astype(g.dtype), wide)

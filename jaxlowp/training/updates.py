@@ -64,7 +64,7 @@ def with_original_params(state: Tree, params: Tree, extra: dict[str, Any]) -> di
     return {_STORED: params} | extra if rounds_stochastically(state) else extra
 
 
-def narrowed(updates: Tree, grads: Tree, state: Tree) -> Tree:
+def narrow_updates(updates: Tree, grads: Tree, state: Tree) -> Tree:
     """Updates that were computed from widened gradients, in the dtypes that suit `grads`.
 
     Those of a `stochastic_updates` in `state` are exact steps, and stay as they are.

@@ -8,11 +8,11 @@ import ml_dtypes
 import numpy as np
 
 from jaxlowp._types import Leaf
-from jaxlowp.checkpoint.gguf.header import block_size, package
+from jaxlowp.checkpoint.gguf.header import block_size, gguf_package
 from jaxlowp.quant.array import QuantizedArray, is_quantized
 from jaxlowp.quant.scheme import Scheme, get_scheme
 
-PLAIN = {
+PLAIN_DTYPES = {
     "BF16": np.dtype(ml_dtypes.bfloat16),
     **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
     **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
@@ -123,10 +123,10 @@ def can_decode(kind: str) -> bool:
 
 def from_rows(kind: str, rows: np.ndarray, spec: Leaf) -> Leaf:
     """An array from its bytes. If `spec` is quantized, it fills in all but the tensor scale."""
-    if kind in PLAIN:
-        return rows.view(PLAIN[kind])
+    if kind in PLAIN_DTYPES:
+        return rows.view(PLAIN_DTYPES[kind])
     if not is_quantized(spec):
-        return package().quants.dequantize(rows, package().GGMLQuantizationType[kind])
+        return gguf_package().quants.dequantize(rows, gguf_package().GGMLQuantizationType[kind])
     with np.errstate(invalid="ignore"):  # an infinite scale may meet a factor of zero
         codes, scales, offsets = _PARTS[kind](rows.reshape(-1, block_size(kind)[1]))
     parts = {"data": _bit_stream(codes, spec.scheme.element.bits), "scales": scales}

@@ -22,7 +22,7 @@ MAGIC = b"GGUF"
 _MAX_BYTES, _MAX_ENTRIES, _MAX_TENSORS, _MAX_KEYS, _MAX_AXES = 10**8, 4 * 10**6, 10**5, 10**4, 4
 
 
-def package() -> ModuleType:
+def gguf_package() -> ModuleType:
     return import_extra("gguf", "gguf")
 
 
@@ -43,7 +43,7 @@ class Tensor(NamedTuple):
 
 def block_size(kind: str) -> tuple[int, int]:
     """The values and the bytes in a block of this type."""
-    gguf = package()
+    gguf = gguf_package()
     return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
 
 
@@ -80,7 +80,7 @@ class _Cursor:
         return self.take(self.integer(8)).decode(errors="replace")
 
     def value(self) -> Json:
-        if (kind := self.integer(4)) != package().GGUFValueType.ARRAY:
+        if (kind := self.integer(4)) != gguf_package().GGUFValueType.ARRAY:
             return self.values(kind, 1)[0]
         kind, count = self.integer(4), self.count(8, "entries in an array", _MAX_ENTRIES)
         self.entries += count
@@ -89,9 +89,9 @@ class _Cursor:
         return self.values(kind, count)
 
     def values(self, kind: int, count: int) -> list[Json]:
-        if kind == package().GGUFValueType.STRING:
+        if kind == gguf_package().GGUFValueType.STRING:
             return [self.text() for _ in range(count)]
-        if (scalar := package().GGUFReader.gguf_scalar_to_np.get(kind)) is None:
+        if (scalar := gguf_package().GGUFReader.gguf_scalar_to_np.get(kind)) is None:
             raise ValueError(f"The header has a value of type {kind}, which is not supported.")
         return np.frombuffer(self.take(count * np.dtype(scalar).itemsize), scalar).tolist()
 
@@ -131,7 +131,7 @@ def _tensor(cursor: _Cursor, source: OpenFile) -> Tensor:
     sizes = [cursor.integer(8) for _ in range(cursor.count(4, "axes", _MAX_AXES))]
     number, start = cursor.integer(4), cursor.integer(8)
     try:
-        kind = package().GGMLQuantizationType(number).name
+        kind = gguf_package().GGMLQuantizationType(number).name
     except ValueError:
         raise ValueError(f"A tensor has type {number}, which the gguf package lacks.") from None
     return Tensor(kind, tuple(reversed(sizes)) or (1,), source, start)

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxlowp._checks import whole_number
 from jaxlowp._types import Settings
-from jaxlowp.checkpoint.gguf.header import package
+from jaxlowp.checkpoint.gguf.header import gguf_package
 
 ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
 ROPE_DIVISORS = "rope_freqs.weight"
@@ -25,7 +25,7 @@ _MODULES = (
 @functools.cache
 def _pairs() -> dict[str, str]:
     """For the first layer. Qwen3 has every module that the others have."""
-    names = package().get_tensor_name_map(package().MODEL_ARCH.QWEN3, 1)
+    names = gguf_package().get_tensor_name_map(gguf_package().MODEL_ARCH.QWEN3, 1)
     return {module: names.get_name(module) for module in _MODULES}
 
 

@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 
 from jaxlowp.checkpoint.gguf.blocks import kind_of
 from jaxlowp.checkpoint.gguf.header import block_size
-from jaxlowp.checkpoint.plan import Plan, reasons_to_keep, tables_among
+from jaxlowp.checkpoint.plan import SchemePlan, reasons_to_keep, tables_among
 from jaxlowp.checkpoint.reading import Stored
 from jaxlowp.quant.scheme import Scheme, get_scheme
 
 
 def plan(
     weights: dict[str, Stored], scheme: Scheme | None, skip: Sequence[str], config: Mapping
-) -> Plan:
+) -> SchemePlan:
     """For the layers. Without a scheme they stay float."""
     kept = reasons_to_keep(weights, skip)
     names = [name for name in weights if name not in kept]
@@ -40,7 +40,7 @@ def _without_tensor_scales(names: list[str], scheme: Scheme, config: Mapping) ->
     return dict.fromkeys(mlp, get_scheme("iq4_nl:mse" if scheme.scale_rule == "mse" else "iq4_nl"))
 
 
-def table_plan(weights: dict[str, Stored], scheme: Scheme, kept: dict[str, str]) -> Plan:
+def table_plan(weights: dict[str, Stored], scheme: Scheme, kept: dict[str, str]) -> SchemePlan:
     """For the embedding and the head."""
     if scheme.tensor_scale:
         raise ValueError(
@@ -49,7 +49,7 @@ def table_plan(weights: dict[str, Stored], scheme: Scheme, kept: dict[str, str])
     return _fit(weights, tables_among(kept), scheme)
 
 
-def _fit(weights: dict[str, Stored], names: list[str], scheme: Scheme) -> Plan:
+def _fit(weights: dict[str, Stored], names: list[str], scheme: Scheme) -> SchemePlan:
     values, _ = block_size(kind_of(scheme))
     misfits = [name for name in names if weights[name].spec.shape[1] % values]
     schemes = {name: scheme for name in names if name not in misfits}

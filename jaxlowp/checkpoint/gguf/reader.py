@@ -83,7 +83,9 @@ def _read_parts(path: pathlib.Path) -> tuple[Settings, dict[str, Tensor]]:
 
 
 def _warn_of_decoding(path: pathlib.Path, kinds: set[str]) -> None:
-    decoded = sorted(kind for kind in kinds - blocks.PLAIN.keys() if not blocks.scheme_of(kind))
+    decoded = sorted(
+        kind for kind in kinds - blocks.PLAIN_DTYPES.keys() if not blocks.scheme_of(kind)
+    )
     if unknown := [kind for kind in decoded if not blocks.can_decode(kind)]:
         raise ValueError(f"The gguf package cannot decode its {unknown[0]} tensors.")
     if decoded:
@@ -110,7 +112,7 @@ def _weights(metadata: Settings, tensors: dict[str, Tensor]) -> dict[str, Stored
 
 def _stored(tensor: Tensor, scale: Tensor | None, order: np.ndarray | None) -> Stored:
     kind, shape = tensor.kind, tensor.shape
-    spec: Leaf = jax.ShapeDtypeStruct(shape, blocks.PLAIN.get(kind, _FLOAT32))
+    spec: Leaf = jax.ShapeDtypeStruct(shape, blocks.PLAIN_DTYPES.get(kind, _FLOAT32))
     if scheme := blocks.scheme_of(kind):
         spec = abstract(shape, scheme, -1, _FLOAT32)
     if scale and (kind, scale.kind, scale.shape) != ("NVFP4", "F32", shape[:-2] or (1,)):

@@ -7,7 +7,7 @@ from types import UnionType
 from jaxlowp._checks import whole_number
 from jaxlowp._types import Json, Settings
 from jaxlowp.checkpoint.documents import expect, setting
-from jaxlowp.checkpoint.gguf.header import package
+from jaxlowp.checkpoint.gguf.header import gguf_package
 from jaxlowp.checkpoint.gguf.splitting import SPLITTINGS
 
 PREFIX, TEMPLATE, SPACE = "tokenizer.ggml.", "tokenizer.chat_template", "▁"
@@ -28,7 +28,7 @@ def tokenizer_documents(metadata: Settings) -> dict[str, Settings]:
         raise ValueError("It holds no tokenizer.")
     model = setting({f"{PREFIX}model": None} | metadata, f"{PREFIX}model", ["gpt2", "llama"])
     setting(metadata, f"{PREFIX}remove_extra_whitespaces", [False])
-    types, tokens = package().TokenType, _array(own, "tokens", str)
+    types, tokens = gguf_package().TokenType, _array(own, "tokens", str)
     kinds = _array(own, "token_type", int, [int(types.NORMAL)] * len(tokens))
     vocabulary = {token: i for i, token in enumerate(tokens)}
     if twice := [token for i, token in enumerate(tokens) if vocabulary[token] != i]:
@@ -51,11 +51,11 @@ def tokenizer_documents(metadata: Settings) -> dict[str, Settings]:
     known = [vocabulary[token] for token in KNOWN_ENDS if token in vocabulary]
     ends = [*(ids[key] for key in END_KEYS if key in ids), *known]
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
-    whole = types.CONTROL, types.UNKNOWN, types.USER_DEFINED
+    unsplit = types.CONTROL, types.UNKNOWN, types.USER_DEFINED
     added = [
         {"id": i, "content": token, **flags, "special": kind != types.USER_DEFINED}
         for i, (token, kind) in enumerate(zip(tokens, kinds, strict=True))
-        if kind in whole
+        if kind in unsplit
     ]
     tokenizer |= {"version": "1.0", "added_tokens": added}
     tokenizer["post_processor"] = _post_processor(own, roles, vocabulary)

@@ -6,7 +6,7 @@ import warnings
 from typing import NoReturn
 
 from jaxlowp._types import Json, Settings
-from jaxlowp.checkpoint.gguf.header import package
+from jaxlowp.checkpoint.gguf.header import gguf_package
 from jaxlowp.checkpoint.gguf.splitting import DIGIT, GPT2, SPLITTINGS
 from jaxlowp.checkpoint.gguf.tokenizer import END_KEYS, KNOWN_ENDS, PREFIX, ROLES, SPACE, halves
 from jaxlowp.checkpoint.gguf.tokenizer_versions import as_version_1, steps_of
@@ -52,7 +52,7 @@ def vocabulary_metadata(
         own = _sentencepiece(model, normalizers, splitters) | {
             "scores": _scores(tokens, kinds, merges)
         }
-        types = package().TokenType
+        types = gguf_package().TokenType
         special = dict.fromkeys(_BYTES, types.BYTE) | {model.get("unk_token"): types.UNKNOWN}
         kinds = [special.get(token, kind) for token, kind in zip(tokens, kinds, strict=True)]
     own |= {"tokens": tokens, "token_type": list(map(int, kinds))}
@@ -61,7 +61,7 @@ def vocabulary_metadata(
 
 
 def _tokens(tokenizer: Settings, rows: int) -> tuple[list[str], list[int]]:
-    types = package().TokenType
+    types = gguf_package().TokenType
     entries = {i: (token, types.NORMAL) for token, i in tokenizer["model"]["vocab"].items()}
     for added in tokenizer.get("added_tokens") or []:
         if options := [o for o in ("lstrip", "rstrip", "single_word") if added.get(o)]:
@@ -164,7 +164,11 @@ def _scores(tokens: list[str], kinds: list[int], merges: list[Pair]) -> list[flo
     pieces = {*tokens, *"".join(tokens)}
     for token, kind in zip(tokens, kinds, strict=True):
         unlisted = {pair for pair in halves(token, pieces) if pair not in ranks}
-        if kind == package().TokenType.NORMAL and unlisted and _merged(token, ranks) in unlisted:
+        if (
+            kind == gguf_package().TokenType.NORMAL
+            and unlisted
+            and _merged(token, ranks) in unlisted
+        ):
             _refuse(f"the token {token!r}, which its merges never reach")
     firsts = {left + right: rank for (left, right), rank in reversed(ranks.items())}
     return [-float(firsts.get(token, len(merges))) for token in tokens]
@@ -183,7 +187,7 @@ def _special_ids(
     tokenizer: Settings, tokens: list[str], roles: dict[str, int], ends: list[int]
 ) -> Settings:
     """llama.cpp can put only `bos` before a text, and only `eos` after it."""
-    before, after = _round_the_text(tokenizer)
+    before, after = _tokens_around_text(tokenizer)
     ends = list(dict.fromkeys(i for i in after + ends if 0 <= i < len(tokens)))
     ends[1:] = [i for i in ends[1:] if tokens[i] not in KNOWN_ENDS]
     if len(ends) > len(END_KEYS):
@@ -196,7 +200,7 @@ def _special_ids(
     return ids | {"add_bos_token": bool(before), "add_eos_token": bool(after)}
 
 
-def _round_the_text(tokenizer: Settings) -> tuple[list[int], list[int]]:
+def _tokens_around_text(tokenizer: Settings) -> tuple[list[int], list[int]]:
     """The tokens that the post-processor puts before a text, and after it."""
     ids: list[Json] = [None]
     for step in steps_of(tokenizer.get("post_processor"), "processors"):

@@ -12,7 +12,7 @@ import numpy as np
 from jaxlowp._checks import blame
 from jaxlowp._types import Leaf, Settings
 from jaxlowp.checkpoint.gguf import blocks, names
-from jaxlowp.checkpoint.gguf.header import package, stored_bytes
+from jaxlowp.checkpoint.gguf.header import gguf_package, stored_bytes
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.quant.scheme import Scheme
 
@@ -34,7 +34,7 @@ def write_gguf(
     weights: Iterable[tuple[str, Leaf]],
 ) -> None:
     """The header comes first, so it needs the float `specs` of the weights, in their order."""
-    gguf, (metadata, vectors) = package(), description
+    gguf, (metadata, vectors) = gguf_package(), description
     kinds = {name: _kind(spec, schemes.get(name)) for name, spec in specs.items()}
     entries = [(name, "F32", x.shape) for name, x in vectors.items()]
     for name, spec in specs.items():
@@ -59,7 +59,11 @@ def write_gguf(
             writer.write_tensor_data(vector)
         for name, x in weights:
             with blame(name):
-                rows = blocks.to_rows(x) if is_quantized(x) else x.astype(blocks.PLAIN[kinds[name]])
+                rows = (
+                    blocks.to_rows(x)
+                    if is_quantized(x)
+                    else x.astype(blocks.PLAIN_DTYPES[kinds[name]])
+                )
                 order = names.row_order(names.gguf_name(name), len(rows), metadata)
             writer.write_tensor_data(rows if order is None else rows[order])
             if kinds[name] == "NVFP4":
@@ -70,7 +74,7 @@ def _kind(spec: Leaf, scheme: Scheme | None) -> str:
     """llama.cpp wants vectors in float32, and computes in nothing wider."""
     if scheme:
         return blocks.kind_of(scheme)
-    halves = [kind for kind in ("F16", "BF16") if blocks.PLAIN[kind] == spec.dtype]
+    halves = [kind for kind in ("F16", "BF16") if blocks.PLAIN_DTYPES[kind] == spec.dtype]
     return halves[0] if halves and spec.ndim > 1 else "F32"
 
 
@@ -80,4 +84,4 @@ def _file_type(entries: list[tuple[str, str, tuple[int, ...]]]) -> int:
     for name, kind, shape in entries:
         values[kind] += math.prod(shape) * name.startswith("blk.")
     ((kind, _),) = values.most_common(1)
-    return package().LlamaFileType[_FILE_TYPES.get(kind, f"MOSTLY_{kind}")]
+    return gguf_package().LlamaFileType[_FILE_TYPES.get(kind, f"MOSTLY_{kind}")]

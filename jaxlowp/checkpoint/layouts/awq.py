@@ -5,8 +5,8 @@ import numpy as np
 from jaxlowp._checks import blame
 from jaxlowp._types import Json, Settings
 from jaxlowp.checkpoint.documents import setting
-from jaxlowp.checkpoint.layouts.common import Tensors, fields, quantized
-from jaxlowp.checkpoint.layouts.gptq import SHARED_OPTIONS, grouped
+from jaxlowp.checkpoint.layouts.common import Tensors, fields, stored_weight
+from jaxlowp.checkpoint.layouts.gptq import SHARED_OPTIONS, grouped_spec
 from jaxlowp.checkpoint.layouts.options import refuse_unknown, refuse_unknown_overrides
 from jaxlowp.checkpoint.reading import Stored
 
@@ -40,7 +40,7 @@ def read(tensors: Tensors, settings: Settings, dtype: np.dtype) -> dict[str, Sto
 
 def _weight(tensors: Tensors, module: str, size: Json) -> Stored:
     width, count = tensors.matrix(f"{module}.qweight", "I32")
-    spec, scales = grouped(tensors, module, (8 * count, width), 4, size)
+    spec, scales = grouped_spec(tensors, module, (8 * count, width), 4, size)
     words = tensors.take(f"{module}.qweight", (width, count), "I32")
     zeros = tensors.take(f"{module}.qzeros", (spec.scales.shape[1], count), "I32")
 
@@ -48,7 +48,7 @@ def _weight(tensors: Tensors, module: str, size: Json) -> Stored:
         codes = np.pad(_by_output(words()), [(0, 0), (0, width % 2)])
         return codes[:, ::2] | (codes[:, 1::2] << 4)
 
-    return quantized(spec, data=data, scales=scales, zero_points=lambda: _by_output(zeros()))
+    return stored_weight(spec, data=data, scales=scales, zero_points=lambda: _by_output(zeros()))
 
 
 def _by_output(words: np.ndarray) -> np.ndarray:

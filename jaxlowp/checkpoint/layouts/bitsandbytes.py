@@ -8,7 +8,13 @@ import numpy as np
 from jaxlowp._checks import blame, whole_number
 from jaxlowp._types import Settings
 from jaxlowp.checkpoint.documents import expect, parse_json, setting
-from jaxlowp.checkpoint.layouts.common import FLOAT_DTYPES, FLOAT_SCALES, Tensors, fields, quantized
+from jaxlowp.checkpoint.layouts.common import (
+    FLOAT_DTYPES,
+    FLOAT_SCALES,
+    Tensors,
+    fields,
+    stored_weight,
+)
 from jaxlowp.checkpoint.layouts.options import refuse_unknown
 from jaxlowp.checkpoint.reading import Stored
 from jaxlowp.codec.convert import decode
@@ -64,7 +70,7 @@ def _weight(tensors: Tensors, name: str) -> Stored:
         rows = np.pad(codes[:size].reshape(-1, shape[-1]), [(0, 0), (0, shape[-1] % 2)])
         return (rows[:, ::2] | (rows[:, 1::2] << 4)).reshape(spec.data.shape)
 
-    return quantized(
+    return stored_weight(
         spec,
         data=data,
         scales=lambda: scales()[np.arange(0, size, unit) // block].reshape(spec.scales.shape),

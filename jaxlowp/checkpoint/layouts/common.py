@@ -59,7 +59,7 @@ def fields(x: np.ndarray, bits: int) -> np.ndarray:
     return parts.reshape(*data.shape[:-1], data.shape[-1] * 8 // bits)
 
 
-def quantized(spec: QuantizedArray, **readers: Callable[[], np.ndarray]) -> Stored:
+def stored_weight(spec: QuantizedArray, **readers: Callable[[], np.ndarray]) -> Stored:
     """A weight whose leaves come from the readers, which give the right bits in any dtype."""
 
     def read() -> QuantizedArray:

@@ -7,7 +7,7 @@ import numpy as np
 from jaxlowp._checks import blame, whole_number
 from jaxlowp._types import Array, Settings
 from jaxlowp.checkpoint.documents import expect, setting
-from jaxlowp.checkpoint.layouts.common import FLOAT_SCALES, Tensors, quantized
+from jaxlowp.checkpoint.layouts.common import FLOAT_SCALES, Tensors, stored_weight
 from jaxlowp.checkpoint.layouts.groups import Groups
 from jaxlowp.checkpoint.layouts.options import refuse_unknown
 from jaxlowp.checkpoint.reading import Stored
@@ -114,7 +114,7 @@ def _weight(tensors: Tensors, module: str, group: Settings, dtype: np.dtype) -> 
     if scheme.zero_point:
         packed = layout == "pack-quantized" and packs_zero_points(scheme)
         readers["zero_points"] = _take_zero_points(tensors, f"{name}_zero_point", spec, packed)
-    return quantized(spec, **readers)
+    return stored_weight(spec, **readers)
 
 
 def packs_zero_points(scheme: Scheme) -> bool:

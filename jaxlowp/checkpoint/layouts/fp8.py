@@ -6,7 +6,7 @@ import numpy as np
 from jaxlowp._checks import blame
 from jaxlowp._types import Json, Settings
 from jaxlowp.checkpoint.documents import expect, setting
-from jaxlowp.checkpoint.layouts.common import FLOAT_SCALES, Tensors, quantized
+from jaxlowp.checkpoint.layouts.common import FLOAT_SCALES, Tensors, stored_weight
 from jaxlowp.checkpoint.layouts.gptq import SHARED_OPTIONS
 from jaxlowp.checkpoint.layouts.options import refuse_unknown, refuse_unknown_overrides
 from jaxlowp.checkpoint.reading import DTYPES, Stored
@@ -91,7 +91,7 @@ def weight(
     spec = abstract(codes.shape, Scheme(codes.dtype, block, scale_format=fmt), axis, dtype)
     shape = spec.scales.shape
     scales = tensors.take(scale, shape if stored is None else stored, *kinds)
-    return quantized(
+    return stored_weight(
         spec,
         data=tensors.take(name, codes.shape, _CODES[codes.dtype]),
         scales=lambda: np.resize(scales(), shape),  # which repeats one scale for a whole stack

@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxlowp._types import Settings
-from jaxlowp.checkpoint.layouts.common import Tensors, quantized
+from jaxlowp.checkpoint.layouts.common import Tensors, stored_weight
 from jaxlowp.checkpoint.layouts.options import refuse_unknown
 from jaxlowp.checkpoint.reading import Stored
 from jaxlowp.quant.array import abstract
@@ -23,7 +23,7 @@ def _experts(tensors: Tensors, name: str, dtype: np.dtype) -> Stored:
     experts, outputs, count = shape[:3]
     blocks = tensors.take(f"{name}_blocks", (*shape[:3], 16), "U8")
     scales = tensors.take(f"{name}_scales", shape[:3], "U8")
-    return quantized(
+    return stored_weight(
         abstract((experts, 32 * count, outputs), get_scheme("mxfp4"), -2, dtype),
         data=lambda: blocks().reshape(experts, outputs, 16 * count).swapaxes(1, 2),
         scales=lambda: scales().swapaxes(1, 2),

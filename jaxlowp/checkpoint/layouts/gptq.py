@@ -9,7 +9,7 @@ import numpy as np
 from jaxlowp._checks import blame, whole_number
 from jaxlowp._types import Json, Settings
 from jaxlowp.checkpoint.documents import setting
-from jaxlowp.checkpoint.layouts.common import FLOAT_SCALES, Tensors, fields, quantized
+from jaxlowp.checkpoint.layouts.common import FLOAT_SCALES, Tensors, fields, stored_weight
 from jaxlowp.checkpoint.layouts.options import refuse_unknown, refuse_unknown_overrides
 from jaxlowp.checkpoint.reading import Stored
 from jaxlowp.quant.array import QuantizedArray, abstract
@@ -53,7 +53,7 @@ def read(tensors: Tensors, settings: Settings, dtype: np.dtype) -> dict[str, Sto
     return weights
 
 
-def grouped(
+def grouped_spec(
     tensors: Tensors, module: str, shape: tuple[int, int], bits: int, size: Json
 ) -> tuple[QuantizedArray, Callable[[], np.ndarray]]:
     """What the weight will be, as (out, in), and the reader of its scales."""
@@ -76,12 +76,12 @@ def _weight(tensors: Tensors, module: str, settings: Settings, offset: bool) -> 
     bits = setting({"bits": None} | settings, "bits", [4, 8, 2])
     count, rows = tensors.matrix(f"{module}.qweight", "I32")
     width, size = count * 32 // bits, settings.get("group_size", -1)
-    spec, scales = grouped(tensors, module, (rows, width), bits, size)
+    spec, scales = grouped_spec(tensors, module, (rows, width), bits, size)
     words, groups = tensors.take(f"{module}.qweight", (count, rows), "I32"), spec.scales.shape[1]
     zeros = tensors.take(f"{module}.qzeros", (groups, -(-rows * bits // 32)), "I32")
     # GPTQModel subtracts these ones from whole words, so a zero borrows from its neighbour.
     ones = np.uint32(offset * (2**32 - 1) // (2**bits - 1))
-    stored = quantized(
+    stored = stored_weight(
         spec,
         data=lambda: np.ascontiguousarray(words().T),
         scales=scales,

@@ -6,7 +6,7 @@ from jaxlowp._checks import blame
 from jaxlowp._types import Settings
 from jaxlowp.checkpoint.documents import expect, setting
 from jaxlowp.checkpoint.layouts import fp8
-from jaxlowp.checkpoint.layouts.common import Tensors, quantized
+from jaxlowp.checkpoint.layouts.common import Tensors, stored_weight
 from jaxlowp.checkpoint.layouts.compressed_tensors import config_groups
 from jaxlowp.checkpoint.layouts.options import refuse_unknown
 from jaxlowp.checkpoint.reading import DTYPES, Stored
@@ -72,7 +72,7 @@ def _nvfp4(tensors: Tensors, name: str, dtype: np.dtype) -> Stored:
     found = tensors.peek(f"{scale}_2", "F32").shape
     shared = set(found) <= {1} or found == (*stack, 1, 1)
     outer = tensors.take(f"{scale}_2", found if shared else stack, "F32")
-    return quantized(
+    return stored_weight(
         spec,
         data=tensors.take(name, packed, "U8"),
         scales=tensors.take(scale, spec.scales.shape, "F8_E4M3"),

@@ -78,15 +78,17 @@ def _expert_aliases(modules: list[str]) -> dict[str, list[str]]:
 
 
 def _warn_of_vllm(groups: dict[str, list[str]], matrices: list[str]) -> None:
-    forms = dict.fromkeys(matrices, "") | {m: g for g, modules in groups.items() for m in modules}
+    group_of = dict.fromkeys(matrices, "") | {
+        m: g for g, modules in groups.items() for m in modules
+    }
     stacks: dict[str, list[str]] = {}
-    for module in forms:
+    for module in group_of:
         if found := re.search(known.EXPERTS, module):
             stacks.setdefault(module[: found.start()], []).append(module)
-    sets = [*fused_groups(forms), *stacks.values()]
-    if mixed := [modules for modules in sets if len({forms[m] for m in modules}) > 1]:
+    sets = [*fused_groups(group_of), *stacks.values()]
+    if mixed := [modules for modules in sets if len({group_of[m] for m in modules}) > 1]:
         first = mixed[0][0]
-        others = [module for module in mixed[0] if forms[module] != forms[first]]
+        others = [module for module in mixed[0] if group_of[module] != group_of[first]]
         warnings.warn(
             f"{first} is not stored as {' and '.join(others[:2])}, but engines such as vLLM fuse "
             f"them, and cannot load them in different schemes or partly kept ({len(mixed)} such "
@@ -161,7 +163,7 @@ class _Names:
         return exact + [
             self._pattern(family, choices)
             for family, numbers in chosen.items()
-            for choices in _products(numbers, self.families[family])
+            for choices in _number_patterns(numbers, self.families[family])
         ]
 
     def _pattern(self, family: tuple, choices: list[str]) -> str:
@@ -174,7 +176,7 @@ class _Names:
         return f"re:{self.prefix}{''.join(inner)}{parts[-1]}$"
 
 
-def _products(chosen: list[Numbers], existing: list[Numbers]) -> Iterator[list[str]]:
+def _number_patterns(chosen: list[Numbers], existing: list[Numbers]) -> Iterator[list[str]]:
     """Covers just the chosen numbers, each time with a pattern for every place."""
     places = [list(dict.fromkeys(column)) for column in zip(*chosen, strict=True)]
     if len(chosen) == len(existing):
@@ -187,4 +189,4 @@ def _products(chosen: list[Numbers], existing: list[Numbers]) -> Iterator[list[s
         for numbers in chosen:
             parts.setdefault(numbers[first], []).append(numbers)
         for part in parts.values():
-            yield from _products(part, existing)
+            yield from _number_patterns(part, existing)
