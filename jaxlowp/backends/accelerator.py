@@ -34,9 +34,9 @@ class Accelerator(Xla):
         raise NotImplementedError
 
     def product_kernel(
-        self, x: jax.Array, q: QuantizedArray, summed: int, dtype: np.dtype
+        self, x: jax.Array, q: QuantizedArray, contracting: int, dtype: np.dtype
     ) -> jax.Array:
-        """A stack of matrices `x` times those of `q`, whose axis `summed` counts from the end."""
+        """A stack of matrices `x` times those of `q`, whose axis `contracting` counts from the end."""
         raise NotImplementedError
 
     def run_kernel(self, name: str, *args: Tree, **static: Tree) -> Tree | None:

@@ -93,7 +93,7 @@ class Cpu(Xla):
                 # Older XLA would fuse two reductions into one scalar loop, but never a window.
                 sizes = [n if a == axis else 1 for a, n in enumerate(x.shape)]
                 x = lax.reduce_window(x, np.int32(least), lax.max, sizes, sizes, "VALID")
-        # Without `materialize`, XLA merges this reduction with later ones and runs several times slower.
+        # XLA would otherwise merge this reduction with later ones, and run several times slower.
         return self.materialize(super().block_max(x, axes, least))
 
     def block_maxima(self, parts: Sequence[jax.Array], axes: Axes, least: int) -> list[jax.Array]:
@@ -162,12 +162,12 @@ class Cpu(Xla):
 
     def dot(self, x: jax.Array, w: jax.Array, config: ProductConfig) -> jax.Array:
         """A tile that is summed along its rows goes on the left, or XLA would turn it."""
-        if config.axes.summed[1] != (w.ndim - 1,):
+        if config.axes.contracting[1] != (w.ndim - 1,):
             return super().dot(x, w, config)
-        batch, (summed,) = config.axes.batch[0], config.axes.summed[0]
-        columns = self.materialize(x.transpose(*batch, summed, *config.axes.free(0)))
+        batch, (contracting,) = config.axes.batch[0], config.axes.contracting[0]
+        columns = self.materialize(x.transpose(*batch, contracting, *config.axes.free(0)))
         numbers = (
-            (config.axes.summed[1], (len(batch),)),
+            (config.axes.contracting[1], (len(batch),)),
             (config.axes.batch[1], range(len(batch))),
         )
         precision = swapped_precision(config.precision)
@@ -192,13 +192,15 @@ class Cpu(Xla):
         x = x.astype(wide.dtype)  # a CPU has no fast 16-bit product
         if not self.unsharded or (tiles := _tiles(x, q, config)) is None:
             return multiply(x, self.ordered_after(q, x)).astype(config.dtype)
-        (axis, size), (x_summed, q_summed) = tiles, config.axes.summed
+        (axis, size), (x_contracting, q_contracting) = tiles, config.axes.contracting
         count, rest = divmod(q.shape[axis], size)
 
         def step(out: jax.Array, start: Index, size: int) -> jax.Array:
             part = window(q, axis, start, size)
-            if axis in q_summed:
-                rows = lax.dynamic_slice_in_dim(x, start, size, x_summed[q_summed.index(axis)])
+            if axis in q_contracting:
+                rows = lax.dynamic_slice_in_dim(
+                    x, start, size, x_contracting[q_contracting.index(axis)]
+                )
                 return out + multiply(rows, part)
             position = config.axes.result_axes(1)[config.axes.free(1).index(axis)]
             return lax.dynamic_update_slice_in_dim(out, multiply(x, part), start, position)
@@ -223,10 +225,10 @@ def _tiles(x: jax.Array, q: QuantizedArray, config: ProductConfig) -> tuple[int,
     # result, which only pays while that is small.
     rows = math.prod(x.shape[a] for a in config.axes.free(0))
     few = not is_symbolic_dim(rows) and rows <= _FEW_ROWS
-    free, summed = config.axes.free(1), config.axes.summed[1]
+    free, contracting = config.axes.free(1), config.axes.contracting[1]
     blocks, tile = Blocks(q.shape, q.scheme, q.axis), min(_TILE, q.size // 16)
     cuts = []
-    for axis in sorted(free + summed) if few else free + summed:
+    for axis in sorted(free + contracting) if few else free + contracting:
         unit = blocks.unit(axis)
         size = max(tile * q.shape[axis] // (q.size * unit), 1) * unit
         cuts.append((axis, size))

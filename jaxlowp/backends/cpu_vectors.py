@@ -41,7 +41,7 @@ def supports_weight(q: QuantizedArray) -> bool:
 
 def supports_product(x: jax.Array, q: QuantizedArray, config: ProductConfig) -> bool:
     """Whether one float32 vector is summed along the blocks of such a matrix."""
-    along_blocks = (config.axes.summed[1], config.axes.batch[1]) == ((0,), ())
+    along_blocks = (config.axes.contracting[1], config.axes.batch[1]) == ((0,), ())
     return supports_weight(q) and along_blocks and (x.size, x.dtype) == (len(q), np.float32)
 
 

@@ -58,7 +58,7 @@ class Gpu(Accelerator):
         return _kernels().quantize(x, request, self, self.interpret)
 
     def product_kernel(
-        self, x: jax.Array, q: QuantizedArray, summed: int, dtype: np.dtype
+        self, x: jax.Array, q: QuantizedArray, contracting: int, dtype: np.dtype
     ) -> jax.Array:
         return _kernels().product(x, q, dtype, self, self.interpret)
 
@@ -125,17 +125,22 @@ class Gpu(Accelerator):
             return self.block_product(*flat[0]).reshape(flat[1])
         if not is_matrix_product(x, config):
             return None
-        summed = config.axes.summed[1][0] - q.ndim
-        strips, (rows, restore) = tiles_as_blocks(q, summed), flatten_left_operand(x, config.axes)
+        contracting = config.axes.contracting[1][0] - q.ndim
+        strips, (rows, restore) = (
+            tiles_as_blocks(q, contracting),
+            flatten_left_operand(x, config.axes),
+        )
         if not (
             has_plain_blocks(strips.shape, strips.scheme, strips.axis)
-            and strips.axis == summed
+            and strips.axis == contracting
             and all(dtype in _FLOATS for dtype in (x.dtype, q.dtype, config.dtype))
         ):
             return None
         result = None
         if self.kernels and rows.shape[0] <= _MOST_MATRICES:
-            result = self.run_kernel("product", rows, strips, summed=summed, dtype=config.dtype)
+            result = self.run_kernel(
+                "product", rows, strips, contracting=contracting, dtype=config.dtype
+            )
         whole_blocks = rows.shape[2] % int(strips.scheme.block) == 0  # type: ignore[arg-type]
         if result is None and rows.shape[1] <= self.few_rows and whole_blocks:
             result = gpu_rows.product(rows, strips, config.dtype, self)

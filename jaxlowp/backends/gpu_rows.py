@@ -45,11 +45,11 @@ def product(x: jax.Array, q: QuantizedArray, dtype: np.dtype, schedule: Schedule
     if q.axis == -2:
         blocks = math.gcd(count, max(_LONGEST_SUM // size, 1))
         shape: tuple[int, ...] = stack, 1, count // blocks, blocks, size, q.shape[-1]
-        summed = count // blocks, blocks, size, 1
+        contracting = count // blocks, blocks, size, 1
     else:
-        shape, summed = (stack, 1, q.shape[-2], count, size), (1, count, size)  # type: ignore[assignment]
+        shape, contracting = (stack, 1, q.shape[-2], count, size), (1, count, size)  # type: ignore[assignment]
     inputs = resize(x.astype(jnp.float32), 1, groups * sharing)
-    inputs = inputs.reshape(stack, groups, sharing, *summed, per_byte)
+    inputs = inputs.reshape(stack, groups, sharing, *contracting, per_byte)
     # XLA would store whatever it takes to be the same for several groups, or for a whole block.
     data = q.data.reshape(shape).astype(jnp.int32)
     data *= opaque_ones_like(lax.broadcasted_iota(jnp.int32, (stack, groups, *shape[2:]), 1))

@@ -44,11 +44,11 @@ def is_one_pass(request: Request) -> bool:
 
 def is_matrix_product(x: jax.Array, config: ProductConfig) -> bool:
     """Whether the weight is a stack of matrices, multiplied at the device's usual precision."""
-    (_, summed), (_, batch), (_, rank) = config.axes
+    (_, contracting), (_, batch), (_, rank) = config.axes
     usual = config.precision in (None, "default", lax.Precision.DEFAULT)
     # Only an algorithm would change how 16-bit floats are multiplied.
     same = x.dtype.itemsize == 2 and config.precision in (*lax.Precision, "high", "highest")
-    matrices = rank >= 2 and len(summed) == 1 and batch == tuple(range(rank - 2))
+    matrices = rank >= 2 and len(contracting) == 1 and batch == tuple(range(rank - 2))
     return (usual or same) and matrices and _can_index(x.size)
 
 
@@ -58,9 +58,11 @@ def _can_index(size: int) -> bool:
 
 def flatten_left_operand(x: jax.Array, axes: Contraction) -> tuple[jax.Array, Callable]:
     """The left operand as (stack, rows, summed), and what gives such a product its own shape."""
-    batch, free, summed = axes.batch[0], axes.free(0), axes.summed[0]
+    batch, free, contracting = axes.batch[0], axes.free(0), axes.contracting[0]
     stack, rows = ([x.shape[a] for a in group] for group in (batch, free))
-    matrices = x.transpose(batch + free + summed).reshape(math.prod(stack), math.prod(rows), -1)
+    matrices = x.transpose(batch + free + contracting).reshape(
+        math.prod(stack), math.prod(rows), -1
+    )
     return matrices, lambda out: out.reshape(*stack, *rows, -1)
 
 
@@ -72,7 +74,7 @@ def tiles_as_blocks(q: QuantizedArray, axis: int) -> QuantizedArray:
 
 def as_matrix_product(x: jax.Array, q: QuantizedArray, config: ProductConfig) -> tuple | None:
     """A product with a weight of several axes, such as attention's heads, as one of matrices."""
-    (left, right), free = config.axes.summed, config.axes.free(1)
+    (left, right), free = config.axes.contracting, config.axes.free(1)
     if q.ndim < 3 or config.axes.batch[1] or not (free and right) or not _can_index(x.size):
         return None
     right, left = zip(*sorted(zip(right, left, strict=True)), strict=True)

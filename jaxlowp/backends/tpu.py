@@ -114,23 +114,31 @@ class Tpu(Accelerator):
         w = tiles_as_blocks(q, -2)
         fits = self._has_kernel(w.shape, w.scheme, w.axis, x.dtype, w.dtype, config.dtype)
         if fits and is_matrix_product(x, config):
-            (rows, restore), (summed,) = flatten_left_operand(x, config.axes), config.axes.summed[1]
-            result = self.run_kernel("product", rows, w, summed=summed - w.ndim, dtype=config.dtype)
+            (rows, restore), (contracting,) = (
+                flatten_left_operand(x, config.axes),
+                config.axes.contracting[1],
+            )
+            result = self.run_kernel(
+                "product", rows, w, contracting=contracting - w.ndim, dtype=config.dtype
+            )
             if result is not None:
                 return restore(result)
         return self._nibble_product(x, q, config)
 
     def product_kernel(
-        self, x: jax.Array, q: QuantizedArray, summed: int, dtype: np.dtype
+        self, x: jax.Array, q: QuantizedArray, contracting: int, dtype: np.dtype
     ) -> jax.Array:
-        return _kernels().product(x, q, summed == q.axis, dtype, **self._launch("product"))
+        return _kernels().product(x, q, contracting == q.axis, dtype, **self._launch("product"))
 
     def _nibble_product(self, x: jax.Array, q: QuantizedArray, config: ProductConfig) -> jax.Array:
         """Even inputs times the low nibbles, plus odd ones times the high: nothing interleaves."""
-        blocks, (x_summed, q_summed) = Blocks(q.shape, q.scheme, q.axis), config.axes.summed
-        if blocks.bits != 4 or not _has_short_blocks(blocks) or blocks.axis not in q_summed:
+        blocks, (x_contracting, q_contracting) = (
+            Blocks(q.shape, q.scheme, q.axis),
+            config.axes.contracting,
+        )
+        if blocks.bits != 4 or not _has_short_blocks(blocks) or blocks.axis not in q_contracting:
             return super().block_product(x, q, config)
-        axis = x_summed[q_summed.index(blocks.axis)]
+        axis = x_contracting[q_contracting.index(blocks.axis)]
         pairs, data = split_axis(x, axis, 2), _split_bytes(q, blocks).astype(jnp.int32)
         decode = quick_decoder(scaling_of(q), blocks.inner, q.scheme, q.dtype, self, x.dtype)
         even, odd = (

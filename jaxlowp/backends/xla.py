@@ -123,7 +123,7 @@ class Xla(Schedule):
         if not is_quantized(x):
             return self.weight_product(x, q, config)
         operands = operand_dtype(x, q)
-        if not can_scale_after_matmul(x, config.axes.summed[0], operands):
+        if not can_scale_after_matmul(x, config.axes.contracting[0], operands):
             return self.weight_product(self.dequantize_for_product(x, operands), q, config)
         scale, wide = self.output_scale(x, config.axes, 0), sum_dtype(operands, config)
         if not self.multiplies_natively(x, q, config):
@@ -142,26 +142,26 @@ class Xla(Schedule):
     def multiplies_natively(
         self, x: QuantizedArray, q: QuantizedArray, config: ProductConfig
     ) -> bool:
-        pairs = zip((x, q), config.axes.summed, strict=True)
+        pairs = zip((x, q), config.axes.contracting, strict=True)
         if not all(is_native(v) and scales_factor_out(v, axes) for v, axes in pairs):
             return False
         if sum_dtype(operand_dtype(x, q), config) != np.float32:
             return False
         kinds = {type(v.scheme.element) for v in (x, q)}
-        length = math.prod(q.shape[a] for a in config.axes.summed[1])
+        length = math.prod(q.shape[a] for a in config.axes.contracting[1])
         short = not is_symbolic_dim(length) and length <= _LONGEST_INT8_SUM
         return kinds == {FloatFormat} or (kinds == {IntFormat} and short)
 
     def output_scale(self, q: QuantizedArray, axes: Contraction, side: int) -> jax.Array:
         """The scales of an operand, shaped to broadcast against the result."""
-        order = axes.batch[side] + axes.free(side) + axes.summed[side]
+        order = axes.batch[side] + axes.free(side) + axes.contracting[side]
         scale = float_scale(scaling_of(q), q.scheme).transpose(order)
-        scale = lax.squeeze(scale, range(q.ndim - len(axes.summed[side]), q.ndim))
+        scale = lax.squeeze(scale, range(q.ndim - len(axes.contracting[side]), q.ndim))
         return lax.expand_dims(scale, axes.result_axes(1 - side))
 
     def weight_product(self, x: jax.Array, q: QuantizedArray, config: ProductConfig) -> jax.Array:
         """Floats times a quantized array."""
-        if not can_scale_after_matmul(q, config.axes.summed[1], x.dtype):
+        if not can_scale_after_matmul(q, config.axes.contracting[1], x.dtype):
             return self.block_product(x, q, config)
         total = self.unscaled_product(x, q, config._replace(dtype=sum_dtype(x.dtype, config)))
         return (total * self.output_scale(q, config.axes, 1).astype(total.dtype)).astype(
@@ -203,17 +203,19 @@ def as_stored(q: QuantizedArray) -> jax.Array:
     return lax.bitcast_convert_type(q.data, NATIVE[q.scheme.element])
 
 
-def scales_factor_out(q: QuantizedArray, summed: tuple[int, ...]) -> bool:
+def scales_factor_out(q: QuantizedArray, contracting: tuple[int, ...]) -> bool:
     """Whether the scales are constant along the sum, and broadcast against the other axes."""
     sizes = enumerate(zip(q.scales.shape, q.shape, strict=True))
-    return all(count == 1 or (count == size and a not in summed) for a, (count, size) in sizes)
+    return all(count == 1 or (count == size and a not in contracting) for a, (count, size) in sizes)
 
 
-def can_scale_after_matmul(q: QuantizedArray, summed: tuple[int, ...], operands: np.dtype) -> bool:
+def can_scale_after_matmul(
+    q: QuantizedArray, contracting: tuple[int, ...], operands: np.dtype
+) -> bool:
     """Whether a product can read the bare elements of `q` as `operands`, without rounding them."""
     narrow = FORMATS.get(operands.name)
     exact = not isinstance(narrow, FloatFormat) or holds(narrow, q.scheme.element)
-    return exact and q.scheme.zero_point != "float" and scales_factor_out(q, summed)
+    return exact and q.scheme.zero_point != "float" and scales_factor_out(q, contracting)
 
 
 def computed_once(x: Tree) -> Tree:

@@ -124,7 +124,7 @@ def sensitivity(
 
 
 def _uses(usage: Usage) -> list[str]:
-    return list(dict.fromkeys(use.kind for use in usage.uses)) + ["other"] * bool(usage.stops)
+    return list(dict.fromkeys(use.kind for use in usage.uses)) + ["other"] * bool(usage.fallbacks)
 
 
 def _is_plain(usage: Usage) -> bool:

@@ -25,7 +25,10 @@ Implementation = Callable[..., Tree]  # of a backend, then pytrees of arrays
 def backend_primitive(
     name: str, rewrite: Callable[..., Implementation] = lambda *_, impl, **__: impl
 ) -> Primitive:
-    """A primitive for `bind_with_backend`. `rewrite` sees the lowered operands, and may replace `impl`."""
+    """Makes a primitive for `bind_with_backend`.
+
+    `rewrite` sees the lowered operands, and may replace `impl`.
+    """
     primitive = Primitive(name)
     primitive.multiple_results = True
     primitive.def_abstract_eval(lambda *_, likely, **__: likely.out_avals)

@@ -14,7 +14,7 @@ class Contraction(NamedTuple):
     The result has the batch axes, then the left operand's free axes, then the right one's.
     """
 
-    summed: tuple[Axes, Axes]
+    contracting: tuple[Axes, Axes]
     batch: tuple[Axes, Axes]
     ranks: tuple[int, int]
 
@@ -42,10 +42,10 @@ class Contraction(NamedTuple):
 
     @property
     def numbers(self) -> tuple[tuple[Axes, Axes], tuple[Axes, Axes]]:
-        return self.summed, self.batch
+        return self.contracting, self.batch
 
     def free(self, side: int) -> Axes:
-        used = self.summed[side] + self.batch[side]
+        used = self.contracting[side] + self.batch[side]
         return tuple(a for a in range(self.ranks[side]) if a not in used)
 
     def result_axes(self, side: int) -> Axes:
@@ -55,7 +55,7 @@ class Contraction(NamedTuple):
 
     def swapped(self) -> tuple["Contraction", Axes]:
         """The product with its operands exchanged, and the order that restores this result."""
-        other = Contraction(self.summed[::-1], self.batch[::-1], self.ranks[::-1])
+        other = Contraction(self.contracting[::-1], self.batch[::-1], self.ranks[::-1])
         return other, (*range(len(self.batch[0])), *other.result_axes(1), *other.result_axes(0))
 
     def transposed(self) -> tuple["Contraction", Axes]:
@@ -65,8 +65,8 @@ class Contraction(NamedTuple):
         def moved(axes: Axes) -> Axes:
             return tuple({last: last - 1, last - 1: last}.get(a, a) for a in axes)
 
-        summed, batch = ((left, moved(right)) for left, right in self.numbers)
-        other = Contraction(summed, batch, self.ranks)
+        contracting, batch = ((left, moved(right)) for left, right in self.numbers)
+        other = Contraction(contracting, batch, self.ranks)
         places = dict(zip(other.free(1), other.result_axes(1), strict=True))
         before = range(len(self.batch[0] + self.free(0)))
         return other, (*before, *(places[a] for a in moved(self.free(1))))
@@ -75,30 +75,32 @@ class Contraction(NamedTuple):
         """The result's gradient times the right operand, and the order that gives the left's."""
         shared = tuple(range(len(self.batch[0])))
         rank = len(shared + self.result_axes(0) + self.result_axes(1))
-        summed = self.result_axes(1), self.free(1)
-        back = Contraction(summed, (shared, self.batch[1]), (rank, self.ranks[1]))
-        by_right = [a for _, a in sorted(zip(self.summed[1], self.summed[0], strict=True))]
+        contracting = self.result_axes(1), self.free(1)
+        back = Contraction(contracting, (shared, self.batch[1]), (rank, self.ranks[1]))
+        by_right = [
+            a for _, a in sorted(zip(self.contracting[1], self.contracting[0], strict=True))
+        ]
         return back, inverse((*self.batch[0], *self.free(0), *by_right))
 
     def right_gradient(self) -> tuple["Contraction", Axes]:
         """The left operand times the result's gradient, and the order that gives the right's."""
         shared = tuple(range(len(self.batch[0])))
         rank = len(shared + self.result_axes(0) + self.result_axes(1))
-        summed = self.free(0), self.result_axes(0)
-        back = Contraction(summed, (self.batch[0], shared), (self.ranks[0], rank))
-        by_left = [b for _, b in sorted(zip(*self.summed, strict=True))]
+        contracting = self.free(0), self.result_axes(0)
+        back = Contraction(contracting, (self.batch[0], shared), (self.ranks[0], rank))
+        by_left = [b for _, b in sorted(zip(*self.contracting, strict=True))]
         return back, inverse((*self.batch[1], *by_left, *self.free(1)))
 
     def mapped(self, left: bool, right: bool) -> tuple["Contraction", int]:
         """The product with a new first axis in either operand, and its place in the result."""
-        summed, batch = (
+        contracting, batch = (
             (tuple(a + left for a in pair[0]), tuple(a + right for a in pair[1]))
             for pair in self.numbers
         )
         ranks = self.ranks[0] + left, self.ranks[1] + right
         if left and right:
-            return Contraction(summed, ((0, *batch[0]), (0, *batch[1])), ranks), 0
-        wider = Contraction(summed, batch, ranks)
+            return Contraction(contracting, ((0, *batch[0]), (0, *batch[1])), ranks), 0
+        wider = Contraction(contracting, batch, ranks)
         return wider, wider.result_axes(int(right))[0]
 
 

@@ -66,7 +66,7 @@ class Node:
 
     operands: list["Node"] = dataclasses.field(default_factory=list, repr=False)
     row: int | None = None
-    operation_name: str = ""
+    operation: str = ""
     location: Location = Location()  # noqa: RUF009
     is_infinite: bool = False
 

@@ -62,14 +62,16 @@ def _element(x: jax.Array, axes: Axes, index: jax.Array) -> jax.Array:
 
 
 def _product(axes: Contraction, operands: Sequence[jax.Array], shape: tuple[int, ...]) -> Terms:
-    pairs = sorted(zip(*axes.summed, strict=True))  # in the order of the left operand
+    pairs = sorted(zip(*axes.contracting, strict=True))  # in the order of the left operand
 
     def factor(side: int, index: jax.Array) -> jax.Array:
         x = _element(operands[side], tuple(pair[side] for pair in pairs), index)
         kept = axes.batch[side] + axes.free(side)
         return lax.expand_dims(x.transpose(inverse(inverse(kept))), axes.result_axes(1 - side))
 
-    return Terms(_count(operands[0], axes.summed[0]), lambda i: [factor(0, i), factor(1, i)], shape)
+    return Terms(
+        _count(operands[0], axes.contracting[0]), lambda i: [factor(0, i), factor(1, i)], shape
+    )
 
 
 def _windows(

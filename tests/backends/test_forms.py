@@ -155,13 +155,13 @@ def whole_numbers(*shape):
     ids=str,
 )
 def test_products(backend, name, rows, shape, axis, dtype):
-    w, stack, summed = normal(*shape), shape[:-2], len(shape) + axis
+    w, stack, contracting = normal(*shape), shape[:-2], len(shape) + axis
     np.moveaxis(w, axis, -1)[..., -1, -1] = np.nan
     q = lp.quantize(w.astype(dtype), name, axis=axis)
     x = whole_numbers(*stack, rows, shape[axis]).astype(dtype)
     x[..., 1:2, 3] = np.inf
     batch = tuple(range(len(stack)))
-    numbers = ((len(stack) + 1,), (summed,)), (batch, batch)
+    numbers = ((len(stack) + 1,), (contracting,)), (batch, batch)
     got, used_kernel = run(lambda x, q: lp.dot_general(x, q, numbers, None, "float32"), x, q)
     with np.errstate(invalid="ignore"):
         want = x.astype("f8") @ np.moveaxis(np.asarray(q, "f8"), axis, -2)

@@ -43,7 +43,9 @@ CHIP = pltpu.InterpretParams(
     ],
     ids=str,
 )
-def test_in_a_simulation_of_the_chips_memories(monkeypatch, capsys, name, scheme, axis, summed):
+def test_in_a_simulation_of_the_chips_memories(
+    monkeypatch, capsys, name, scheme, axis, contracting
+):
     """The trial's samples, with the tiles shrunk so that there are still several."""
     if name == "quantize" and jax.__version_info__ < (0, 12):
         pytest.skip("this interpreter cannot run `run_scoped` inside a jit")
@@ -57,8 +59,8 @@ def test_in_a_simulation_of_the_chips_memories(monkeypatch, capsys, name, scheme
         "quantize": (samples.Quantizing(weight, request), {}),
         "dequantize": (samples.Dequantizing(weight, BF16), {"dtype": BF16}),
         "product": (
-            samples.Multiplying(weight, 13, BF16, summed, F32),
-            {"summed": summed, "dtype": F32},
+            samples.Multiplying(weight, 13, BF16, contracting, F32),
+            {"summed": contracting, "dtype": F32},
         ),
     }[name]
     kernel = functools.partial(getattr(Tpu(True, CHIP), f"{name}_kernel"), **static)

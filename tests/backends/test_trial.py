@@ -183,6 +183,6 @@ def test_our_gpu_kernels_pass():
     pytest.importorskip("jax.experimental.pallas.triton")
     backend = Gpu(True, interpret=True, device=DEVICE)
     jax.eval_shape(
-        lambda x, q: backend.run_kernel("product", x, q, summed=-2, dtype=x.dtype), X[None], Q
+        lambda x, q: backend.run_kernel("product", x, q, contracting=-2, dtype=x.dtype), X[None], Q
     )
     assert trial._compiled

@@ -109,21 +109,21 @@ class Multiplying(NamedTuple):
     weight: WeightSample
     rows: int
     operands: np.dtype
-    summed: int
+    contracting: int
     dtype: np.dtype
 
     @classmethod
-    def like(cls, x: Shaped, q: QuantizedArray, summed: int, dtype: np.dtype) -> "Multiplying":
+    def like(cls, x: Shaped, q: QuantizedArray, contracting: int, dtype: np.dtype) -> "Multiplying":
         # A GPU has other instructions for each height of tile.
         rows = next((height for height in (16, 32) if x.shape[1] <= height), 64) - 3
-        return cls(WeightSample.like(q, q.scheme, q.axis), rows, x.dtype, summed, dtype)
+        return cls(WeightSample.like(q, q.scheme, q.axis), rows, x.dtype, contracting, dtype)
 
     def expected(self, xla: Xla) -> Expected:
         q = self.weight.quantized(xla, extreme=False)
         # Every matrix unit reads these exactly.
-        x = np.random.default_rng(1).integers(-8, 9, (2, self.rows, q.shape[self.summed])) / 8
+        x = np.random.default_rng(1).integers(-8, 9, (2, self.rows, q.shape[self.contracting])) / 8
         x[1, 1, 3] = np.inf
-        axes = Contraction(((2,), (3 + self.summed,)), ((0,), (0,)), (3, 3))
+        axes = Contraction(((2,), (3 + self.contracting,)), ((0,), (0,)), (3, 3))
 
         @jax.jit
         def run(x: jax.Array, q: QuantizedArray) -> tuple[jax.Array, jax.Array]:
@@ -132,7 +132,7 @@ class Multiplying(NamedTuple):
 
         args = x.astype(self.operands), q
         result, w = (np.asarray(v) for v in run(*args))
-        w = np.moveaxis(w.astype(np.float32), self.summed, 1)
+        w = np.moveaxis(w.astype(np.float32), self.contracting, 1)
         rounded = np.where(w == w.astype(jnp.bfloat16).astype(np.float32), 0, w)
         tolerance = _SUM_ERROR * (np.abs(x) @ np.abs(w)) + OPERAND_ERROR * np.sqrt(
             x**2 @ rounded**2

@@ -290,7 +290,7 @@ def product(
     """Matrices `x` times those of `q`, in bfloat16, summing along its blocks or across them."""
     rows = x.shape[1]
     tiles = Tiles.of(q, stacked=True, widest=2 * _WIDTH)
-    summed, kept = (0, 1) if along_blocks else (1, 0)  # the axes of a decoded tile
+    contracting, kept = (0, 1) if along_blocks else (1, 0)  # the axes of a decoded tile
     sizes, tile = (tiles.length, tiles.width), (tiles.tile_length, tiles.tile_width)
 
     def index(matrix: Index, _: Index, column: Index, step: Index) -> tuple[Index, Index, Index]:
@@ -299,21 +299,21 @@ def product(
     arrays, specs = tiles.operands(q, index)
     # Operands and the result have two buffers each. The total and the partial sum are float32.
     weight_bytes = 2 * _tile_bytes(arrays, specs) + 2 * math.prod(tile)
-    row_bytes = 2 * tile[summed] * x.dtype.itemsize + 2 * tile[kept] * (dtype.itemsize + 4)
+    row_bytes = 2 * tile[contracting] * x.dtype.itemsize + 2 * tile[kept] * (dtype.itemsize + 4)
     most = _ROWS * _LENGTH * 2 // (max(tile) * max(x.dtype.itemsize, dtype.itemsize))
     most = min(most, (_VMEM - 1 - weight_bytes) // row_bytes) // 16 * 16
     tile_rows = rows if rows <= most else _round_up(pl.cdiv(rows, pl.cdiv(rows, most)), 16)
-    steps = tiles.counts[summed]
+    steps = tiles.counts[contracting]
 
     def kernel(inputs: Ref, refs: tuple[Ref, Scaling], out: Ref, total: Ref, weights: Ref) -> None:
         step = pl.program_id(3)
         for piece in tiles.pieces():
             weights[piece.at()] = tiles.decode(quick_decoder, refs, piece, jnp.bfloat16)
         a, w = inputs[...].astype(jnp.bfloat16), weights[...]
-        if sizes[summed] % tile[summed]:
-            a = _trimmed(a, 1, step * tile[summed], sizes[summed])
-            w = _trimmed(w, summed, step * tile[summed], sizes[summed])
-        part = lax.dot_general(a, w, (((1,), (summed,)), ((), ())), "default", jnp.float32)
+        if sizes[contracting] % tile[contracting]:
+            a = _trimmed(a, 1, step * tile[contracting], sizes[contracting])
+            w = _trimmed(w, contracting, step * tile[contracting], sizes[contracting])
+        part = lax.dot_general(a, w, (((1,), (contracting,)), ((), ())), "default", jnp.float32)
         if steps > 1:
             total[...] = part = part + jnp.where(step > 0, total[...], 0)
         out[...] = part.astype(dtype)
@@ -323,7 +323,7 @@ def product(
         kernel_output((tiles.stack, rows, sizes[kept]), dtype, x),
         (tiles.stack, pl.cdiv(rows, tile_rows), tiles.counts[kept], steps),
         in_specs=[
-            pl.BlockSpec((None, tile_rows, tile[summed]), lambda m, i, j, k: (m, i, k)),
+            pl.BlockSpec((None, tile_rows, tile[contracting]), lambda m, i, j, k: (m, i, k)),
             specs,
         ],
         out_specs=pl.BlockSpec((None, tile_rows, tile[kept]), lambda m, i, j, k: (m, i, j)),

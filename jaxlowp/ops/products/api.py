@@ -95,9 +95,9 @@ def _matmul(a: AnyArray, b: AnyArray, precision: Precision) -> jax.Array:
     # Axes are named by their place from the end. One that broadcasts is free, and dropped after.
     stacks = [dict(enumerate(v.shape[:-2], -v.ndim)) for v in (a, b)]
     shared = [i for i, size in stacks[0].items() if stacks[1].get(i) == size]
-    summed = (a.ndim - 1,), (max(b.ndim - 2, 0),)
+    contracting = (a.ndim - 1,), (max(b.ndim - 2, 0),)
     batch = tuple(i + a.ndim for i in shared), tuple(i + b.ndim for i in shared)
-    axes = Contraction(summed, batch, (a.ndim, b.ndim))
+    axes = Contraction(contracting, batch, (a.ndim, b.ndim))
     out = checked_dot_general(a, b, axes, precision, None, None)
     names = shared + [i - a.ndim for i in axes.free(0)] + [i - b.ndim for i in axes.free(1)]
     spare = [n for n, i in enumerate(names) if names.count(i) > 1 and out.shape[n] == 1]

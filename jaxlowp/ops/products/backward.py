@@ -62,9 +62,11 @@ def matrix_axes(axes: Contraction) -> Contraction:
 
 def _groups(axes: Contraction, side: int) -> tuple[list[tuple[int, ...]], int]:
     """The axes that make each axis of an operand's stack of matrices, and the summed one."""
-    summed, rest = axes.summed[side], axes.free(side)
-    first = bool(summed and rest) and summed[0] < rest[0]  # keeping the order saves a transpose
-    matrix = [summed, rest] if first else [rest, summed]
+    contracting, rest = axes.contracting[side], axes.free(side)
+    first = (
+        bool(contracting and rest) and contracting[0] < rest[0]
+    )  # keeping the order saves a transpose
+    matrix = [contracting, rest] if first else [rest, contracting]
     return [(a,) for a in axes.batch[side]] + matrix, -2 if first else -1
 
 

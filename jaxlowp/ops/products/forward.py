@@ -102,14 +102,16 @@ def _activations(
     axes, operand = layer.axes, layer.recipe.activations
     if operand is None:
         return x, x, axes.numbers
-    right, left = zip(*sorted(zip(*axes.summed[::-1], strict=True)), strict=True)
-    batch, free, summed = ([x.shape[a] for a in g] for g in (axes.batch[0], axes.free(0), left))
+    right, left = zip(*sorted(zip(*axes.contracting[::-1], strict=True)), strict=True)
+    batch, free, contracting = (
+        [x.shape[a] for a in g] for g in (axes.batch[0], axes.free(0), left)
+    )
     if operand.scheme.tensor_scale or spans_matrix(operand.scheme):
         free = [math.prod(free)]  # all rows share those scales
-    x = x.transpose(axes.batch[0] + axes.free(0) + left).reshape(*batch, *free, *summed)
-    flat = quantize_operand(x.reshape(*batch, *free, math.prod(summed)), operand, -1, key)
-    low: AnyArray | None = flat if len(summed) <= 1 else views.reshaped(flat, x.shape)
+    x = x.transpose(axes.batch[0] + axes.free(0) + left).reshape(*batch, *free, *contracting)
+    flat = quantize_operand(x.reshape(*batch, *free, math.prod(contracting)), operand, -1, key)
+    low: AnyArray | None = flat if len(contracting) <= 1 else views.reshaped(flat, x.shape)
     if low is None:
         low = dequantize(flat).reshape(x.shape)
-    last = tuple(range(x.ndim - len(summed), x.ndim))
+    last = tuple(range(x.ndim - len(contracting), x.ndim))
     return x, low, ((last, right), (tuple(range(len(batch))), axes.batch[1]))

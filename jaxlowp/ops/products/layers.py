@@ -39,7 +39,7 @@ def float_layer_product(x: jax.Array, w: jax.Array, key: Key | None, layer: Laye
         x, w, packed = as_matrices(x, layer.axes, 0), as_matrices(w, layer.axes, 1), None
         if operand is not None:
             own = jax.random.fold_in(fold_in_checksums(key), 1)
-            packed = quantize_operand(w, operand, axes.summed[1][0], own)
+            packed = quantize_operand(w, operand, axes.contracting[1][0], own)
         settings = axes.numbers, None, layer.like.dtype
         like = result_type(lambda a, b: lax.dot_general(a, b, *settings), x, w)
         y = layer_product(x, w, packed, key, layer._replace(axes=axes, like=like))

@@ -71,7 +71,8 @@ class Autocast(Interpreter):
             return True
         # Narrowing an outer product saves nothing, and ruins the angles of a rotary embedding.
         return is_product(eqn) and (
-            _summed_size(eqn) in (0, 1) or (_asks_for_highest(eqn) and eqn not in self.by_default)
+            _contraction_size(eqn) in (0, 1)
+            or (_asks_for_highest(eqn) and eqn not in self.by_default)
         )
 
     def would_change(self, eqn: JaxprEqn) -> bool:
@@ -144,7 +145,7 @@ def _products(jaxpr: AnyJaxpr) -> Iterator[JaxprEqn]:
     return filter(is_product, calls.equations([jaxpr]))
 
 
-def _summed_size(eqn: JaxprEqn) -> int:
+def _contraction_size(eqn: JaxprEqn) -> int:
     params, types = eqn.params, operand_types(eqn)
     match eqn.primitive.name:
         case "dot_general":
@@ -157,7 +158,10 @@ def _summed_size(eqn: JaxprEqn) -> int:
         case "conv_general_dilated":
             right, axes = types[1], params["dimension_numbers"].rhs_spec[1:]
         case _:
-            right, axes = params["structure"].unflatten(types).q, params["config"].axes.summed[1]
+            right, axes = (
+                params["structure"].unflatten(types).q,
+                params["config"].axes.contracting[1],
+            )
     return math.prod(right.shape[axis] for axis in axes)
 
 

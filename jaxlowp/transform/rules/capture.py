@@ -158,7 +158,7 @@ class Capture(WeightFollower):
             (a, int(i)) for a, i in enumerate(np.argwhere(leaves != leaves.flat[0])[0]) if i
         )
         axes = Contraction.of(eqn.params["dimension_numbers"], *operand_types(eqn))
-        own, other = (axes.batch[s] + axes.summed[s] for s in (side, 1 - side))
+        own, other = (axes.batch[s] + axes.contracting[s] for s in (side, 1 - side))
         cut_axes = {side: axis} | ({1 - side: other[own.index(axis)]} if axis in own else {})
 
         def product(*operands: jax.Array) -> list[jax.Array]:
@@ -167,7 +167,7 @@ class Capture(WeightFollower):
                 for s, x in enumerate(operands)
             ]
             results = [bind_equation(eqn, a, b)[0] for a, b in zip(*parts, strict=True)]
-            if axis in axes.summed[side]:
+            if axis in axes.contracting[side]:
                 return [lax.add(*results)]
             kept = axes.batch[side] + axes.free(side)
             positions = (*range(len(axes.batch[side])), *axes.result_axes(side))

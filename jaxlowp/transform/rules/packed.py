@@ -86,11 +86,11 @@ class Packed(WeightFollower):
     def _dot(self, eqn: JaxprEqn, a: Value, b: Value) -> list[jax.Array] | None:
         like = result_types(eqn)[0]
         axes = Contraction.of(eqn.params["dimension_numbers"], *operand_types(eqn))
-        weights = [(x, axes.summed[side]) for side, x in enumerate((a, b)) if is_weight(x)]
-        if not any(w.runs_along_a_leaf(summed) for w, summed in weights):
+        weights = [(x, axes.contracting[side]) for side, x in enumerate((a, b)) if is_weight(x)]
+        if not any(w.runs_along_a_leaf(contracting) for w, contracting in weights):
             return None
-        for w, summed in weights:
-            self.note_use(w, "product", summed, alone=len(weights) == 1)
+        for w, contracting in weights:
+            self.note_use(w, "product", contracting, alone=len(weights) == 1)
         a, b = self._as_cast(a, eqn), self._as_cast(b, eqn)
         precision = _one_if_same(eqn.params["precision"])
         if len(weights) == 2:
