@@ -36,7 +36,7 @@ class Accelerator(Xla):
     def product_kernel(
         self, x: jax.Array, q: QuantizedArray, contracting: int, dtype: np.dtype
     ) -> jax.Array:
-        """A stack of matrices `x` times those of `q`, whose axis `contracting` counts from the end."""
+        """Multiplies two stacks of matrices. `contracting` is an axis of `q`, from the end."""
         raise NotImplementedError
 
     def run_kernel(self, name: str, *args: Tree, **static: Tree) -> Tree | None:

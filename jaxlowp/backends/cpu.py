@@ -115,7 +115,7 @@ class Cpu(Xla):
         size = min(magnitude.shape[last], _LONGEST_REDUCTION)
         pieces = [split_axis(x, last, size) for x in (magnitude, flags)]
         tops, flags = self.block_maxima(pieces, (last + 1,), 0)
-        return self.block_max(tops, axes, 0), flags.any()
+        return float_of(self.block_max(tops, axes, 0)), flags.any()
 
     def dequantize_flushing(self, q: QuantizedArray) -> jax.Array:
         """XLA decodes again in each pass, so the exact subnormals would cost several times."""

@@ -13,7 +13,7 @@ from jax.export import is_symbolic_dim
 from jaxlowp._types import Axes, Shaped, Tree
 from jaxlowp.codec.codes import code_dtype
 from jaxlowp.codec.inputs import Input, to_number
-from jaxlowp.codec.number import INF, Number, magnitude_of, pick, positive
+from jaxlowp.codec.number import INF, Number, float_of, magnitude_of, pick, positive
 from jaxlowp.codec.packing import pack_axis, unpack_axis
 from jaxlowp.codec.stochastic import rounding_for
 from jaxlowp.formats import FORMATS, FloatFormat, IntFormat, holds
@@ -68,9 +68,9 @@ class Xla(Schedule):
     def block_max_and_any(
         self, magnitude: jax.Array, flags: jax.Array, axes: Axes
     ) -> tuple[jax.Array, jax.Array]:
-        """Returns each block's largest magnitude, and whether any flag in the array is set."""
+        """Returns each block maximum as a float32, and whether any flag in the array is set."""
         tops, flags = self.block_maxima([magnitude, flags], axes, 0)
-        return tops, flags.any()
+        return float_of(tops), flags.any()
 
     def quantize(self, x: Input, request: Request) -> QuantizedArray:
         scheme, axis, tensor_scale = request.scheme, request.axis, request.tensor_scale

@@ -19,7 +19,6 @@ from jaxlowp.codec.number import (
     SIGN,
     as_int,
     bits_of,
-    float_of,
     from_float32,
     normalize,
 )
@@ -148,7 +147,7 @@ def _integer_roots(
     split, draw = backend.split(x, blocks), blocks.split(_draw(seed, x.shape))
     magnitude, negative = bits_of(split) & ~SIGN, as_int(split < 0)
     tops, is_signed = backend.block_max_and_any(magnitude, negative, blocks.inner)
-    extent = Extent(normalize(from_float32(jnp.sqrt(float_of(tops)))))
+    extent = Extent(normalize(from_float32(jnp.sqrt(tops))))
     scales = backend.materialize(choose_scales(extent, None, scheme))
     root = jnp.sqrt(jnp.abs(split)) * backend.expand_per_block(1 / scales, blocks.inner)
     below = jnp.where(root < np.inf, jnp.floor(root), 0)

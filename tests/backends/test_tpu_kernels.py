@@ -34,7 +34,7 @@ CHIP = pltpu.InterpretParams(
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "scheme", "axis", "summed"),
+    ("name", "scheme", "axis", "contracting"),
     [
         ("quantize", "nvfp4", -1, None),
         ("dequantize", OFFSETS, -2, None),
@@ -60,7 +60,7 @@ def test_in_a_simulation_of_the_chips_memories(
         "dequantize": (samples.Dequantizing(weight, BF16), {"dtype": BF16}),
         "product": (
             samples.Multiplying(weight, 13, BF16, contracting, F32),
-            {"summed": contracting, "dtype": F32},
+            {"contracting": contracting, "dtype": F32},
         ),
     }[name]
     kernel = functools.partial(getattr(Tpu(True, CHIP), f"{name}_kernel"), **static)

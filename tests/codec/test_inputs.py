@@ -59,8 +59,8 @@ def test_to_int(x64, dtype):
         results = jitted(lambda x: [lp.to_int(x, dtype, rounding=mode) for mode in MODES], x)
         nan = np.uint64(1 << 63).astype(dtype).item() if info.bits == 64 else 0
         for mode, got in zip(MODES, results, strict=True):
-            integer = oracle.whole(x.astype(np.float64), mode).tolist()
-            want = [int(min(max(v, info.min), info.max)) if v == v else nan for v in integer]
+            whole = oracle.whole(x.astype(np.float64), mode).tolist()
+            want = [int(min(max(v, info.min), info.max)) if v == v else nan for v in whole]
             assert (got.dtype, got.tolist()) == (dtype, want)
 
 

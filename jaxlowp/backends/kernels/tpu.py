@@ -173,7 +173,7 @@ def _trimmed(x: jax.Array, axis: int, start: Index, end: int) -> jax.Array:
 
 
 class _Compact(Schedule):
-    def largest(self, magnitude: jax.Array, axes: Axes, least: int) -> jax.Array:
+    def block_max(self, magnitude: jax.Array, axes: Axes, least: int) -> jax.Array:
         """A reduction leaves each block's result in a vector of its own. This gathers them."""
         top = super().block_max(magnitude, axes, least)
 
