@@ -14,7 +14,7 @@ def test_each_explains_first_and_installs_alike(path):
     notebook = json.loads(path.read_text("utf-8"))
     assert notebook["metadata"]["accelerator"] == "TPU"
     assert notebook["cells"][0]["cell_type"] == "markdown"
-    assert "SOURCE" in cells(path, "markdown")[0]
+    assert "SOURCE" in cells(path, "markdown")[1]
     assert len({re.sub("NEEDS = .*", "", cells(p)[0]) for p in (path, NOTEBOOKS[0])}) == 1
 
 
@@ -75,22 +75,22 @@ def figures(text, pattern):
     return [float(found) for found in re.findall(pattern, text)]
 
 
-@pytest.mark.notebooks
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_it_runs_and_shows_what_it_says(path, tmp_path):
-    import nbclient
-    import nbformat
+def outputs_of(notebook):
+    return [output for cell in notebook["cells"] for output in cell.get("outputs", [])]
 
-    notebook = nbclient.execute(nbformat.read(path, as_version=4), cwd=tmp_path, timeout=900)
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+
+def text_of(outputs):
+    parts = [o.get("text") or o.get("data", {}).get("text/plain", "") for o in outputs]
+    return "".join("".join(part) for part in parts)
+
+
+def check_that_it_shows_what_it_says(path, outputs):
     assert any("image/png" in output.get("data", {}) for output in outputs)
-    text = "".join(o.get("text", "") + o.get("data", {}).get("text/plain", "") for o in outputs)
+    text = text_of(outputs)
     assert "UserWarning" not in text
     match path.name[0]:
         case "1":
-            assert re.search(
-                r"verify: all \d+ formats.*8 rows @ nvfp4, axis -2 +XLA", text, re.DOTALL
-            )
+            assert "1.0 1.0078125" in text  # rounded twice, and once
         case "2":
             plain, aware = figures(text, r"MXFP4: ([\d.]+)")
             assert aware < plain
@@ -106,3 +106,28 @@ def test_it_runs_and_shows_what_it_says(path, tmp_path):
             assert ends[0] > ends[2] > ends[3] > ends[4] > ends[5]
             one_sum, in_chunks = figures(text, r"goes from \S+ to ([\d.e-]+)")
             assert one_sum > 10 * in_chunks
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_the_saved_outputs_are_fit_for_the_site(path):
+    outputs = outputs_of(json.loads(path.read_text("utf-8")))
+    check_that_it_shows_what_it_says(path, outputs)
+    assert not any(o["output_type"] == "error" or o.get("name") == "stderr" for o in outputs)
+    assert not re.search(r"/(tmp|home|root|usr|Users)/|µs", text_of(outputs))  # paths and timings
+    assert path.stat().st_size < 200_000
+
+
+@pytest.mark.notebooks
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_it_runs_and_shows_what_it_says(path, tmp_path):
+    import nbclient
+    import nbformat
+
+    notebook = nbformat.read(path, as_version=4)
+    for cell in notebook.cells:
+        cell.get("outputs", []).clear()
+    outputs = outputs_of(nbclient.execute(notebook, cwd=tmp_path, timeout=900))
+    check_that_it_shows_what_it_says(path, outputs)
+    if path.name[0] == "1":
+        checked_and_timed = r"verify: all \d+ formats.*8 rows @ nvfp4, axis -2 +XLA"
+        assert re.search(checked_and_timed, text_of(outputs), re.DOTALL)
