@@ -1,4 +1,4 @@
-"""Names for the kinds of values that every layer passes round."""
+"""Type aliases that every layer uses."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol, TypeAlias
@@ -12,7 +12,7 @@ ArrayLike: TypeAlias = jax.typing.ArrayLike | Sequence["ArrayLike"]
 ArrayType: TypeAlias = jax.core.ShapedArray  # what `jax.typeof` gives
 DTypeLike: TypeAlias = jax.typing.DTypeLike
 Key: TypeAlias = jax.Array
-Index: TypeAlias = int | jax.Array  # a place along an axis, which may be traced
+Index: TypeAlias = int | jax.Array  # A position along an axis, which may be traced.
 Axes: TypeAlias = tuple[int, ...]
 DimensionNumbers: TypeAlias = lax.DotDimensionNumbers
 Precision: TypeAlias = lax.PrecisionLike
@@ -21,7 +21,8 @@ AxisNames: TypeAlias = str | tuple[str, ...] | None  # one entry of a partition 
 
 # A type checker cannot see into these.
 Tree: TypeAlias = Any  # a pytree
-Leaf: TypeAlias = Any  # of a user's tree: an array, a quantized one, a stand-in, or anything else
+# A leaf of a user's tree: an array, a quantized array, a placeholder or anything else.
+Leaf: TypeAlias = Any
 Json: TypeAlias = Any
 Settings: TypeAlias = dict[str, Json]
 Ref: TypeAlias = Any  # a Pallas kernel's buffer, whose class differs between versions of JAX

@@ -1,1 +1,1 @@
-"""All that depends on JAX's internals or on its version."""
+"""What differs between versions of JAX, and helpers that read jaxprs and lowering contexts."""

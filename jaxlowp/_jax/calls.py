@@ -1,4 +1,4 @@
-"""The one table of higher-order primitives, read as a few kinds of call.
+"""Describes each of JAX's higher-order primitives as one of a few kinds of call.
 
 Primitives are matched by name, and their parameters differ between versions of JAX. Nothing
 outside this file depends on either.
@@ -32,7 +32,7 @@ class HigherOrder:
 
 @dataclasses.dataclass(frozen=True)
 class Call(HigherOrder):
-    """The same as its body, but for any shardings that a jit was given."""
+    """A plain call, such as a jit. It equals its body, apart from any shardings."""
 
     in_shardings: Shardings = ()
     out_shardings: Shardings = ()
@@ -46,7 +46,7 @@ class Remat(HigherOrder):
 
 @dataclasses.dataclass(frozen=True)
 class CustomDerivative(HigherOrder):
-    """It has a JVP rule, or else a VJP rule. Its first `constants` inputs get no gradient."""
+    """A `custom_jvp` or `custom_vjp` call. Its first `constants` inputs get no gradient."""
 
     has_jvp: bool
     constants: int = 0
@@ -59,7 +59,11 @@ class CustomVmap(HigherOrder):
 
 @dataclasses.dataclass(frozen=True)
 class Scan(HigherOrder):
-    """For each input, `stacked` says whether a step gets a slice. The last others are `carried`."""
+    """A `lax.scan`.
+
+    `stacked` says of each input whether each step gets a slice of it. Of the other inputs, the last
+    `carried` are the carry.
+    """
 
     stacked: tuple[bool, ...]
     carried: int
@@ -68,14 +72,14 @@ class Scan(HigherOrder):
     unroll: int | bool
 
     def split(self, inputs: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
-        """Those that all steps share, those that are carried, and those that are stacked."""
+        """Splits the inputs into the constants, the carry and the scanned arrays."""
         pairs = list(zip(inputs, self.stacked, strict=True))
         unsliced = [x for x, stacked in pairs if not stacked]
         first = len(unsliced) - self.carried
         return unsliced[:first], unsliced[first:], [x for x, stacked in pairs if stacked]
 
     def join(self, shared: Sequence[T], carry: Sequence[T], slices: Sequence[T]) -> list[T]:
-        """The inputs of the body."""
+        """Undoes `split`, giving the inputs of the body in their order."""
         kinds = iter([*shared, *carry]), iter(slices)
         return [next(kinds[stacked]) for stacked in self.stacked]
 
@@ -91,7 +95,7 @@ class While(HigherOrder):
         return self.body, self.test
 
     def split(self, inputs: list[T]) -> tuple[list[T], list[T], list[T]]:
-        """Those that only the test reads, those that only the body reads, and the carry."""
+        """Splits the inputs into the condition's constants, the body's constants and the carry."""
         first, last = self.test_constants, self.test_constants + self.body_constants
         return inputs[:first], inputs[first:last], inputs[last:]
 
@@ -118,7 +122,7 @@ class ShardMap(HigherOrder):
 
 @dataclasses.dataclass(frozen=True)
 class Pmap(HigherOrder):
-    """Only in older JAX. Later ones make a jit of a `shard_map`."""
+    """A `pmap` in older JAX. Newer versions trace it as a jit of a `shard_map`."""
 
     axis_name: Hashable
     axis_size: int | None
@@ -141,7 +145,7 @@ def _call(eqn: JaxprEqn) -> Call:
 
 
 def _remat(params: dict[str, Any]) -> Remat:
-    prevent_cse = params["prevent_cse"]  # for all operands, or for each
+    prevent_cse = params["prevent_cse"]  # Either one flag for all operands, or one for each.
     prevents = prevent_cse if isinstance(prevent_cse, bool) else any(prevent_cse)
     return Remat(params["jaxpr"], prevents, params["policy"])
 
@@ -226,10 +230,11 @@ def as_call(eqn: JaxprEqn) -> HigherOrder | None:
 
 
 def inner_jaxprs(eqn: JaxprEqn) -> Sequence[AnyJaxpr]:
-    """Those of any equation, also of one that the table does not list."""
+    """Returns the jaxprs inside an equation, even if the table does not list its primitive."""
     if call := as_call(eqn):
         return call.jaxprs
-    if eqn.primitive.name.startswith("jaxlowp_"):  # theirs only shows the likely implementation
+    # The jaxpr in our own primitives is only a guess at the implementation.
+    if eqn.primitive.name.startswith("jaxlowp_"):
         return ()
     params = (p for v in eqn.params.values() for p in (v if isinstance(v, tuple) else [v]))
     return [p for p in params if isinstance(p, Jaxpr | ClosedJaxpr)]
@@ -238,7 +243,7 @@ def inner_jaxprs(eqn: JaxprEqn) -> Sequence[AnyJaxpr]:
 def equations(
     jaxprs: Sequence[AnyJaxpr], skip: Callable[[JaxprEqn], bool] = lambda _: False
 ) -> Iterator[JaxprEqn]:
-    """All equations at any depth, but for those that `skip` accepts and what is inside them."""
+    """Yields the equations at any depth, leaving out those that `skip` accepts and their bodies."""
     for jaxpr in jaxprs:
         for eqn in open_jaxpr(jaxpr).eqns:
             if not skip(eqn):
@@ -254,7 +259,7 @@ def is_foreign_product(eqn: JaxprEqn) -> bool:
 
 
 def is_opaque(eqn: JaxprEqn) -> bool:
-    """Given that the table does not list it, whether it runs code that we cannot follow."""
+    """Whether an equation that `as_call` does not know runs code that cannot be interpreted."""
     if eqn.primitive.name.startswith(("scatter", "reduce")):  # their jaxprs combine two scalars
         return False
     foreign = eqn.primitive.name in _FOREIGN_CALLS or is_foreign_product(eqn)
@@ -262,7 +267,10 @@ def is_opaque(eqn: JaxprEqn) -> bool:
 
 
 def forwarded(jaxpr: AnyJaxpr) -> list[int | None]:
-    """For each result, the place of the input that it is, also through calls and scans."""
+    """For each output, the index of the input that it passes on unchanged, or None.
+
+    It looks through calls and scans.
+    """
 
     def step(eqn: JaxprEqn, inputs: list[int | None]) -> list[int | None]:
         match call := as_call(eqn):

@@ -15,9 +15,10 @@ from jax import lax
 
 # Before 0.12 the CPU backend drops barriers before it fuses.
 CPU_DROPS_BARRIERS = jax.__version_info__ < (0, 12, 0)
-# It also has no fast product of int8 matrices.
+# Before 0.12 the CPU backend has no fast matmul of int8 matrices.
 CPU_MULTIPLIES_INT8 = jax.__version_info__ >= (0, 12, 0)
-# And the TPU's writes to memory a broadcast that is then reshaped, such as scales over blocks.
+# Before 0.12 the TPU compiler writes a broadcast to memory if it is then reshaped, as scales are
+# when they are repeated over their blocks.
 TPU_STORES_BROADCASTS = jax.__version_info__ < (0, 12, 0)
 
 # `jnp.asarray` takes any pytree for a nested list, and fails obscurely on a `QuantizedArray`.
@@ -27,7 +28,7 @@ ARRAY_READS_LEAVES = jax.__version_info__ < (0, 8, 0)
 # A scan on an Explicit mesh cannot stack what a gradient saves inside `auto_axes`.
 SCAN_MIXES_MESHES = jax.__version_info__ < (0, 12, 0)
 
-# Inlines a jitted function while it is traced, which True no longer does.
+# The value of jit's `inline` that inlines during tracing. In newer JAX, True no longer does.
 INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 
 # Our GPU kernels use Pallas's Triton backend, which is gone in 0.12.2. They are checked from 0.11
@@ -38,7 +39,7 @@ enable_x64: Any = (jax if hasattr(jax, "enable_x64") else jax.experimental).enab
 
 
 def versions(device: jax.Device) -> str:
-    """Of all that compiles for a device, for a bug report."""
+    """The versions of jaxlowp, JAX and the device's runtime, for a bug report."""
     ours = ", ".join(f"{name} {_version(name)}" for name in ("jaxlowp", "jax", "jaxlib"))
     return f"{ours}, runtime {' '.join(device.client.platform_version.split())}"
 
@@ -48,10 +49,10 @@ def _version(package: str) -> str:
 
 
 def outermost_jit(fn: Callable, **options: Any) -> Callable:
-    """`jax.jit` for a function that is never traced, and may multiply by one of its arguments.
+    """`jax.jit` for a function that is never called inside another trace.
 
-    Before 0.8.2, a CPU's large products keep a repacked copy of such an argument. They use it
-    again for any later one at the same address, and so give wrong results.
+    It avoids a bug before JAX 0.8.2: a large matmul on the CPU caches a repacked copy of an
+    argument, reuses that for any later argument at the same address, and so gives wrong results.
     """
 
     @functools.cache

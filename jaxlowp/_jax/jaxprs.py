@@ -1,4 +1,4 @@
-"""Reading a jaxpr: the one loop over its equations, and how to run one as it stands."""
+"""Reads jaxprs: a loop over their equations, and a way to run one equation."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
@@ -24,7 +24,11 @@ def walk(
     step: Callable[[JaxprEqn, list[T]], Sequence[T]],
     constant: Callable[[Any, Any], T] = lambda value, _: value,
 ) -> list[T]:
-    """Gives each equation to `step`. `constant(value, type)` makes a value of a constant."""
+    """Evaluates a jaxpr by calling `step(eqn, inputs)` for each equation.
+
+    `constant(value, aval)` converts each constant and literal to the kind of value that `step`
+    takes.
+    """
     consts, jaxpr = getattr(jaxpr, "consts", ()), open_jaxpr(jaxpr)
     values = dict(zip(jaxpr.invars, inputs, strict=True))
     for var, value in zip(jaxpr.constvars, consts, strict=True):
@@ -56,7 +60,10 @@ def bind_equation(eqn: JaxprEqn, *inputs: Any, **changes: Any) -> list[Any]:
 
 
 def with_param_of(eqn: JaxprEqn, param: str, rebuilt: Callable[[], Tree]) -> Tree:
-    """Calls `rebuilt`, with a parameter of `eqn` that no public function takes put back."""
+    """Calls `rebuilt`, and copies `eqn`'s value of `param` to the same primitive in the result.
+
+    This preserves parameters that JAX's public functions do not accept.
+    """
     if not eqn.params.get(param):
         return rebuilt()
 
@@ -77,19 +84,19 @@ def result_types(eqn: JaxprEqn) -> list[ArrayType]:
 
 
 def literals(eqn: JaxprEqn) -> list[Any]:
-    """Each operand's value if the jaxpr spells it out, and else None."""
+    """The value of each operand that is a literal, and None for the others."""
     return [var.val if isinstance(var, Literal) else None for var in eqn.invars]
 
 
 def operation_name(eqn: JaxprEqn) -> str:
-    """The primitive's name. All of `jax.experimental.hijax` share one, so there it is the class."""
+    """The primitive's name, or for `jax.experimental.hijax`, which has only one, the class name."""
     if eqn.primitive.name == "call_hi_primitive":
         return type(eqn.params["_prim"]).__name__
     return eqn.primitive.name
 
 
 def source_line(eqn: JaxprEqn) -> str:
-    """The line of the user's code that made it. Inside one of JAX's own jits, that is empty."""
+    """The line of user code that created the equation. It is empty inside JAX's own jits."""
     return source_info_util.summarize(eqn.source_info)
 
 

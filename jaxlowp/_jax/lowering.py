@@ -1,4 +1,4 @@
-"""What JAX knows of a program only when it lowers it."""
+"""Facts about a program that JAX knows only when it lowers it."""
 
 import dataclasses
 from collections.abc import Collection, Sequence
@@ -44,10 +44,10 @@ def has_kernel(program: jax.stages.Lowered) -> bool:
 
 
 def for_any_libtpu(ctx: Any) -> Any:
-    """A lowering context in which TPU kernels are written as for an export, in an older format.
+    """Returns a lowering context that serializes TPU kernels in the older format of exports.
 
-    Otherwise, away from a TPU, 0.12.2 writes one that its own libtpu cannot read. On a TPU, JAX
-    asks the installed libtpu which format it reads.
+    Without a TPU attached, JAX 0.12.2 would write a format that its own libtpu cannot read. With
+    one, JAX asks the installed libtpu which format it reads.
     """
     module = ctx.module_context
     if jax.__version_info__ < (0, 12, 2) or "tpu" not in module.platforms:

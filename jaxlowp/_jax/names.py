@@ -1,4 +1,4 @@
-"""JAX's primitives, by what they do to numbers. Some of the names exist in only some versions."""
+"""JAX's primitives, grouped by what they do to values. Some exist only in some versions."""
 
 IDENTITIES = {"copy", "device_put", "mesh_cast", "pvary", "reshard", "sharding_constraint"}
 IDENTITIES |= {"name", "CheckpointName", "CheckpointNameFwd", "stop_gradient"}

@@ -1,4 +1,4 @@
-"""Whose code made an equation, read from its traceback and its name stack."""
+"""Finds out whose code created an equation, from its traceback and its name stack."""
 
 import os
 import re
@@ -12,7 +12,8 @@ from jaxlowp._jax.jaxprs import open_jaxpr
 
 _JAX_FILE = re.compile(r"[/\\]jax[/\\](_src|experimental)[/\\]|[/\\]contextlib\.py$")
 _LINEAR_ALGEBRA = re.compile(r"[/\\]jax[/\\].*[/\\](\w*linalg|polynomial|eigh|qdwh|svd)\.py$")
-_PLAIN_PRODUCTS = {"matmul", "multi_dot", "tensordot", "vecdot"}  # which `jnp.linalg` also has
+# These are also in `jnp.linalg`, but are ordinary matmuls.
+_PLAIN_PRODUCTS = {"matmul", "multi_dot", "tensordot", "vecdot"}
 _RANDOM = re.compile(r"[/\\]jax[/\\]_src[/\\]random(\.py$|[/\\])")
 _ARRAY_FUNCTIONS = re.compile(r"[/\\]jax[/\\]_src[/\\](numpy|nn|lax|ops)[/\\]")
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -20,13 +21,14 @@ _OUR_NUMERICS = tuple(_OUR_FOLDER + name + os.sep for name in ("codec", "quant",
 _FRAMEWORKS = "flax|equinox|haiku|keras|optax|chex|jaxtyping|beartype|typeguard|einops"
 _FRAMEWORK_FILE = re.compile(rf"-packages[/\\]({_FRAMEWORKS})[/\\]|^<frozen ")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-_TRACING = re.compile("trace_to_(sub)?jaxpr")  # the frames beyond may be those of another call
+# Frames beyond one of these may belong to an earlier call whose trace was cached.
+_TRACING = re.compile("trace_to_(sub)?jaxpr")
 _TRANSFORMED = re.compile(r"\b(jvp|transpose|vmap)\(|\)")
 _JAXS_SCOPES = {"", "checkpoint", "remat2", "rematted_computation", "while", "body", "cond"}
 
 
 def _jax_frames(eqn: JaxprEqn) -> tuple[list[CodeType], CodeType | None]:
-    """JAX's own frames from the innermost on, and any frame that called into them."""
+    """Returns JAX's own frames, innermost first, and the frame that called into JAX, if any."""
     traceback = eqn.source_info.traceback
     frames: list[CodeType] = traceback.raw_frames()[0] if traceback else []
     for depth, code in enumerate(frames):
@@ -38,7 +40,10 @@ def _jax_frames(eqn: JaxprEqn) -> tuple[list[CodeType], CodeType | None]:
 
 
 def is_in_linear_algebra(eqn: JaxprEqn) -> bool:
-    """Whether one of JAX's solvers or matrix functions made it, and not a function given to one."""
+    """Whether the equation comes from one of JAX's solvers or matrix functions.
+
+    Equations from a user's function that was passed to a solver do not count.
+    """
     if eqn.primitive.name == "custom_linear_solve":  # which may hold the user's own products
         return False
     return any(
@@ -62,7 +67,10 @@ def is_in_our_numerics(eqn: JaxprEqn) -> bool:
 
 
 def is_array_function(eqn: JaxprEqn) -> bool:
-    """Whether it is a jit such as `jnp.where`, whose equations point at their first caller."""
+    """Whether the equation is a jit in JAX's array library, such as `jnp.where`.
+
+    Such a jit is traced once, so the tracebacks inside it point at its first caller.
+    """
     return bool(_ARRAY_FUNCTIONS.search(_function_file(eqn)))
 
 
@@ -74,9 +82,9 @@ def _function_file(eqn: JaxprEqn) -> str:
 
 
 def source_lines(eqn: JaxprEqn) -> tuple[str, str]:
-    """The innermost `file:line` in the user's code, and that in a framework such as Flax.
+    """Returns the innermost `file:line` in user code, and the innermost in a framework like Flax.
 
-    Either is empty if the function that was traced for this equation's jaxpr has none.
+    Either is empty if the traceback has no such frame inside the function that was traced.
     """
     in_framework = ""
     for code, line in _frames_outside_jax(eqn):
@@ -90,7 +98,7 @@ def source_lines(eqn: JaxprEqn) -> tuple[str, str]:
 
 
 def framework_layer(eqn: JaxprEqn) -> str:
-    """The innermost layer of a framework that it is in, as in `LayerNorm.__call__`, if any."""
+    """The innermost framework layer around the equation, such as `LayerNorm.__call__`, or ""."""
     codes = (code for code, _ in _frames_outside_jax(eqn) if code.co_name == "__call__")
     return next((c.co_qualname for c in codes if _FRAMEWORK_FILE.search(c.co_filename)), "")
 
@@ -106,13 +114,13 @@ def _frames_outside_jax(eqn: JaxprEqn) -> Iterator[tuple[CodeType, int]]:
 
 
 def scopes(eqn: JaxprEqn) -> list[str]:
-    """The names of the `jax.named_scope`s round it, without those that JAX adds."""
+    """The names of the `jax.named_scope`s around the equation, without those that JAX adds."""
     names = _TRANSFORMED.sub("", str(eqn.source_info.name_stack)).split("/")
     return [name for name in names if name not in _JAXS_SCOPES and "->" not in name]  # an einsum
 
 
 def scope_entry(eqn: JaxprEqn, name: str) -> int | None:
-    """A number shared by the equations from one `with jax.named_scope(name)`, and else None."""
+    """Identifies the `with jax.named_scope(name)` block around the equation, or returns None."""
     return next((id(s) for s in eqn.source_info.name_stack.stack if s.name == name), None)
 
 

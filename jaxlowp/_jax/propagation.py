@@ -1,4 +1,4 @@
-"""Steers how the compiler propagates shardings. Where it partitions nothing, these do nothing."""
+"""Hints for the compiler's sharding propagation. They do nothing in an unpartitioned program."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,12 +18,12 @@ _BACKWARD = 2  # in Shardy's `PropagationDirection`
 
 
 def sharded_by_use(tree: Tree) -> Tree:
-    """The same arrays, resharded here to what their uses need, whatever sharding they came with."""
+    """Makes the compiler reshard arrays here, to the sharding that their consumers need."""
     return jax.tree.map(_BY_USE.bind, tree)
 
 
 def sharded_like(y: jax.Array, model: Callable[..., jax.Array], *args: Tree) -> jax.Array:
-    """`y`, sharded as `model(*args)` would be, which is not computed."""
+    """Gives `y` the sharding that `model(*args)` would get, without computing that."""
     leaves, structure = jax.tree.flatten(args)
     return _LIKE.bind(
         y, *leaves, model=lambda *leaves: model(*jax.tree.unflatten(structure, leaves))
@@ -48,8 +48,8 @@ def _lower_by_use(ctx: mlir.LoweringRuleContext, x: Any) -> list:
 
 def _lower_like(ctx: mlir.LoweringRuleContext, y: Any, *leaves: Any, model: Callable) -> Any:
     def select(y: jax.Array, *leaves: jax.Array) -> jax.Array:
-        # XLA sees the constant only after it has propagated, and then drops the model.
-        # `shard_alike` would also tie together all the calls of one jitted function.
+        # XLA folds the constant condition only after propagating shardings, and then drops the
+        # unused branch. `shard_alike` would also tie together all the calls of one jitted function.
         return lax.select(sharded_by_use(np.True_), y, model(*leaves))
 
     return (
@@ -58,7 +58,7 @@ def _lower_like(ctx: mlir.LoweringRuleContext, y: Any, *leaves: Any, model: Call
 
 
 def _identity(name: str, lower: Callable) -> Primitive:
-    """Only for use while another primitive is lowered, so it needs no other rules."""
+    """Makes an identity primitive. It is only bound during lowering, so it needs no other rules."""
     primitive = Primitive(name)
     primitive.def_abstract_eval(lambda x, *_, **__: x)
     mlir.register_lowering(primitive, lower, cacheable=False)

@@ -34,12 +34,12 @@ class AuditReport(Tabular):
     """What an audited function returns. It prints its worst lines, in a terminal or a notebook.
 
     Attributes:
-        format: What the values were set against.
-        rows: A dict for each float operation that ran, over all turns of a loop, in the program's
-            order. It has the `operation`, `where` it is in the user's code, the layer's `scope`,
-            whether it is part of a `backward` pass, the `largest` and `smallest` finite nonzero
-            magnitudes (0 if there are none), and the shares of its values that in the format would
-            `overflow`, `underflow` to zero, or be `subnormal`.
+        format: The format that the values were compared with.
+        rows: A dict for each float operation that ran, over all iterations of a loop, in the
+            program's order. It has the `operation`, `where` it is in the user's code, the layer's
+            `scope`, whether it is part of a `backward` pass, the `largest` and `smallest` finite
+            nonzero magnitudes (0 if there are none), and the shares of its values that in the
+            format would `overflow`, `underflow` to zero, or be `subnormal`.
         first_nonfinite: The row in which a NaN or infinity that reaches the result began, or None.
             That may be an argument, which then has a row too.
         loss_scale: The largest power of two that keeps the backward pass within the format, as a
@@ -150,7 +150,7 @@ def audit(fn: Callable, fmt: FormatLike = "float16") -> Callable[..., AuditRepor
 
 
 class _Static:
-    """A leaf that is no array. One that has no hash is only equal to itself."""
+    """Wraps a leaf that is not an array as a static argument. Most compare by identity."""
 
     def __init__(self, leaf: Any) -> None:
         self.leaf = leaf
@@ -166,7 +166,7 @@ class _Static:
 @jax.tree_util.register_static
 @dataclasses.dataclass(eq=False)
 class _TraceInfo:
-    """What tracing learned. A jit remembers it with the structure of its result."""
+    """What tracing found out. As static data in the jit's result, it survives cache hits."""
 
     graph: Graph
     scopes: list[str]
@@ -233,6 +233,6 @@ def _report(statistics: Statistics, program: _TraceInfo, fmt: FloatFormat) -> Au
         }
     top = max((row["largest"] for row in rows.values() if row["backward"]), default=0)
     scale = 2.0 ** (math.frexp(fmt.max / top)[1] - 1) if top else None
-    # What became infinite has no known size, so all that is known is that 1 is too much.
+    # An infinity has no known size, so we only know that a scale of 1 is too large.
     scale = min(scale or 1, 0.5) if has_overflowed else scale
     return AuditReport(fmt, list(rows.values()), rows[origin] if origin else None, scale)

@@ -58,7 +58,7 @@ class Timing(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class CallFactory:
-    """Makes calls on a square bfloat16 weight, which `prepare` turns into what they take."""
+    """Builds calls on a square bfloat16 weight, which `prepare` converts to their operand."""
 
     size: int
 
@@ -123,7 +123,7 @@ def time_calls(calls: Iterable[TimedCall], progress: bool = True) -> dict[TimedC
 
 
 def _lowered(call: TimedCall, sets: int, advance: Callable[[], None]) -> list[jax.stages.Lowered]:
-    """What makes the arguments, the call as XLA, and the call with kernels if it takes any."""
+    """Lowers `call.make`, the call without kernels, and the call with them if it uses any."""
 
     def lower() -> jax.stages.Lowered:
         def program(*args: Tree) -> Tree:  # a new function each time, which JAX has not cached

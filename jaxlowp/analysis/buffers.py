@@ -1,4 +1,4 @@
-"""Tells the tables that a model keeps beside its weights: by their names, or by how they begin."""
+"""Recognizes buffers that are not weights, such as masks, by their names or first values."""
 
 import re
 
@@ -18,11 +18,11 @@ _NAMES = {
     "a fixed filter bank": r"\.(mel_filters|mel_scale\.fb|featurizer\.fb)$",
 }
 _CORNER = 16  # rows and columns that are looked at
-_BLOCKING = -9000  # at least as low as a score that hides its token; -1e4 is the highest in use
+_BLOCKING = -9000  # A mask's value for a hidden token is at most this. The highest in use is -1e4.
 
 
 def buffer_kind(name: str, x: Array) -> str | None:
-    """What a float array of rank 2 or more is, if it is no weight."""
+    """The kind of buffer that a float array of rank 2 or more is, or None if it is a weight."""
     path = "." + name.replace("/", ".").lower()
     if kind := next((kind for kind, ending in _NAMES.items() if re.search(ending, path)), None):
         return kind

@@ -24,7 +24,7 @@ class History:
         return min(filter(None, found), key=self._earliest, default=None)
 
     def makes_infinity(self, node: Node) -> bool:
-        """Whether it gave infinity of its own, as overflow does, and did not pass one on."""
+        """Whether the operation created an infinity, as overflow does, and did not inherit it."""
         kinds = [kind for kind in self._kinds(node) if kind != _NAN]
         return any(
             not (any(self._causes(node, kind)) or _is_given_infinity(node)) for kind in kinds
@@ -41,7 +41,7 @@ class History:
         return min(self._time(node, kind) for kind in (_NAN, _PLUS, _MINUS))
 
     def _origin(self, node: Node, kind: int) -> Node | None:
-        """A search in depth. Going back in time, it cannot go round a loop for ever."""
+        """Searches depth first. It only goes back in time, so it cannot cycle through a loop."""
         waiting: list[tuple[Node, int, Node | None]] = [(node, kind, None)]
         seen, last_to_blame = set(), None
         while waiting:
@@ -59,7 +59,7 @@ class History:
         return last_to_blame
 
     def _causes(self, node: Node, kind: int) -> Iterator[tuple[Node, int]]:
-        """The operands' earlier values that can give this one, the likeliest last."""
+        """Yields the operands' earlier values that can explain this one, the likeliest last."""
         operands, now = node.operands, self._time(node, kind)
         if node.operation == "select_n":
             taken = [self._time(node, case) <= now for case in (_FROM_FIRST, _FROM_OTHERS)]

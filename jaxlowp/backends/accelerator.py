@@ -20,7 +20,7 @@ class Accelerator(Xla):
     Attributes:
         kernels: Whether it may use them.
         interpret: Whether Pallas interprets them, which it can do on any device.
-        device: Where their trial runs. A device that is only described can run none.
+        device: Where their trial runs. It is None when compiling for a device that is not attached.
     """
 
     kernels: bool
@@ -40,7 +40,7 @@ class Accelerator(Xla):
         raise NotImplementedError
 
     def run_kernel(self, name: str, *args: Tree, **static: Tree) -> Tree | None:
-        """The result of the kernel of that name, or None if it failed its trial."""
+        """Calls the method `<name>_kernel`, or returns None if that kernel fails its trial."""
         kernel: Callable[..., Tree] = getattr(self, f"{name}_kernel")
         if self.device is not None:
             fallback = dataclasses.replace(self, kernels=False).labelled("")

@@ -1,4 +1,4 @@
-"""Forms for XLA's CPU backend, which repeats fused work and only vectorizes simple loops."""
+"""Implementations for XLA's CPU backend, which repeats fused work and vectorizes little."""
 
 import dataclasses
 import functools
@@ -34,8 +34,8 @@ from jaxlowp.quant.contraction import ProductConfig, swapped_precision
 from jaxlowp.quant.elements import normal_decoder
 from jaxlowp.quant.views import window
 
-_TILE = 1 << 20  # values that are decoded at a time, so that they stay in cache
-_SMALL = 1 << 17  # a weight that is not worth a loop
+_TILE = 1 << 20  # How many values are decoded at a time, so that they stay in cache.
+_SMALL = 1 << 17  # A weight up to this size is not worth a loop.
 _FEW_ROWS = 32
 _LONGEST_REDUCTION = 32  # XLA copies its input to reduce over more elements
 _LANES = 8  # int32s in a vector
@@ -50,7 +50,7 @@ def divide(top: jax.Array, bottom: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Cpu(Xla):
-    """`unsharded` says that no operand is split among devices, so that any axis can be cut up."""
+    """The CPU backend. It may slice along any axis only if the operands are `unsharded`."""
 
     unsharded: bool
 
@@ -58,14 +58,15 @@ class Cpu(Xla):
         x = lax.optimization_barrier(per_block)
         if not CPU_DROPS_BARRIERS:
             return x
-        # XLA never repeats a division.
+        # Older XLA drops the barrier. Dividing by one has the same effect, since XLA never
+        # duplicates a division.
         bits = lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
         return lax.bitcast_convert_type(lax.div(bits, opaque_ones_like(bits)), x.dtype)
 
     def ordered_after(self, q: QuantizedArray, x: jax.Array) -> QuantizedArray:
         if not self.unsharded or is_symbolic_dim(x.size) or not x.size:
             return q
-        # The CPU's scheduler sees no barrier, only what depends on what.
+        # The CPU's scheduler ignores barriers, so make the codes depend on `x` instead.
         one = opaque_ones_like(bits_of(x[(0,) * x.ndim].astype(jnp.float32)))
         return dataclasses.replace(q, data=q.data * one.astype(q.data.dtype))
 
@@ -73,7 +74,7 @@ class Cpu(Xla):
         return divide(top, bottom)
 
     def block_max(self, magnitude: jax.Array, axes: Axes, least: int) -> jax.Array:
-        """In stages, each short enough to need no copy."""
+        """Reduces in stages, each short enough that XLA does not copy its input."""
         x, last = magnitude, magnitude.ndim - 1
 
         def stretch(axis: int) -> int:
@@ -97,7 +98,7 @@ class Cpu(Xla):
         return self.materialize(super().block_max(x, axes, least))
 
     def block_maxima(self, parts: Sequence[jax.Array], axes: Axes, least: int) -> list[jax.Array]:
-        """Along a row in one reduction, as each would compute the values again."""
+        """Uses one reduction for short rows, since each would recompute the values."""
         along_row = list(axes) == [parts[0].ndim - 1] and not is_symbolic_dim(parts[0].size)
         if len(parts) == 1 or not along_row or parts[0].shape[-1] > _LONGEST_REDUCTION:
             return super().block_maxima(parts, axes, least)
@@ -118,7 +119,7 @@ class Cpu(Xla):
         return float_of(self.block_max(tops, axes, 0)), flags.any()
 
     def dequantize_flushing(self, q: QuantizedArray) -> jax.Array:
-        """XLA decodes again in each pass, so the exact subnormals would cost several times."""
+        """Skips exact subnormals, which are costly as XLA decodes again in each consumer."""
         scheme, blocks = q.scheme, Blocks(q.shape, q.scheme, q.axis)
         fits = isinstance(scheme.element, FloatFormat) and fits_float16(scheme.element)
         if not (fits and scheme.scale_format == E8M0 and q.dtype == np.float32):
@@ -161,7 +162,7 @@ class Cpu(Xla):
         return integers and super().multiplies_natively(x, q, config)
 
     def dot(self, x: jax.Array, w: jax.Array, config: ProductConfig) -> jax.Array:
-        """A tile that is summed along its rows goes on the left, or XLA would turn it."""
+        """Swaps the operands if `w` contracts its last axis, or XLA would transpose each tile."""
         if config.axes.contracting[1] != (w.ndim - 1,):
             return super().dot(x, w, config)
         batch, (contracting,) = config.axes.batch[0], config.axes.contracting[0]
@@ -186,7 +187,7 @@ class Cpu(Xla):
     def _tiled(
         self, untiled: Callable, x: jax.Array, q: QuantizedArray, config: ProductConfig
     ) -> jax.Array:
-        """Decodes a tile at a time."""
+        """Runs the matmul `untiled` in a loop, decoding one tile of the weight at a time."""
         wide = config._replace(dtype=sum_dtype(x.dtype, config))
         multiply = functools.partial(untiled, config=wide)
         x = x.astype(wide.dtype)  # a CPU has no fast 16-bit product
@@ -221,8 +222,8 @@ def _tiles(x: jax.Array, q: QuantizedArray, config: ProductConfig) -> tuple[int,
     """The axis of `q` to cut and the length of a tile, if it is worth cutting."""
     if is_symbolic_dim(q.size) or q.size <= _SMALL or 0 in x.shape:
         return None
-    # Tiles along the first axes are contiguous. Along a summed axis each adds to the whole
-    # result, which only pays while that is small.
+    # Tiles along the first axes are contiguous. Along a contracting axis, each tile adds to the
+    # entire result, which only pays while the result is small.
     rows = math.prod(x.shape[a] for a in config.axes.free(0))
     few = not is_symbolic_dim(rows) and rows <= _FEW_ROWS
     free, contracting = config.axes.free(1), config.axes.contracting[1]

@@ -19,13 +19,14 @@ from jaxlowp.quant.elements import decodes_without_rounding
 from jaxlowp.quant.scales import float_scale
 from jaxlowp.quant.schedule import Schedule
 
-_BYTE_ROWS = 8  # that one expression reads. More would evict each other from the cache
-_SMALLEST = 1 << 16  # weight that is worth the long expression's compile time
+# How many rows of bytes one expression reads. More would evict each other from the cache.
+_BYTE_ROWS = 8
+_SMALLEST = 1 << 16  # The smallest weight that is worth the compile time of the long expression.
 _HUGE, _SHRINK = 2.0**100, 2.0**-14
 
 
 def supports_weight(q: QuantizedArray) -> bool:
-    """Whether whole blocks run down its columns, with scales that can wait for their sums."""
+    """Whether `q` is a 4-bit matrix with full blocks down its columns, scalable after summing."""
     scheme, fmt = q.scheme, q.scheme.element
     if (q.ndim, q.axis) != (2, -2) or is_symbolic_dim(q.size) or not isinstance(scheme.block, int):
         return False
@@ -40,7 +41,7 @@ def supports_weight(q: QuantizedArray) -> bool:
 
 
 def supports_product(x: jax.Array, q: QuantizedArray, config: ProductConfig) -> bool:
-    """Whether one float32 vector is summed along the blocks of such a matrix."""
+    """Whether this is one float32 vector times a supported weight, contracting along its blocks."""
     along_blocks = (config.axes.contracting[1], config.axes.batch[1]) == ((0,), ())
     return supports_weight(q) and along_blocks and (x.size, x.dtype) == (len(q), np.float32)
 
@@ -48,7 +49,7 @@ def supports_product(x: jax.Array, q: QuantizedArray, config: ProductConfig) -> 
 def vector_product(
     x: jax.Array, q: QuantizedArray, config: ProductConfig, schedule: Schedule
 ) -> jax.Array:
-    """The float32 sums."""
+    """Multiplies the vector `x` by `q`, and returns float32."""
     fmt = q.scheme.element
     unit = 2.0 ** (FLOAT16.bias - fmt.bias) if isinstance(fmt, FloatFormat) else 1
     # A sum must not overflow before a small scale brings it back.
@@ -69,7 +70,7 @@ def vector_product(
 
 
 def _values(codes: jax.Array, fmt: Format) -> jax.Array:
-    """Of the low four bits of int16s. A float's come out smaller by a power of two."""
+    """Decodes the low four bits of int16s. Float formats come out scaled down by a power of two."""
     if isinstance(fmt, FloatFormat):
         return in_float16(codes, fmt).astype(jnp.float32)
     spare = 16 - fmt.bits

@@ -34,10 +34,10 @@ from jaxlowp.quant.elements import decoder
 from jaxlowp.quant.leaves import Scaling
 from jaxlowp.quant.request import Request
 
-# Those for which CI compiles the kernels, by the names that Pallas knows: not "GRID A100-40C".
+# The GPUs for which CI compiles the kernels, under names that Pallas knows (not "GRID A100-40C").
 KINDS = r"\bNVIDIA (A100|L4|H100|H200)\b"
 _FLOATS = (jnp.bfloat16, np.float16, np.float32)
-_MOST_ROWS = 64  # of the kernel. With more, decoding the weight once and for all is faster
+_MOST_ROWS = 64  # The most rows for the kernel. With more, it is faster to decode the weight once.
 _MOST_MATRICES = 65535  # in a CUDA grid
 
 
@@ -49,7 +49,7 @@ def _kernels() -> ModuleType:
 
 @dataclasses.dataclass(frozen=True)
 class Gpu(Accelerator):
-    """Without a kernel, products of up to `few_rows` rows are sums that XLA fuses."""
+    """The GPU backend. Without a kernel, matmuls of up to `few_rows` rows use `gpu_rows`."""
 
     barrier_after_max: bool = False
     few_rows: int = 0
@@ -79,7 +79,8 @@ class Gpu(Accelerator):
             and (q := self.run_kernel("quantize", x, request)) is not None
         ):
             return q
-        # Down the columns, only a barrier lets a tensor scale share the blocks' pass over `x`.
+        # For blocks down the columns, XLA needs a barrier to reuse the block maxima for the tensor
+        # scale. It would otherwise read `x` twice.
         holds = bool(scheme.tensor_scale) and axis != -1
         return Xla.quantize(dataclasses.replace(self, barrier_after_max=holds), x, request)
 
@@ -91,7 +92,8 @@ class Gpu(Accelerator):
         scales, *others = jax.tree.map(
             lambda x: self.expand_per_block(x, blocks.inner), scaling_of(q)
         )
-        # Each element works out its own scale. XLA would write them all to memory, in float32.
+        # Make each element compute its own scale, or XLA would write all scales to memory as
+        # float32.
         scaling = Scaling(scales * opaque_ones_like(codes).astype(scales.dtype), *others)
         return blocks.merge(decoder(scaling, (), q.scheme, dtype, self)(codes))
 
@@ -107,7 +109,7 @@ class Gpu(Accelerator):
         return super().decode_float32(codes, fmt)
 
     def output_scale(self, q: QuantizedArray, axes: Contraction, side: int) -> jax.Array:
-        """XLA scales the sums inside the product only if that takes a bare multiplication."""
+        """Adds a barrier, since XLA fuses only a lone multiply into the matmul."""
         return lax.optimization_barrier(super().output_scale(q, axes, side))
 
     def block_product(self, x: jax.Array, q: QuantizedArray, config: ProductConfig) -> jax.Array:

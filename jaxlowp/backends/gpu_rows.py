@@ -21,22 +21,25 @@ from jaxlowp.quant.schedule import Schedule
 
 # From NVIDIA's data sheets: float32 multiply-adds a second, over bytes a second.
 _OPERATIONS_A_BYTE = {"T4": 12.7, "L4": 50.0, "V100": 8.7, "A100": 4.8, "H100": 10.0, "H200": 7.0}
-_BYTES_A_WEIGHT = 4.5  # that decoding first moves: the codes, then bfloat16 written and read
-_OPERATIONS_A_ROW = 4  # for each weight: a multiply-add, and half of about six to decode it
+# Decoding first would move this much: the codes, then bfloat16 written and read.
+_BYTES_A_WEIGHT = 4.5
+# For each weight: a multiply-add, and half of the roughly six operations that decode it.
+_OPERATIONS_A_ROW = 4
 _MOST_ROWS = 16  # with more, the partial sums would pass a quarter of a 4-bit weight's bytes
-_SHARING = 2  # rows in one reduction. Each takes up to a third of the shared memory
-_LONGEST_SUM = 512  # byte rows. XLA splits a longer sum down the columns, and stores its operand
+_SHARING = 2  # How many rows share a reduction. Each takes up to a third of the shared memory.
+# In rows of bytes. XLA splits a longer sum down the columns, and stores its operand.
+_LONGEST_SUM = 512
 
 
 def most_rows(device_kind: str) -> int:
-    """Up to which the arithmetic takes less time than the bytes that it saves."""
+    """The most rows for which the extra arithmetic takes less time than the traffic it saves."""
     known = (n for card, n in _OPERATIONS_A_BYTE.items() if re.search(rf"\b{card}\b", device_kind))
     operations = next(known, min(_OPERATIONS_A_BYTE.values()))
     return min(int(operations * _BYTES_A_WEIGHT / _OPERATIONS_A_ROW), _MOST_ROWS)
 
 
 def product(x: jax.Array, q: QuantizedArray, dtype: np.dtype, schedule: Schedule) -> jax.Array:
-    """A stack of matrices `x` times those of `q`, summing along its whole blocks."""
+    """Multiplies two stacks of matrices. The contraction runs along full blocks of `q`."""
     (stack, rows, length), per_byte = x.shape, 8 // q.scheme.element.bits
     count, sharing = q.scales.shape[q.axis], min(rows, _SHARING)
     size, groups = length // (count * per_byte), -(-rows // sharing)
@@ -50,7 +53,7 @@ def product(x: jax.Array, q: QuantizedArray, dtype: np.dtype, schedule: Schedule
         shape, contracting = (stack, 1, q.shape[-2], count, size), (1, count, size)  # type: ignore[assignment]
     inputs = resize(x.astype(jnp.float32), 1, groups * sharing)
     inputs = inputs.reshape(stack, groups, sharing, *contracting, per_byte)
-    # XLA would store whatever it takes to be the same for several groups, or for a whole block.
+    # Hide from XLA that the groups share the codes, and a block its scale, or it would store them.
     data = q.data.reshape(shape).astype(jnp.int32)
     data *= opaque_ones_like(lax.broadcasted_iota(jnp.int32, (stack, groups, *shape[2:]), 1))
     scaling = scaling_of(q).map_blocks(lambda s: s.reshape(*shape[:4], 1, *shape[5:]))
@@ -76,7 +79,10 @@ def product(x: jax.Array, q: QuantizedArray, dtype: np.dtype, schedule: Schedule
 
 
 def _rounded(w: jax.Array, dtype: np.dtype) -> jax.Array:
-    """XLA would drop a pair of casts, and would not fuse all the steps of rounding on the bits."""
+    """Rounds to `dtype` but stays float32.
+
+    XLA would drop a pair of casts, and would not fuse all the steps of rounding on the bits.
+    """
     limits = jnp.finfo(dtype)
     normal = lax.reduce_precision(w, limits.nexp, limits.nmant)
     if dtype != np.float16:

@@ -33,12 +33,12 @@ def has_plain_blocks(shape: tuple[int, ...], scheme: Scheme, axis: int) -> bool:
 
 
 def has_positive_scales_alone(scheme: Scheme) -> bool:
-    """Whether it lacks signed scales and float zero points, which only some kernels take."""
+    """Whether the scheme has no signed scales or float zero points, which some kernels lack."""
     return not scheme.signed_scales and scheme.zero_point != "float"
 
 
 def is_one_pass(request: Request) -> bool:
-    """Whether a block's codes follow from its values and places alone, without a search."""
+    """Whether a block's codes depend only on its values and their indices, with no search."""
     return request.scheme.scale_rule != "mse" and isinstance(request.noise, Seed | None)
 
 
@@ -57,7 +57,7 @@ def _can_index(size: int) -> bool:
 
 
 def flatten_left_operand(x: jax.Array, axes: Contraction) -> tuple[jax.Array, Callable]:
-    """The left operand as (stack, rows, summed), and what gives such a product its own shape."""
+    """Reshapes `x` to (stack, rows, contraction). Also returns a function to reshape the result."""
     batch, free, contracting = axes.batch[0], axes.free(0), axes.contracting[0]
     stack, rows = ([x.shape[a] for a in group] for group in (batch, free))
     matrices = x.transpose(batch + free + contracting).reshape(
@@ -73,7 +73,10 @@ def tiles_as_blocks(q: QuantizedArray, axis: int) -> QuantizedArray:
 
 
 def as_matrix_product(x: jax.Array, q: QuantizedArray, config: ProductConfig) -> tuple | None:
-    """A product with a weight of several axes, such as attention's heads, as one of matrices."""
+    """Restates a matmul whose weight has over two axes, such as attention heads, as a 2-D one.
+
+    Returns the new arguments and the shape of the original result, or None if it cannot.
+    """
     (left, right), free = config.axes.contracting, config.axes.free(1)
     if q.ndim < 3 or config.axes.batch[1] or not (free and right) or not _can_index(x.size):
         return None

@@ -35,7 +35,7 @@ from jaxlowp.quant.scheme import Scheme
 
 KINDS = r"TPU (v5 lite|v5e|v6 lite|v6e)"  # those for which the kernels are compiled in CI
 _FLOATS = (jnp.bfloat16, np.float32)
-_LONGEST_SHORT_BLOCK = 256  # interleaving one takes a square matrix of this size
+_LONGEST_SHORT_BLOCK = 256  # Interleaving a block takes a square matrix of this size.
 
 
 def _kernels() -> ModuleType:
@@ -131,7 +131,10 @@ class Tpu(Accelerator):
         return _kernels().product(x, q, contracting == q.axis, dtype, **self._launch("product"))
 
     def _nibble_product(self, x: jax.Array, q: QuantizedArray, config: ProductConfig) -> jax.Array:
-        """Even inputs times the low nibbles, plus odd ones times the high: nothing interleaves."""
+        """The fallback for 4 bits: even inputs times the low nibbles, plus odd ones times the high.
+
+        It avoids interleaving the nibbles, which a TPU would do in memory.
+        """
         blocks, (x_contracting, q_contracting) = (
             Blocks(q.shape, q.scheme, q.axis),
             config.axes.contracting,
@@ -158,16 +161,16 @@ def _keep_split(split: jax.Array) -> jax.Array:
 
 
 def _has_short_blocks(blocks: Blocks) -> bool:
-    """Whether one axis is cut into several short, whole blocks of whole bytes."""
+    """Whether one axis divides evenly into several short blocks of even length."""
     length, size = blocks.shape[blocks.axis], blocks.sizes[blocks.axis]
     several = len(blocks.sizes) == 1 and not is_symbolic_dim(length) and length > size
     return several and size <= _LONGEST_SHORT_BLOCK and length % size == size % 2 == 0
 
 
 def _times_small_matrix(x: jax.Array, axis: int, matrix: np.ndarray) -> jax.Array:
-    """Bytes times a matrix of small integers, which is exact.
+    """Multiplies bytes by a matrix of small integers, exactly, to interleave or join nibbles.
 
-    Only the matrix unit interleaves cheaply. A small axis of its own is padded and written to
+    Only the matrix unit interleaves cheaply. A new short axis would be padded and written to
     memory, and libtpu 0.0.23 can hang on interior padding.
     """
     a, b = x.astype(jnp.bfloat16), jnp.asarray(matrix, jnp.bfloat16)

@@ -1,4 +1,4 @@
-"""The portable forms: plain XLA, which partitions and exports. Each device's file refines them."""
+"""The portable backend: plain XLA, which can be partitioned and exported. Others subclass it."""
 
 import dataclasses
 import math
@@ -62,7 +62,7 @@ class Xla(Schedule):
         return self.materialize(lax.optimization_barrier(x))
 
     def ordered_after(self, q: QuantizedArray, x: jax.Array) -> QuantizedArray:
-        """`q`, once `x` is there. XLA would otherwise decode all of a model's weights up front."""
+        """Makes `q` wait for `x`. XLA would otherwise decode all of a model's weights up front."""
         return lax.optimization_barrier((q, x))[0]
 
     def block_max_and_any(
@@ -89,7 +89,7 @@ class Xla(Schedule):
         )
 
     def tensor_scale(self, x: Input, blocks: Blocks, scheme: Scheme) -> jax.Array:
-        """From the largest extent of any block. XLA finds these along with the blocks' own."""
+        """Chooses the tensor scale from the blocks' extents, which XLA computes only once."""
         n = finite_part(to_number(jax.tree.map(blocks.split, x)))
         sizes = measure(n, blocks.inner, scheme, self).size.magnitude
         return choose_tensor_scale(positive(blocks.matrix_max(sizes)), scheme)
@@ -100,17 +100,17 @@ class Xla(Schedule):
         return blocks.merge(decode(self.split_codes(q, blocks)))
 
     def dequantize_flushing(self, q: QuantizedArray) -> jax.Array:
-        """`dequantize` for float arithmetic. If that reads subnormals as zero, so may this."""
+        """`dequantize`, which may flush subnormals where the device's arithmetic would anyway."""
         return self.dequantize(q, q.dtype)
 
     def dequantize_for_product(self, q: QuantizedArray, operands: np.dtype) -> jax.Array:
-        """`dequantize` for a product, which may flush subnormals."""
+        """Decodes to the dtype `operands` for a matmul, and may flush subnormals."""
         blocks = Blocks(q.shape, q.scheme, q.axis)
         decode = quick_decoder(scaling_of(q), blocks.inner, q.scheme, q.dtype, self, operands)
         return blocks.merge(decode(self.split_codes(q, blocks)))
 
     def unscaled_elements(self, q: QuantizedArray) -> jax.Array:
-        """The multiples of the scales that `q` holds, as stored if devices can read that."""
+        """The elements without their scales, in their own dtype if devices can multiply it."""
         return as_stored(q) if is_native(q) else self.float_elements(q)
 
     def float_elements(self, q: QuantizedArray) -> jax.Array:
@@ -119,7 +119,7 @@ class Xla(Schedule):
         return blocks.merge(element_values(codes, scaling_of(q), blocks.inner, q.scheme, self))
 
     def product(self, x: AnyArray, q: QuantizedArray, config: ProductConfig) -> jax.Array:
-        """`x` is quantized too, or has the dtype in which to multiply."""
+        """Multiplies `x` by `q`. If `x` is not quantized, it multiplies in the dtype of `x`."""
         if not is_quantized(x):
             return self.weight_product(x, q, config)
         operands = operand_dtype(x, q)
@@ -160,7 +160,7 @@ class Xla(Schedule):
         return lax.expand_dims(scale, axes.result_axes(1 - side))
 
     def weight_product(self, x: jax.Array, q: QuantizedArray, config: ProductConfig) -> jax.Array:
-        """Floats times a quantized array."""
+        """Multiplies floats by `q`, applying the scales after the matmul where that is possible."""
         if not can_scale_after_matmul(q, config.axes.contracting[1], x.dtype):
             return self.block_product(x, q, config)
         total = self.unscaled_product(x, q, config._replace(dtype=sum_dtype(x.dtype, config)))
@@ -169,11 +169,11 @@ class Xla(Schedule):
         )
 
     def unscaled_product(self, x: jax.Array, q: QuantizedArray, config: ProductConfig) -> jax.Array:
-        """The wide sums of `x` times the elements, without their scales."""
+        """Multiplies `x` by the elements of `q` without their scales, giving float32 or wider."""
         return self.dot(x, self.unscaled_elements(q), config)
 
     def dot(self, x: jax.Array, w: jax.Array, config: ProductConfig) -> jax.Array:
-        """Multiplies in the dtype of `x`, and returns the wide sums."""
+        """Multiplies in the dtype of `x`, and returns the sums in float32 or wider."""
         wide = sum_dtype(x.dtype, config)
         return lax.dot_general(x, w.astype(x.dtype), config.axes.numbers, config.precision, wide)
 
@@ -204,7 +204,7 @@ def as_stored(q: QuantizedArray) -> jax.Array:
 
 
 def scales_factor_out(q: QuantizedArray, contracting: tuple[int, ...]) -> bool:
-    """Whether the scales are constant along the sum, and broadcast against the other axes."""
+    """Whether the scales are constant along the contraction, and broadcast along the other axes."""
     sizes = enumerate(zip(q.scales.shape, q.shape, strict=True))
     return all(count == 1 or (count == size and a not in contracting) for a, (count, size) in sizes)
 
@@ -212,7 +212,7 @@ def scales_factor_out(q: QuantizedArray, contracting: tuple[int, ...]) -> bool:
 def can_scale_after_matmul(
     q: QuantizedArray, contracting: tuple[int, ...], operands: np.dtype
 ) -> bool:
-    """Whether a product can read the bare elements of `q` as `operands`, without rounding them."""
+    """Whether the scales factor out, and the dtype `operands` holds the elements of `q` exactly."""
     narrow = FORMATS.get(operands.name)
     exact = not isinstance(narrow, FloatFormat) or holds(narrow, q.scheme.element)
     return exact and q.scheme.zero_point != "float" and scales_factor_out(q, contracting)
@@ -224,5 +224,5 @@ def computed_once(x: Tree) -> Tree:
 
 
 def opaque_ones_like(x: jax.Array) -> jax.Array:
-    """Ones that XLA takes to depend on the integers `x`. The compiler after it folds them."""
+    """Ones that XLA believes to depend on the integers `x`. Later compiler stages fold them."""
     return (x | 1) & 1

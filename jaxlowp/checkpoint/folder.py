@@ -35,7 +35,7 @@ def folder_of(path: pathlib.Path) -> pathlib.Path:
 
 
 def open_folder(path: pathlib.Path, own_key: str) -> Folder:
-    """Of a folder, or of a file in it. One with `own_key` in its metadata describes itself."""
+    """Opens a folder, or a file in it. A file with `own_key` in its metadata needs no config."""
     folder = folder_of(path)
     for _ in range(_ATTEMPTS):
         settle(folder)
@@ -75,7 +75,7 @@ def _versions(folder: pathlib.Path) -> dict[str, tuple[int, int]]:
 
 
 def entry_file(names: Collection[str], place: object) -> str:
-    """Of a folder's files, the one that holds the model or lists its shards."""
+    """Picks from a folder's files the one that holds the model or lists its shards."""
     indexes = [name for name in names if name.endswith(".safetensors.index.json")]
     files = [name for name in names if name.endswith(".safetensors")]
     if usual := [name for name in (SINGLE, INDEX) if name in names]:
@@ -107,7 +107,7 @@ def shards_of(index: pathlib.Path) -> dict[str, set[str]]:
 
 
 def check_inside(name: str, what: str) -> None:
-    """By name alone, since the Hub's cache is made of links."""
+    """Refuses a name that leaves the folder. It resolves no links, as the Hub's cache uses them."""
     where = pathlib.PureWindowsPath(name)
     if where.anchor or ".." in where.parts:
         raise ValueError(f"{what} {name!r} leaves the folder.")

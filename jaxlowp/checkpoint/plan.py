@@ -46,7 +46,7 @@ def reasons_to_keep(weights: dict[str, Stored], skip: Sequence[str]) -> dict[str
 def plan(
     weights: dict[str, Stored], scheme: Scheme, skip: Sequence[str], config: Mapping
 ) -> SchemePlan:
-    """Each quantized weight's scheme, in a form that the layout holds exactly, and the reasons."""
+    """Returns each weight's scheme, adapted to the layout, and why each other tensor is kept."""
     if (kind := str(config.get("model_type"))) in known.NOT_LINEAR:
         raise ValueError(
             f"{kind} has {known.NOT_LINEAR[kind]} layers, "
@@ -121,7 +121,7 @@ def _keep_odd_widths(weights: dict[str, Stored], kept: dict[str, str], scheme: S
 
 
 def _keep_experts_together(weights: dict[str, Stored], kept: dict[str, str]) -> None:
-    """Readers stack a layer's experts, and so need all of them in one form."""
+    """Readers stack a layer's experts, so either all of them are quantized or none is."""
     layers = {n: n[: found.start()] for n in weights if (found := re.search(known.EXPERTS, n))}
     matrices = [
         name for name in layers if name.endswith(".weight") and weights[name].spec.ndim == 2

@@ -25,7 +25,7 @@ _SCRATCH, _LOCK = f"{SCRATCH_PREFIX}.partial", f"{SCRATCH_PREFIX}.lock"
 def replacing_files(
     folder: pathlib.Path, stale: Callable[[pathlib.Path], Iterable[pathlib.Path]]
 ) -> Iterator[pathlib.Path]:
-    """Yields a folder whose files then move into `folder`, which `stale(folder)` then leave."""
+    """Yields a scratch folder whose files then replace the files `stale(folder)` in `folder`."""
     folder = folder.resolve()
     if (existed := folder.exists()) and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is not a folder.")
@@ -36,7 +36,7 @@ def replacing_files(
             yield new
             _swap(folder, stale(folder))
     finally:
-        with contextlib.suppress(OSError):  # which says that it is not empty
+        with contextlib.suppress(OSError):  # `rmdir` fails if the folder is not empty.
             if not existed:
                 folder.rmdir()
 
@@ -134,5 +134,5 @@ def _move(names: list[pathlib.Path], source: pathlib.Path, target: pathlib.Path)
         (target / name).parent.mkdir(parents=True, exist_ok=True)
         os.replace(source / name, target / name)
         for parent in name.parents[:-1]:
-            with contextlib.suppress(OSError):  # which says that it is not empty
+            with contextlib.suppress(OSError):  # `rmdir` fails if the folder is not empty.
                 (source / parent).rmdir()

@@ -1,4 +1,4 @@
-"""Writes a file so that a kill or a full disk leaves the old one whole."""
+"""Writes a file so that a kill or a full disk leaves the old one intact."""
 
 import contextlib
 import errno

@@ -24,7 +24,7 @@ Schemes = dict[str, Scheme]
 def named_schemes(
     scheme: str | None, bits: float | None, embedding: str | None, is_gguf: bool
 ) -> tuple[list[Scheme], Scheme | None]:
-    """Those that the layers may have, and that of the embedding and the head. Float is none."""
+    """Parses the schemes for the layers, and that for the embedding and head. None is float."""
     if is_gguf:
         gguf_package()  # which says what to install, before anything is downloaded
     names = [] if scheme is None else scheme.split(",")
@@ -78,7 +78,7 @@ def plan_tables(
 
 
 def for_folder_tables(model: Checkpoint, original: LanguageModel, scheme: Scheme) -> Checkpoint:
-    """The model in the form in which some reader of compressed-tensors takes quantized tables."""
+    """Adapts a checkpoint so that a reader of compressed-tensors can load its quantized tables."""
     layout, weights = layout_of(scheme), dict(original.stored)
     if "fp4" in layout:
         raise ValueError(

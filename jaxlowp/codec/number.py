@@ -1,4 +1,4 @@
-"""The form in which every value travels between formats: float32's bits, with room to spare.
+"""How every value is held between formats: float32's bits, with room to spare.
 
 XLA flushes subnormals and rewrites float arithmetic, so values stay in integers throughout.
 """
@@ -42,8 +42,8 @@ class Number(NamedTuple):
         magnitude: float32's exponent and mantissa fields in an int32, ordered like the values.
         tail: The next 32 bits of the mantissa as uint32, or None if they are all zero. The last
             one is set if any beyond it is.
-        normalized: If true, the exponent field runs on below 1 instead of turning subnormal,
-            and zero is `ZERO`. Known at trace time, so most conversions never pay for it.
+        normalized: If true, the exponent field continues below 1 instead of becoming subnormal, and
+            zero is `ZERO`. It is known at trace time, so most conversions never pay for it.
     """
 
     negative: jax.Array
@@ -96,7 +96,7 @@ def binades(count: Integers) -> Integers:
 
 
 def pick(condition: jax.Array, yes: jax.Array | int, no: jax.Array | int) -> jax.Array:
-    """`where` for int32, whatever the x64 setting."""
+    """`jnp.where` for int32. Python integers stay int32, whatever the x64 setting."""
     yes_, no_ = (np.int32(v) if isinstance(v, int) else v for v in (yes, no))
     return jnp.where(condition, yes_, no_)
 

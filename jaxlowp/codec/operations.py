@@ -17,7 +17,7 @@ from jaxlowp.codec.rounding import Mode
 from jaxlowp.codec.stochastic import Seed, rounding_for
 from jaxlowp.formats import FORMATS, FloatFormat, Format, holds
 
-OPERATORS = "add", "sub", "mul", "div", "sqrt"  # these and the next have the names of JAX's
+OPERATORS = "add", "sub", "mul", "div", "sqrt"  # Both lists use the names of JAX's primitives.
 COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge", "max", "min"
 
 
@@ -51,7 +51,7 @@ def round_number(n: Number, target: Target, seed: Seed | None, dtype: np.dtype) 
 
 
 def round_array(x: jax.Array, target: Target, seed: Seed | None, dtype: np.dtype) -> jax.Array:
-    """The same for an array of floats or integers."""
+    """Rounds an array of floats or integers, as `round_number` does."""
     if not (target.is_short and is_float(x.dtype) and x.dtype.itemsize <= 4):
         return round_number(to_number(x), target, seed, dtype)
     fmt = cast(FloatFormat, target.format)

@@ -49,7 +49,7 @@ def _is_top_of_float32(fmt: FloatFormat) -> bool:
 
 
 def _with_mantissa_bits(x: jax.Array, count: int) -> jax.Array:
-    """Rounds the low bits away. A NaN may turn into anything."""
+    """Rounds the low bits away. The result for a NaN is undefined."""
     dropped = MANTISSA_BITS - count
     return float_of(round_shift(bits_of(x), dropped, x < 0, "nearest_even") << dropped)
 

@@ -1,1 +1,1 @@
-"""The models that the commands run. They are no part of the public API."""
+"""The models that the commands run. They are not part of the public API."""

@@ -181,7 +181,7 @@ def _number(settings: Settings, name: str, least: float) -> float:
 
 
 def rope_settings(settings: Settings, context: int) -> Settings:
-    """In one form, with `rope_theta` and `rope_type`, whichever transformers wrote."""
+    """The rotary settings as one dict with `rope_theta` and `rope_type`, for any config version."""
     settings = _DEFAULTS[settings["model_type"]] | settings
     given = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
     rope = {"rope_theta": settings["rope_theta"], "original_max_position_embeddings": context}

@@ -1,4 +1,4 @@
-"""Describes a language model to llama.cpp, and refuses what that would run otherwise than we do."""
+"""Describes a language model to llama.cpp, and refuses one that llama.cpp would run differently."""
 
 import numpy as np
 

@@ -16,7 +16,7 @@ from jaxlowp.models.loading import LanguageModel
 
 WINDOW = 512
 _TOKEN_FILES = "special_tokens_map.json", "tokenizer_config.json"
-_CHARACTERS = 64  # that are read of a file, for each token that is wanted
+_CHARACTERS = 64  # How many characters of a file are read for each token that is wanted.
 
 
 def _start_of(path: pathlib.Path, characters: int) -> str:
@@ -101,7 +101,7 @@ class Tokenizer:
         return {key: text for key, text in texts.items() if isinstance(text, str)}
 
     def pieces(self, prompt: list[int], ids: Iterable[int]) -> Iterator[str]:
-        """The text that tokens add to a prompt, as soon as its characters are whole."""
+        """Yields the text that each token adds to a prompt, holding back incomplete characters."""
         seen, shown = list(prompt), len(self._own.decode(prompt))
         for token in ids:
             seen.append(token)

@@ -1,4 +1,4 @@
-"""The one chooser: which backend computes an operation, and whether it may use kernels."""
+"""Chooses the backend that computes an operation, and whether it may use kernels."""
 
 import contextlib
 import contextvars
@@ -26,7 +26,7 @@ _suspended = contextvars.ContextVar("suspended", default=False)
 
 @contextlib.contextmanager
 def without_kernels() -> Iterator[None]:
-    """For the programs that are lowered inside it. JAX keeps those that it has already lowered."""
+    """Turns kernels off for programs that are lowered in this context and are not yet cached."""
     token = _suspended.set(True)
     try:
         yield
@@ -35,7 +35,7 @@ def without_kernels() -> Iterator[None]:
 
 
 def backend_for(platform: str, unsharded: bool, exported: bool = False) -> Xla:
-    """`unsharded` says that XLA partitions no operand, which it could not do for a kernel."""
+    """Returns a platform's backend. Kernels need `unsharded`, since XLA cannot partition them."""
     if platform == "cpu":
         return cpu.Cpu(unsharded)
     switched_on = _SETTINGS[check_choice(SWITCH, os.environ.get(SWITCH) or "1", _SETTINGS)]
@@ -53,15 +53,15 @@ def backend_for(platform: str, unsharded: bool, exported: bool = False) -> Xla:
 
 
 def _devices() -> Sequence[jax.Device | jax.sharding.AbstractDevice]:
-    """The device that the program says it is for, or else those that it could run on."""
+    """The abstract device of the current mesh if it names one, or else the local devices."""
     described = jax.sharding.get_abstract_mesh().abstract_device
     return [described] if described else jax.local_devices()
 
 
 def _attached() -> jax.Device | None:
-    """A device of the kind that the program is for, unless that is only described.
+    """An attached device of the kind that the program is compiled for, or None.
 
-    A mesh of real devices describes them too, so only the kind tells the two apart.
+    A mesh of real devices also has an abstract device, so the two are matched by kind.
     """
     kind = _devices()[0].device_kind
     return next((device for device in jax.local_devices() if device.device_kind == kind), None)
@@ -72,7 +72,7 @@ def _devices_are(kinds: str) -> bool:
 
 
 def likely_backend(leaves: Sequence[jax.Array]) -> Xla:
-    """A guess while tracing. If lowering agrees, it need not trace again."""
+    """Guesses the backend at trace time. If lowering chooses the same, the trace is reused."""
     kind = _devices()[0].device_kind
     platform = {"cpu": "cpu", "TPU": "tpu"}.get(kind.split()[0], "cuda")
     meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in leaves)]
@@ -81,7 +81,10 @@ def likely_backend(leaves: Sequence[jax.Array]) -> Xla:
 
 
 def platform_divide(top: jax.Array, bottom: jax.Array) -> jax.Array:
-    """The codec's division. It is no primitive of ours, so that users' kernels can call it."""
+    """Divides float32 magnitudes exactly, with the hardware's division on a CPU.
+
+    It uses none of our primitives, so users can call the codec inside their own Pallas kernels.
+    """
     # In a TPU kernel, JAX 0.7.2 does not fall back to the default.
     portable = dict.fromkeys(("mosaic", "default"), divide_magnitudes)
     return lax.platform_dependent(top, bottom, cpu=cpu.divide, **portable)

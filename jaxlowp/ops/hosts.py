@@ -15,7 +15,7 @@ def gathered(x: Array) -> np.ndarray:
 
 
 def spread(x: Array, sharding: jax.sharding.Sharding) -> jax.Array:
-    """Places an array that each process holds whole."""
+    """Shards an array of which each process holds a full copy."""
     if sharding.is_fully_addressable:
         return jax.device_put(x, sharding)
     # `device_put` would compare the processes' copies, and NaN is not equal to itself.

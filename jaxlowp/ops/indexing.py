@@ -1,4 +1,4 @@
-"""Parts of a quantized array, without decoding the rest."""
+"""Indexes a quantized array, decoding only the selected rows where possible."""
 
 from typing import Any
 

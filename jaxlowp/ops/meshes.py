@@ -1,4 +1,4 @@
-"""Arrays on meshes. On an Explicit one, output shardings come from a reference implementation."""
+"""Sharding helpers. On an Explicit mesh, a reference implementation gives the output shardings."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ def result_type(fn: Callable[..., Tree], *args: Tree) -> Tree:
 
 
 def with_out_types(fn: Callable[..., Tree], like: Tree) -> Callable[..., Tree]:
-    """`fn`, with XLA left to shard its steps, and its results sharded as the types in `like`."""
+    """Wraps `fn` so that XLA shards its inside, and its results are sharded as the avals `like`."""
     meshes = [aval.sharding.mesh for aval in jax.tree.leaves(like)]
     if (mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None)) is None:
         return fn
@@ -39,7 +39,10 @@ def with_out_types(fn: Callable[..., Tree], like: Tree) -> Callable[..., Tree]:
 def call_with_out_sharding(
     fn: Callable[..., Tree], sharding: jax.NamedSharding, *args: Tree
 ) -> Tree:
-    """`with_out_types` for an array, a quantized one or None, given only its sharding."""
+    """Calls `fn` through `with_out_types`, given only the sharding of its result.
+
+    The result may be an array, a quantized array or None.
+    """
     if not sharding.mesh.explicit_axes:
         return fn(*args)
     unsharded = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), args)
@@ -50,7 +53,7 @@ def call_with_out_sharding(
 
 
 def sharding_for_leaf(sharding: jax.NamedSharding, shape: tuple[int, ...]) -> jax.NamedSharding:
-    """An array's sharding for one of its quantized leaves, without the axes that do not divide."""
+    """Adapts an array's sharding to a quantized leaf, without mesh axes that do not divide it."""
     spec = [
         names if size % shard_count(sharding.mesh, names) == 0 else None
         for names, size in zip(sharding.spec, shape, strict=False)

@@ -19,7 +19,7 @@ from jaxlowp.backends.xla import Xla
 from jaxlowp.ops.choose import call_per_platform, likely_backend, lowering_backends
 from jaxlowp.ops.meshes import is_explicit, result_type, with_out_types
 
-Implementation = Callable[..., Tree]  # of a backend, then pytrees of arrays
+Implementation = Callable[..., Tree]  # Called as `impl(backend, *pytrees)`.
 
 
 def backend_primitive(
@@ -52,7 +52,10 @@ def backend_primitive(
 def bind_with_backend(
     primitive: Primitive, impl: Implementation, *args: Tree, **params: Any
 ) -> Tree:
-    """Stages `impl(backend, *args)`, for the backend that lowering will choose."""
+    """Binds a primitive that computes `impl(backend, *args)` with the backend chosen at lowering.
+
+    `impl` is traced once now, with the likely backend, to find the types of its results.
+    """
     leaves, structure = jax.tree.flatten(args)
 
     @functools.partial(jax.jit, static_argnames="backend")
@@ -68,7 +71,7 @@ def bind_with_backend(
 
 
 def dispatch_to_backend(impl: Implementation, *args: Tree) -> Tree:
-    """`impl(backend, *args)`, on whichever backend the program gets. It passes no gradient."""
+    """Computes `impl(backend, *args)` with the backend chosen at lowering. It has no gradient."""
 
     def typed(backend: Xla, *args: Tree) -> Tree:
         like = result_type(functools.partial(impl, Xla()), *args) if is_explicit(args) else None

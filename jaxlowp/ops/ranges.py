@@ -1,4 +1,4 @@
-"""Where an array's values lie, against the range of a format, in one pass over it."""
+"""Measures an array's values against the range of a format, in one pass."""
 
 import functools
 import math
@@ -15,14 +15,18 @@ from jaxlowp.codec.number import INF, SIGN, as_int, as_uint, bits_of, magnitude_
 from jaxlowp.codec.rounding import to_float32
 from jaxlowp.formats import FloatFormat
 
-# The flags: which values occur that are not finite, and which operand of a `where` gave any.
+# Bit flags: which non-finite values occur, and from which operand of a `where` they came.
 NAN, PLUS_INFINITY, MINUS_INFINITY, FROM_FIRST, FROM_OTHERS = FLAGS = 1, 2, 4, 8, 16
 MASK_MAGNITUDE = 2.0**120  # larger constants, as in an attention mask, only stand for infinity
-_MOST_COUNTED = 2**31 - 1  # in an int32
+_MOST_COUNTED = 2**31 - 1  # The most that an int32 can count.
 
 
 class Range(NamedTuple):
-    """Scalars. The magnitudes are float32's bits, of the finite values other than zero."""
+    """Scalar statistics of an array.
+
+    `largest` and `smallest` are the float32 bits of its extreme finite, nonzero magnitudes. The
+    last four fields count values.
+    """
 
     largest: jax.Array
     smallest: jax.Array
@@ -41,13 +45,13 @@ _COMBINE = Range(lax.max, lax.min, lax.bitwise_or, *[lax.add] * 4)  # type: igno
 def value_range(
     result: jax.Array, exact: jax.Array | None, case: jax.Array | None, fmt: FloatFormat
 ) -> Range:
-    """The counts are int32, or float32 for an array too large for that.
+    """Measures a result. The counts are int32, or float32 if the array is too large for that.
 
     Args:
         result: An operation's floats.
-        exact: If it is a cast, what it was given. That has the magnitudes which the cast lost.
+        exact: For a cast, its input, which still has the magnitudes that the cast lost.
         case: If it is a `where`, the index of the operand that each element came from.
-        fmt: The format to set them against.
+        fmt: The format to compare them with.
     """
     bits = _float32_bits(result)
     size = bits & ~SIGN
@@ -89,7 +93,7 @@ def _limits(fmt: FloatFormat) -> tuple[int, int, int]:
 
 
 def _reduced(parts: Range) -> Range:
-    """One reduction of all parts, into which XLA fuses the work above."""
+    """Reduces all the fields in one reduction, into which XLA fuses the elementwise work."""
     shape, varying = parts.largest.shape, manual_axes(parts.flags) | manual_axes(parts.largest)
     first = next(a for a in range(len(shape) + 1) if math.prod(shape[a:]) <= _MOST_COUNTED)
 

@@ -23,7 +23,7 @@ _FLOAT32 = np.dtype(np.float32)
 
 @functools.partial(jax.jit, static_argnames=("target", "dtype"))
 def round_to_target(x: jax.Array, target: Target, seed: Seed | None, dtype: np.dtype) -> jax.Array:
-    """`x` rounded to the target, as `dtype`. The two parts of a complex number round apart."""
+    """Rounds `x` to the target, and returns it as `dtype`. Complex parts round separately."""
     if jnp.issubdtype(dtype, jnp.complexfloating):
         parts = jnp.stack([x.real, x.imag])
         return lax.complex(*round_to_target(parts, target, seed, jnp.finfo(dtype).dtype))
@@ -47,7 +47,7 @@ def _converted(x: jax.Array, dtype: np.dtype) -> jax.Array:
 def apply_operator(
     name: str, operands: Sequence[jax.Array], target: Target, seed: Seed | None
 ) -> jax.Array:
-    """One of `OPERATORS` or `COMPARISONS`."""
+    """Applies one of `OPERATORS` or `COMPARISONS`, with the derivative of JAX's own operation."""
     plain, operands = getattr(lax, name)(*operands), lax.stop_gradient(operands)
     if name in operations.OPERATORS:
         value = operations.compute(name, operands, target, seed and for_each_shard(seed, plain))

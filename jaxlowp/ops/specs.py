@@ -13,7 +13,7 @@ from jaxlowp.quant.paths import named_leaves
 
 
 def partition_specs(tree: Tree, specs: Tree) -> Tree:
-    """Turns the partition specs of a tree of weights into those of its quantized form.
+    """Turns the partition specs of a tree of weights into those of the quantized tree.
 
     Args:
         tree: The quantized tree, or its `jax.eval_shape`.

@@ -202,7 +202,7 @@ def _product_jvp(
 
 
 def _outer(a: jax.Array, b: jax.Array, c: jax.Array) -> jax.Array:
-    """Has the result's shape and sharding, also if the summed axis is sharded."""
+    """A cheap stand-in with the result's shape and sharding, even if the contraction is sharded."""
     a, b, c = (x.astype(jnp.float32) for x in (a, b, c))
     return a.sum(-1, keepdims=True) * b.sum(-2, keepdims=True) + c
 
@@ -236,7 +236,7 @@ def _chain(
 
 
 def _terms(x: jax.Array, count: int) -> Term:
-    """An operand with two new leading axes: the instructions, and the places within each."""
+    """Splits an operand into terms, with new leading axes for the instruction and its slot."""
     fmt = get_format("tf32" if x.dtype == np.float32 else x.dtype)
     assert isinstance(fmt, FloatFormat)
     # Padding or moving narrow floats could rewrite their bits.

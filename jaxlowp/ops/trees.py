@@ -19,8 +19,8 @@ from jaxlowp.quant.paths import Choice, Rules, match, named_leaves
 from jaxlowp.quant.scheme import Scheme
 from jaxlowp.quant.siblings import fused_groups, shared_tensor_scale
 
-_LARGE = 4096  # along such an axis, a scheme takes the bits that it is known for
-_NEGLIGIBLE = 128  # values
+_LARGE = 4096  # Along an axis this long, a scheme takes its nominal bits a value.
+_NEGLIGIBLE = 128  # A leaf with fewer values is too small to warn about.
 
 
 def quantize_tree(
@@ -118,7 +118,7 @@ def _shared_scales(
 
 @functools.partial(jax.jit, static_argnames=("scheme", "axis"))
 def own_tensor_scale(x: Array, scheme: Scheme, axis: int) -> Any:
-    """What `quantize` would choose. XLA drops the rest of its work."""
+    """The tensor scale that `quantize` would choose. XLA drops the rest of the computation."""
     return quantize(x, scheme, axis=axis).tensor_scale
 
 

@@ -22,8 +22,8 @@ from jaxlowp.quant.blocks import Blocks
 from jaxlowp.quant.request import Request
 from jaxlowp.quant.scales import grown_tensor_scale, halved_scales
 
-# Along one axis: None for all of it, a scalar for the start of a run, or a vector of places.
-# They are arguments of the compiled update, so that one compilation serves every index.
+# The positions along one axis: None for all of it, a scalar for the start of a contiguous run, or a
+# vector of indices. They are traced arguments, so one compilation serves every index.
 Positions: TypeAlias = Any
 
 
@@ -47,7 +47,7 @@ class AtIndex:
             raise TypeError("values is already quantized; dequantize it first.")
         q, new = validate(self.q), as_input(values, "values")
         index, blocks = _for_each_axis(self.index, q.shape), Blocks(q.shape, q.scheme, q.axis)
-        # As in NumPy, the last axes of the values meet the last slices.
+        # As in NumPy, the last axes of `values` line up with the last slices.
         sliced = [axis for axis, i in enumerate(index) if isinstance(i, slice)]
         lengths = dict(zip(sliced[::-1], new.shape[::-1], strict=False))
         spans = tuple(_span(i, q.shape[a], lengths.get(a), a) for a, i in enumerate(index))
@@ -87,7 +87,7 @@ def _integer(i: Any) -> Index:
 
 
 def _span(i: Any, size: int, length: int | None, axis: int) -> range | jax.Array:
-    """The places along an axis. Traced ones that are out of range become `size`, to be dropped."""
+    """The positions that an index selects. Traced ones out of range become `size`, to drop."""
     if not isinstance(i, slice):
         if isinstance(i := _integer(i), int):
             if not -size <= i < size:
@@ -107,7 +107,7 @@ def _span(i: Any, size: int, length: int | None, axis: int) -> range | jax.Array
 
 
 def _bound(i: Index | None, default: int, size: int) -> Index:
-    """One end of a slice, as a place from 0 to `size`."""
+    """Normalizes one end of a slice to a position from 0 to `size`."""
     if isinstance(i, jax.Array):
         return jnp.clip(jnp.where(i < 0, i + size, i), 0, size)
     return default if i is None else slice(i).indices(size)[1]
@@ -174,7 +174,7 @@ def _write(q: QuantizedArray, values: jax.Array, positions: list[Positions]) -> 
 def _with_room_for(
     q: QuantizedArray, values: jax.Array, positions: list[Positions]
 ) -> QuantizedArray:
-    """The same values, under tensor scales that will not saturate the new ones."""
+    """Grows the tensor scales of `q` so that `values` will not saturate, keeping its own values."""
     old, scheme = q.tensor_scale, q.scheme
     assert old is not None
     for axis, at in enumerate(positions):
@@ -206,7 +206,7 @@ def _take(x: Any, positions: list[Positions], lengths: tuple[int, ...]) -> jax.A
 
 
 def _put(old: jax.Array, part: jax.Array, positions: list[Positions]) -> jax.Array:
-    """Writes `part`, which has every axis, at all combinations of the places."""
+    """Writes `part`, which has the rank of `old`, at the outer product of the positions."""
     starts = {axis: at for axis, at in enumerate(positions[: old.ndim]) if at is not None}
     if not starts:
         return old.at[...].set(part)

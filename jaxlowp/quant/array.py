@@ -30,9 +30,10 @@ _ADVICE = "wrap the function in jaxlowp.quantized, or call dequantize"
 
 
 class _Advising(type):
-    """JAX's errors print the class of what they refuse, so there it can say what to do.
+    """Puts advice into the class's repr, which JAX prints when it refuses an argument.
 
-    With `__jax_array__`, JAX would accept it, but silently decode it even in `x @ q`.
+    Defining `__jax_array__` would avoid those errors, but JAX would then silently decode the array,
+    even in `x @ q`.
     """
 
     def __repr__(cls) -> str:
@@ -280,7 +281,7 @@ def stored_scaling(q: QuantizedArray) -> Scaling:
 
 
 def scaling_of(q: QuantizedArray) -> Scaling:
-    """As element code takes it."""
+    """The scaling of `q`, with its tensor scale reshaped to broadcast against the block scales."""
     validate(q)  # vmap can stack rows that tiles would span
     blocks = Blocks(q.shape, q.scheme, q.axis)
     return stored_scaling(q)._replace(tensor_scale=jax.tree.map(blocks.per_block, q.tensor_scale))

@@ -30,7 +30,7 @@ def spans_matrix(scheme: Scheme) -> bool:
 
 
 class Blocks:
-    """The blocks of one array. In the split form, each blocked axis is two: (blocks, size)."""
+    """The geometry of one array's blocks. `split` turns each blocked axis into (blocks, size)."""
 
     def __init__(self, shape: tuple[int, ...], scheme: Scheme, axis: int) -> None:
         self.shape, self.axis, self.bits = shape, axis % len(shape), scheme.element.bits
@@ -42,7 +42,7 @@ class Blocks:
         # The scheme's block size along each blocked axis, or None for all of it.
         self.nominal = {a % len(shape): size for a, size in sizes.items() if -a <= len(shape)}
         self.sizes = {a: max(min(s or shape[a], shape[a]), 1) for a, s in self.nominal.items()}
-        # The axes of the split form that run inside a block.
+        # The axes of the split array that run inside a block.
         self.inner = tuple(a + i + 1 for i, a in enumerate(self.sizes))
         self.scales_shape = tuple(-(-n // self.sizes.get(a, 1)) for a, n in enumerate(shape))
 
@@ -72,7 +72,7 @@ class Blocks:
         return jnp.broadcast_to(top, leading)
 
     def unit(self, axis: int) -> int:
-        """The shortest stretch of an axis that cuts neither a byte nor a block of fixed size."""
+        """The shortest length along an axis that splits no byte and no block of fixed size."""
         packing = group_size(self.bits) if axis == self.axis else 1
         return math.lcm(self.nominal.get(axis) or 1, packing)
 

@@ -1,4 +1,4 @@
-"""The axes of a product: which are summed, which are shared, and where the rest end up."""
+"""The axes of a matmul: contracting, batch and free, and where they go in the result."""
 
 from typing import NamedTuple
 
@@ -54,12 +54,12 @@ class Contraction(NamedTuple):
         return tuple(range(start, start + len(self.free(side))))
 
     def swapped(self) -> tuple["Contraction", Axes]:
-        """The product with its operands exchanged, and the order that restores this result."""
+        """Swaps the operands. Also returns the permutation that restores the original result."""
         other = Contraction(self.contracting[::-1], self.batch[::-1], self.ranks[::-1])
         return other, (*range(len(self.batch[0])), *other.result_axes(1), *other.result_axes(0))
 
     def transposed(self) -> tuple["Contraction", Axes]:
-        """The same with the right operand's last two axes swapped, and the restoring order."""
+        """Transposes the right operand. Also returns the permutation that restores the result."""
         last = self.ranks[1] - 1
 
         def moved(axes: Axes) -> Axes:
@@ -72,7 +72,7 @@ class Contraction(NamedTuple):
         return other, (*before, *(places[a] for a in moved(self.free(1))))
 
     def left_gradient(self) -> tuple["Contraction", Axes]:
-        """The result's gradient times the right operand, and the order that gives the left's."""
+        """The matmul for the left operand's gradient, and the permutation of its result."""
         shared = tuple(range(len(self.batch[0])))
         rank = len(shared + self.result_axes(0) + self.result_axes(1))
         contracting = self.result_axes(1), self.free(1)
@@ -83,7 +83,7 @@ class Contraction(NamedTuple):
         return back, inverse((*self.batch[0], *self.free(0), *by_right))
 
     def right_gradient(self) -> tuple["Contraction", Axes]:
-        """The left operand times the result's gradient, and the order that gives the right's."""
+        """The matmul for the right operand's gradient, and the permutation of its result."""
         shared = tuple(range(len(self.batch[0])))
         rank = len(shared + self.result_axes(0) + self.result_axes(1))
         contracting = self.free(0), self.result_axes(0)
@@ -92,7 +92,7 @@ class Contraction(NamedTuple):
         return back, inverse((*self.batch[1], *by_left, *self.free(1)))
 
     def mapped(self, left: bool, right: bool) -> tuple["Contraction", int]:
-        """The product with a new first axis in either operand, and its place in the result."""
+        """Adds a leading axis to either operand or both. Also returns its axis in the result."""
         contracting, batch = (
             (tuple(a + left for a in pair[0]), tuple(a + right for a in pair[1]))
             for pair in self.numbers

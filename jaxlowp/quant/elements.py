@@ -1,4 +1,7 @@
-"""Element codes under given scales. Each direction does its work for the blocks once, up front."""
+"""Encodes and decodes elements under given scales.
+
+Each factory here does the work for the blocks once, and returns a function of the elements.
+"""
 
 from collections.abc import Callable
 
@@ -99,7 +102,7 @@ def _spread_offset(scaling: Scaling, axes: Axes, scheme: Scheme, schedule: Sched
 
 
 def _sum(a: Number, b: Number) -> Number:
-    """On the bits, as a backend may fuse a float sum with the product before it."""
+    """Adds on the bits, since a backend might fuse a float addition with the preceding multiply."""
     return to_nearest(add(a, b, "nearest_even"))
 
 
@@ -265,7 +268,7 @@ def quick_decoder(
     schedule: Schedule = DEFAULT_SCHEDULE,
     operands: np.dtype | None = None,
 ) -> Callable[[jax.Array], jax.Array]:
-    """`decoder` for a product, which would flush subnormals anyway, and may widen to `operands`."""
+    """A cheaper `decoder` for a matmul. It may flush subnormals, and widen to `operands`."""
     factor = schedule.expand_per_block(float_scale(scaling, scheme, schedule), axes)
     operands = dtype if operands is None else operands
     exact = decodes_without_rounding(scheme, dtype)
@@ -311,8 +314,9 @@ def _shift_up(n: Number, scales: jax.Array, scheme: Scheme) -> Number:
     if isinstance(fmt, TableFormat) or least_positive(fmt) * E8M0.min < 2.0**LEAST_EXPONENT:
         n = ldexp(n, exponent)
         return n._replace(magnitude=pick(scales == E8M0_NAN, NAN, n.magnitude))
-    # For these elements every product is a whole number of float32's least steps. Products with
-    # powers of two are exact while they are normal, and a subnormal's bits are that number.
+    # For these elements, every product is an integer multiple of float32's smallest subnormal.
+    # Multiplying by a power of two is exact while the result is normal, and the bits of a subnormal
+    # result are that integer.
     value, lifted = float_of(n.magnitude), jnp.maximum(exponent, MIN_EXPONENT)
     product = value * float_of(pick(scales == E8M0_NAN, NAN, binades(lifted + BIAS)))
     is_nan = scales == E8M0_NAN

@@ -15,7 +15,7 @@ from jaxlowp.quant.scheme import Scheme
 
 
 class Scaling(NamedTuple):
-    """The leaves beside the codes. As in any pytree, they may be specs or other stand-ins.
+    """The leaves other than the codes. As in any pytree, they may be specs or other placeholders.
 
     Element code takes the tensor scale shaped to broadcast against the block scales.
     """

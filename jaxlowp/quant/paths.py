@@ -38,7 +38,8 @@ def default_axis(name: str, shape: tuple[int, ...]) -> int:
     *_, layer, leaf = ("", *name.split("/"))
     if leaf != "kernel":
         return -1
-    # Its attention's are (in, heads, out). A stack of plain layers has fewer layers than inputs.
+    # Flax's attention kernels are (in, heads, out). A stack of plain layers is told apart by having
+    # fewer layers than inputs.
     has_heads = layer in ("query", "key", "value") and len(shape) > 2 and shape[-3] > shape[-2]
     return -3 if has_heads else -2
 

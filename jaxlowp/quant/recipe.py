@@ -115,7 +115,7 @@ def is_random(recipe: Recipe) -> bool:
 
 
 def warn_of_shared_scales(recipe: Recipe) -> None:
-    """Warns the caller's caller if one token's activations can change how another's are rounded."""
+    """Warns if one token's activations can change how another token's are rounded."""
     if recipe.activations is None:
         return
     scheme = recipe.activations.scheme

@@ -30,7 +30,8 @@ class Request:
         mode: The elements' rounding mode.
         noise: The source of its random bits.
         tensor_scale: One for each trailing matrix, or None for the array's own.
-        keeps_positive: Whether nothing rounds to zero in a block of floats without a negative.
+        keeps_positive: Whether positive values never round to zero, in a block that has no negative
+            value.
     """
 
     scheme: Scheme = dataclasses.field(metadata={"static": True})

@@ -42,7 +42,11 @@ _ROUNDING_SLACK = 16  # float32 steps by which two ways to compute one tensor sc
 
 
 class Extent(NamedTuple):
-    """Each block's largest magnitude (with zero points, half its range), and its reach below 0."""
+    """The range of each block.
+
+    `size` is its largest magnitude, or with zero points half its range. `below` is the magnitude of
+    its most negative value.
+    """
 
     size: Number
     below: Number | None = None
@@ -51,7 +55,7 @@ class Extent(NamedTuple):
 def measure(
     n: Number, axes: Axes, scheme: Scheme, schedule: Schedule, signs: bool = False
 ) -> Extent:
-    """The reach below 0 is only found for zero points and signed scales, or with `signs`."""
+    """Measures each block. `below` is only found for zero points, signed scales or `signs`."""
     zero = magnitude_of(0, n.normalized)
 
     def tops(*parts: jax.Array) -> list[Number]:
@@ -83,7 +87,7 @@ def _reach(scheme: Scheme) -> float:
 
 
 def _least_scale(scheme: Scheme) -> float:
-    """Under this scale, subnormal inputs round to zero and no element decodes to one.
+    """The smallest scale at which subnormal inputs round to zero and no element decodes to one.
 
     So it does not matter whether the backend flushes them.
     """
@@ -100,7 +104,10 @@ def scale_exponent(scales: jax.Array, scheme: Scheme) -> jax.Array:
 
 
 def choose_tensor_scale(top: Number, scheme: Scheme) -> jax.Array:
-    """From the largest finite extent, as torchao multiplies or as compressed-tensors divides."""
+    """Chooses a tensor scale from the largest finite extent.
+
+    It follows torchao for a scale that multiplies, and compressed-tensors for one that divides.
+    """
     assert isinstance(scheme.scale_format, FloatFormat)
     span = _number(_reach(scheme) * scheme.scale_format.max)
     least = _least_scale(scheme) / scheme.scale_format.smallest_subnormal
@@ -117,7 +124,7 @@ def choose_tensor_scale(top: Number, scheme: Scheme) -> jax.Array:
 def grown_tensor_scale(
     old: jax.Array, needed: jax.Array, scheme: Scheme
 ) -> tuple[jax.Array, jax.Array]:
-    """`old` with its range doubled until it covers that of `needed`, and how many times that is."""
+    """Doubles the range of `old` until it covers `needed`. Also returns the number of doublings."""
     sign = 1 if scheme.tensor_scale == "multiply" else -1
     shortfall = sign * (bits_of(needed) - bits_of(old)) - _ROUNDING_SLACK
     doublings = jnp.where(old >= 0, jnp.maximum(exponent_field(shortfall + MANTISSA), 0), 0)

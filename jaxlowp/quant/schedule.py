@@ -1,4 +1,4 @@
-"""The steps of element code that a backend may replace, without changing a bit."""
+"""The steps of encoding and decoding that a backend may replace, without changing any bit."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -17,10 +17,10 @@ from jaxlowp.formats import Format
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """The plain steps, which XLA and kernels can both run."""
+    """The default steps, which both XLA and Pallas kernels can run."""
 
     def materialize(self, per_block: jax.Array) -> jax.Array:
-        """Marks a result that is better computed once than again for each element."""
+        """Marks a value to compute once, instead of fusing it into each element's computation."""
         return per_block
 
     def expand_per_block(self, per_block: jax.Array, axes: Axes) -> jax.Array:
@@ -28,7 +28,7 @@ class Schedule:
         return lax.expand_dims(self.materialize(per_block), axes)
 
     def block_max(self, magnitude: jax.Array, axes: Axes, least: int) -> jax.Array:
-        """The maximum on the bits. There NaN is the largest; a float maximum can lose it."""
+        """Takes the maximum of float bits, where NaN is largest. A float maximum can lose a NaN."""
         return magnitude.max(axes, initial=least)
 
     def block_maxima(self, parts: Sequence[jax.Array], axes: Axes, least: int) -> list[jax.Array]:
@@ -36,7 +36,7 @@ class Schedule:
         return [self.block_max(magnitude, axes, least) for magnitude in parts]
 
     def divide(self, top: jax.Array, bottom: jax.Array) -> jax.Array:
-        """`divide_finite`."""
+        """Divides the bits of positive, finite float32s, as `divide_finite` does."""
         return divide_finite(top, bottom)
 
     def multiply(self, a: jax.Array, b: jax.Array) -> jax.Array:
@@ -44,7 +44,7 @@ class Schedule:
         return to_float32(nearest_product(from_float32(a), from_float32(b)))
 
     def decode_number(self, codes: jax.Array, fmt: Format) -> Number:
-        """`decode_float32`, with the sign still apart."""
+        """Decodes to a `Number`, which keeps the sign apart from the magnitude."""
         return from_codes(codes, fmt)
 
     def decode_float32(self, codes: jax.Array, fmt: Format) -> jax.Array:

@@ -35,8 +35,9 @@ from jaxlowp.quant.scales import Extent, choose_scales, least_stored, with_zero_
 from jaxlowp.quant.schedule import Schedule
 from jaxlowp.quant.scheme import Scheme
 
-_SUM_BITS = 29  # of int32's 31: a mantissa and the rounding up can each double a term
-_WIDEST_POWER = 100  # of two, by which terms are multiplied and divided within float32's range
+# Two of int32's 31 bits stay free, since the mantissa and rounding up can each double a term.
+_SUM_BITS = 29
+_WIDEST_POWER = 100  # The largest exponent by which terms can be rescaled within float32's range.
 
 
 def choose_scaling(
@@ -55,7 +56,7 @@ def choose_scaling(
         return with_zero_points(Scaling(default, tensor_scale), extent, scheme)
 
     if rounding.random is not None:
-        rounding = NEAREST  # choosing by the draw would bias it
+        rounding = NEAREST  # Choosing scales by the random bits would bias the rounding.
     # Errors are measured relative to the block, so that their squares stay in range.
     exponent = jnp.clip(BIAS - exponent_field(extent.size.magnitude), -BIAS - 1, 1 - LEAST_EXPONENT)
     exponent = lax.expand_dims(exponent, axes)
@@ -107,7 +108,7 @@ def candidates(extent: Extent, tensor_scale: jax.Array | None, scheme: Scheme) -
 
 
 def _moves(scheme: Scheme) -> np.ndarray:
-    """The candidates: the distance from the default scale's code, and 1 for the other sign."""
+    """The candidates: each is an offset from the default scale's code, and 1 to flip the sign."""
     if scheme.scale_format == E8M0:
         return np.array([(-1, 0), (1, 0)], np.int32)
     fmt, flipped = scheme.element, np.zeros(0)

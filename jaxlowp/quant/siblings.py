@@ -1,4 +1,4 @@
-"""Weights that engines fuse into one product, and the tensor scale that they must then share."""
+"""Weights that inference engines fuse into one matmul, and the tensor scale they must share."""
 
 import re
 from collections.abc import Iterable, Sequence

@@ -1,4 +1,4 @@
-"""Rearranges a quantized array without decoding it. A function gives None where it cannot."""
+"""Rearranges a quantized array without decoding it. Each function returns None if it cannot."""
 
 import dataclasses
 import math
@@ -23,7 +23,7 @@ _SHORTEST_BLOCK = 4  # below this, the scales would weigh about as much as the f
 
 
 def window(q: QuantizedArray, axis: int, start: int | jax.Array, size: int) -> QuantizedArray:
-    """`size` elements along an axis. `start` may be traced, and lies on a block and a byte."""
+    """Slices `size` elements from `start`, which may be traced but begins a block and a byte."""
     blocks, bits = Blocks(q.shape, q.scheme, q.axis), q.scheme.element.bits
 
     def part(x: jax.Array, numerator: int = 1, denominator: int = 1) -> jax.Array:
@@ -41,7 +41,7 @@ def window(q: QuantizedArray, axis: int, start: int | jax.Array, size: int) -> Q
 
 
 def transpose(q: QuantizedArray, order: Axes) -> QuantizedArray:
-    """In the same scheme, so it refuses to move the axes that count its scaled matrices."""
+    """Transposes within the same scheme, so it refuses to move axes that index scaled matrices."""
     scheme, leading = q.scheme, 0 if q.tensor_scale is None else q.tensor_scale.ndim
     leading = max(leading, q.ndim - 2) if spans_matrix(scheme) else leading
     if order[:leading] != tuple(range(leading)):
@@ -67,7 +67,7 @@ def untiled(q: QuantizedArray, axis: int) -> QuantizedArray:
 
 
 def with_local_scales(q: QuantizedArray) -> QuantizedArray:
-    """The same values with no tile or tensor scale, so that each line along `axis` stands alone."""
+    """Folds any tiles and tensor scale into the block scales, so that each row stands alone."""
     if q.scheme.tensor_scale:
         scaling, scheme = scaling_of(q), q.scheme
         if scheme.tensor_scale == "multiply":
@@ -80,14 +80,14 @@ def with_local_scales(q: QuantizedArray) -> QuantizedArray:
 
 
 def cuttable(q: QuantizedArray, axis: int, step: int) -> QuantizedArray | None:
-    """The same values, in which a cut at any multiple of `step` splits no block and no byte."""
+    """Restates `q` so that a cut at any multiple of `step` splits no block and no byte."""
     if step % Blocks(q.shape, q.scheme, q.axis).unit(axis) == 0:
         return q
     return _refined(with_local_scales(q), step) if axis == q.axis % q.ndim else with_local_scales(q)
 
 
 def joinable(q: QuantizedArray, axis: int) -> QuantizedArray | None:
-    """The same values, in leaves that can each be joined to others like them along an axis."""
+    """Restates `q` so that its leaves can be concatenated with others like them along an axis."""
     return (
         _refined(with_local_scales(q), q.shape[axis])
         if axis == q.axis % q.ndim
@@ -163,7 +163,7 @@ def sliced(
 
 
 def layered(q: QuantizedArray) -> QuantizedArray | None:
-    """The same values, in leaves that all have one entry for each along the first axis."""
+    """Restates `q` so that each leaf can be sliced along the first axis, as a scan does."""
     if q.axis == -q.ndim:
         return None
     return q if q.ndim > 2 else with_local_scales(q)
@@ -183,7 +183,7 @@ def taken(q: QuantizedArray, ids: Array, valid: jax.Array | None) -> QuantizedAr
 
 
 def _refined(q: QuantizedArray, step: int) -> QuantizedArray | None:
-    """With blocks whose length divides `step`."""
+    """Restates `q` with shorter blocks, whose length divides `step`."""
     axis = q.axis % q.ndim
     block = Blocks(q.shape, q.scheme, axis).sizes[axis]
     finer = math.gcd(block, step)

@@ -1,4 +1,4 @@
-"""Leaves that do not train, such as quantized arrays, are hidden from gradients and optimizers."""
+"""Keeps leaves that do not train, such as quantized arrays, from gradients and optimizers."""
 
 from collections.abc import Callable
 
@@ -18,19 +18,19 @@ def has_frozen(tree: Tree) -> bool:
 
 
 def without_frozen(tree: Tree, trains: Callable[[Leaf], bool] = lambda _: True) -> Tree:
-    """With None for each quantized array, and for each other leaf that `trains` refuses."""
+    """Replaces each quantized array with None, and each other leaf that `trains` rejects."""
     return jax.tree.map(
         lambda x: x if not is_quantized(x) and trains(x) else None, tree, is_leaf=is_quantized
     )
 
 
 def merged(part: Tree, full: Tree) -> Tree:
-    """`part`, with the leaves of `whole` where it has None."""
+    """Fills the Nones in `part` with the leaves of `full`."""
     return jax.tree.map(lambda p, w: w if p is None else p, part, full, is_leaf=_is_leaf)
 
 
 def with_frozen_zeros(part: Tree, full: Tree) -> Tree:
-    """`part`, with zeros for the leaves of each quantized array, so that adding changes no bit."""
+    """Gives `part` zeros for each quantized array in `full`, so that adding changes nothing."""
     if not has_frozen(full):
         return part
     return jax.tree.map(

@@ -111,7 +111,7 @@ def dynamic_loss_scale(
         grads: Tree, state: LossScaleState, params: Tree = None, **extra: Any
     ) -> tuple[Tree, LossScaleState]:
         _warn_of_stalled_moments(state.inner_state)
-        # A state that was saved with entries for quantized arrays goes on with them.
+        # An older saved state may have entries for quantized arrays, and must keep its structure.
         kept = any(
             is_quantized(x) and x.data is None
             for x in jax.tree.leaves(state.inner_state, is_quantized)
@@ -168,7 +168,10 @@ _peak = jax.jit(peak)
 
 
 def _warn_of_stalled_moments(state: Tree) -> None:
-    """A state may come from a pickle. It must keep its dtypes, to be carried through a loop."""
+    """Warns of a bfloat16 second moment, as an older pickle may hold.
+
+    It cannot be widened here, since a state must keep its dtypes to be a loop's carry.
+    """
     for path, leaf in zip(*leaves_with_paths(state)[:2], strict=True):
         if "nu" in path and getattr(leaf, "dtype", None) == jnp.bfloat16:
             warnings.warn(

@@ -21,7 +21,7 @@ def names(axes: object, what: str) -> tuple:
 
 
 def local(tree: Tree, axes: tuple) -> Tree:
-    """Marks values as each replica's own.
+    """Marks values as varying between replicas.
 
     With `check_vma`, JAX sums the gradient of a replicated parameter, and divides that of a
     replicated loss among the replicas. Marking both gives what `pmap` does.
@@ -32,7 +32,7 @@ def local(tree: Tree, axes: tuple) -> Tree:
 
 
 def mean(tree: Tree, axes: tuple, like: Tree = None) -> Tree:
-    """Summed in float32 or wider. In `shard_map`, it is typed as varying wherever `like` is."""
+    """Averages in float32 or wider. In `shard_map`, the result varies wherever `like` does."""
     if not axes:
         return tree
     result = typed_like(lax.pmean(retype(local(tree, axes), at_least_float32), axes), tree)
@@ -42,7 +42,7 @@ def mean(tree: Tree, axes: tuple, like: Tree = None) -> Tree:
 
 
 def check_rounding(params: Tree, state: Tree, axes: tuple) -> None:
-    """Stochastic rounding draws other bits on each shard of an array that is typed as varying."""
+    """Refuses replicas whose stochastic rounding would differ, as it does for a varying array."""
 
     def rounds(node: Tree) -> bool:
         return isinstance(node, QuantizedState | StochasticUpdatesState)

@@ -30,7 +30,7 @@ from jaxlowp.training.updates import narrow_updates, with_original_params
 from jaxlowp.transform.dependence import depends
 from jaxlowp.transform.flax_state import is_flax_variable
 
-# These take differences of what they store, which rounding would swamp.
+# These optimizers take differences of stored values, which rounding errors would swamp.
 _EXACT = (
     optax.ScaleByLBFGSState,
     optax.ScaleByZoomLinesearchState,
@@ -172,9 +172,9 @@ def _boxed_like(grads: Tree, state: Tree) -> Tree:
 
 
 def _kind(path: str) -> str:
-    """What a leaf of the state is, such as `mu`, to tell the kernels apart in a profile."""
+    """A label such as `mu` for a leaf of the state, to tell its kernels apart in a profile."""
     if (backend := likely_backend([])).labelled(path) == backend:
-        return ""  # where it would not show, the moments share what is traced and lowered
+        return ""  # This backend shows no labels, so let all moments share one trace.
     return next(
         (name for name in path.split("/") if name.isascii() and name.isidentifier()), "state"
     )

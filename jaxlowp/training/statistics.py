@@ -13,7 +13,7 @@ from jaxlowp.transform.flax_state import is_flax_state
 
 
 def _is_instance(node: Tree, package: str, name: str) -> bool:
-    """Without importing the package."""
+    """`isinstance` by name, without importing the package."""
     return any(c.__name__ == name and c.__module__.startswith(package) for c in type(node).__mro__)
 
 
@@ -22,7 +22,7 @@ def is_equinox_state(node: Tree) -> bool:
 
 
 def copied(tree: Tree) -> Tree:
-    """A forward pass changes NNX's state in place, and uses up that of Equinox."""
+    """Copies a tree, since a forward pass mutates NNX's state and invalidates Equinox's."""
     return jax.tree.map(lambda x: x, tree)
 
 
@@ -31,7 +31,7 @@ def equinox_states(tree: Tree) -> list[Tree]:
 
 
 def without_equinox_state(tree: Tree) -> Tree:
-    """With zeros for gradients or updates of an `eqx.nn.State`, which does not train."""
+    """Zeroes the gradients or updates of any `eqx.nn.State`, which does not train."""
     return jax.tree.map(
         lambda x: jax.tree.map(jnp.zeros_like, x) if is_equinox_state(x) else x,
         tree,
@@ -56,7 +56,8 @@ def with_flax_state(params: Tree, changed: Tree, opt_state: Tree, axes: tuple) -
 def with_equinox_state(aux: Tree, given: list[Tree], opt_state: Tree) -> Tree:
     """After a skipped step, `aux` with each `eqx.nn.State` replaced by the one that it came from.
 
-    That is the given one of the same layout. Several of one layout are paired in order.
+    Each is matched with the given state of the same structure and shapes. Several such states are
+    paired in order.
     """
 
     def layout(state: Tree) -> tuple:

@@ -45,7 +45,7 @@ def scalers(tree: Tree) -> list[LossScaleState]:
 
 
 def _scaler(opt_state: Tree) -> LossScaleState:
-    """The one scaler's own arrays, out of any boxes that Flax NNX put them in."""
+    """Finds the only loss scaler, and returns its arrays without any Flax NNX boxes."""
     found = scalers(opt_state)
     if not found:
         raise ValueError(
@@ -142,8 +142,8 @@ def scaled_value_and_grad(
 def share_loss_scale(source: Tree, target: Tree) -> Tree:
     """Returns the optimizer state `target`, with the loss scale of `source`.
 
-    For optimizers that take turns under one scale, as in a GAN: call it before each one's step.
-    An overflow, NaN or infinity, in either then lowers the scale for both, and skips only its step.
+    For optimizers that alternate under one scale, as in a GAN: call it before each one's step. An
+    overflow, NaN or infinity, in either then lowers the scale for both, and skips only its step.
 
     Examples:
         >>> tx = lp.dynamic_loss_scale()

@@ -35,9 +35,10 @@ from jaxlowp.quant.request import Request
 from jaxlowp.quant.scales import Extent, choose_scales
 from jaxlowp.quant.scheme import Scheme
 
-_SHORTEST_ROW = 16  # on a shorter one, the scales would cost too much
+_SHORTEST_ROW = 16  # Along a shorter row, the scales would cost too much.
 _SHORTEST_BLOCK = 8
-_RANGE_OF_SQUARES = 2**12  # the least that elements must span to hold a second moment as it is
+# Elements need this range to hold a second moment without taking its root.
+_RANGE_OF_SQUARES = 2**12
 
 
 def choose_layout(x: jax.Array, scheme: Scheme) -> tuple[Scheme, int] | None:
@@ -68,7 +69,7 @@ def choose_layout(x: jax.Array, scheme: Scheme) -> tuple[Scheme, int] | None:
 
 
 def _takes_roots(scheme: Scheme) -> bool:
-    """Squared gradients need twice the gradients' range, which narrow elements lack."""
+    """Whether to store square roots, since squared gradients need twice the range."""
     return scheme.element.max / least_positive(scheme.element) < _RANGE_OF_SQUARES
 
 
@@ -102,7 +103,7 @@ def _seeds(like: jax.Array, key: Key, positions: jax.Array) -> Seed:
 
 @jax.jit
 def _seed_at(words: Seed, position: jax.Array) -> Seed:
-    """With the place hidden from XLA, leaves of one shape share their compiled code."""
+    """Indexes the seeds at run time, so that leaves of one shape share their compiled code."""
 
     def take(backend: Xla, words: Seed, position: jax.Array) -> Seed:
         position = backend.materialize(position)
@@ -113,7 +114,7 @@ def _seed_at(words: Seed, position: jax.Array) -> Seed:
 
 @functools.partial(jax.jit, static_argnames=("scheme", "axis", "kind"))
 def store(x: jax.Array, seed: Seed, scheme: Scheme, axis: int, kind: str) -> QuantizedArray:
-    # A second moment of zero under a first that is not would make an enormous step.
+    # A second moment that rounds to zero beside a nonzero first one would make an enormous step.
     if not _takes_roots(scheme):
         request = Request(scheme, axis, "stochastic", seed, keeps_positive=True)
         return quantize_as(x, request, kind)
@@ -122,7 +123,7 @@ def store(x: jax.Array, seed: Seed, scheme: Scheme, axis: int, kind: str) -> Qua
         return dispatch_to_backend(impl, x, seed)
     roots = jnp.copysign(jnp.sqrt(jnp.abs(x)), x)
     below, above = (quantize(roots, scheme, axis=axis, rounding=mode) for mode in ("down", "up"))
-    # Drawing between the loaded values keeps the state unbiased, which rounding roots would not.
+    # Choose between the squared neighbours. Rounding the roots stochastically would bias the state.
     low, high = load(below, kind), load(above, kind)
     draw = _draw(seed, x.shape).astype(x.dtype)
     goes_up = (draw * (high - low) < x - low) | ((low == 0) & (x >= 0).all())

@@ -117,7 +117,7 @@ def scaled_training(
 
 
 def _differentiable(value_and_grad: Callable) -> Callable:
-    """The value alone, with the given gradient. A line search's own would not be scaled."""
+    """Returns the value alone, with the given gradient. A line search's own would not be scaled."""
 
     @jax.custom_jvp
     def value(params: Tree) -> jax.Array:

@@ -60,12 +60,12 @@ _STORED = "jaxlowp_stored_params"
 
 
 def with_original_params(state: Tree, params: Tree, extra: dict[str, Any]) -> dict[str, Any]:
-    """Extra arguments that show any `stochastic_updates` in `state` the unwidened parameters."""
+    """Adds the parameters, before widening, to the extra arguments for `stochastic_updates`."""
     return {_STORED: params} | extra if rounds_stochastically(state) else extra
 
 
 def narrow_updates(updates: Tree, grads: Tree, state: Tree) -> Tree:
-    """Updates that were computed from widened gradients, in the dtypes that suit `grads`.
+    """Casts updates that were computed from widened gradients back to dtypes that suit `grads`.
 
     Those of a `stochastic_updates` in `state` are exact steps, and stay as they are.
     """

@@ -1,1 +1,1 @@
-"""Transformations of functions. Nothing else reads jaxprs."""
+"""Transformations of functions, which all interpret their jaxprs."""

@@ -12,7 +12,8 @@ from jaxlowp._jax.compat import INLINE
 from jaxlowp._jax.jaxprs import AnyJaxpr, open_jaxpr
 from jaxlowp._types import Tree
 
-# JAX keeps a function's jaxpr as long as the function lives, and then so do we what we made of it.
+# Keyed weakly by jaxpr. JAX keeps a jaxpr while its function lives, and so these entries last as
+# long.
 _JITTED: weakref.WeakKeyDictionary[Any, dict[Hashable, Callable]] = weakref.WeakKeyDictionary()
 
 
@@ -20,7 +21,10 @@ _constant = jax.jit(lambda: 0)  # gives a tracer only while a jaxpr is being bui
 
 
 class _Job:
-    """A static argument that equals any other. It is emptied, or jit's cache would hold a jaxpr."""
+    """Passes a function to jit as a static argument that always hits the cache.
+
+    It is emptied after the call, or jit's cache would keep a jaxpr alive.
+    """
 
     def __init__(self, fn: Callable[[Tree], Tree]) -> None:
         self.fn: Any = fn
@@ -33,7 +37,10 @@ class _Job:
 
 
 def traced_once(call: HigherOrder, rules: Hashable, fn: Callable[[Tree], Tree], x: Tree) -> Tree:
-    """`fn(x)`, where `fn` depends only on `call` and `rules`. Under an outer jit it is inlined."""
+    """Calls `fn(x)` through a jit that is cached on `call` and `rules`, which must determine `fn`.
+
+    Under an outer jit it is inlined.
+    """
     jitted = _JITTED.setdefault(open_jaxpr(call.body), {})
     # On JAX 0.7.2, an eager gradient would inline it too, and compile the backward pass each time.
     inline = INLINE if isinstance(_constant(), jax.core.Tracer) else False

@@ -1,4 +1,4 @@
-"""Functions with their own derivative or vmap: the interpreter runs the function and its rule."""
+"""Interprets functions with a custom derivative or vmap rule, and interprets that rule too."""
 
 import dataclasses
 import functools
@@ -17,7 +17,8 @@ from jaxlowp._jax.jaxprs import bind_equation
 from jaxlowp._types import Leaf
 from jaxlowp.transform.values import Value, is_box
 
-AnyInterpreter: TypeAlias = Any  # the `Interpreter`, which imports this
+# An `Interpreter`, which cannot be imported here as it imports this file.
+AnyInterpreter: TypeAlias = Any
 
 
 def with_derivative(
@@ -28,7 +29,7 @@ def with_derivative(
     positions = _differentiable(inputs, call.constants)
     boxed = [is_box(x) and x.holds_tangents for x in inputs]
     linear = dataclasses.replace(rules, linear=True)
-    # The rules run later, and must hold no tracer.
+    # JAX calls the rules below later, so they must not close over a tracer.
     count, dtypes = len(leaves), {n: jax.typeof(leaves[n]).dtype for n in positions}
 
     def unboxed(values: list[Value]) -> list[Value]:
@@ -94,7 +95,7 @@ def with_vmap(
     @rebuilt.def_vmap
     def rule(size: int, batched: list[Any], *inputs: Value) -> tuple[list[Value], list[bool]]:
         def evenly(x: Value, flags: Any) -> Value:
-            """If one leaf of a box has the new axis, all need it."""
+            """Broadcasts the unbatched leaves of a box, since all of them need the new axis."""
             return jax.tree.map(lambda v, has: v if has else lax.broadcast(v, (size,)), x, flags)
 
         axes = [0 if any(jax.tree.leaves(flags)) else None for flags in batched]
@@ -109,7 +110,7 @@ def with_vmap(
 
 
 def _differentiable(inputs: list[Value], constants: int) -> dict[int, int]:
-    """From the place of each leaf that can have a gradient to that of its input."""
+    """Maps the index of each leaf that can have a gradient to the index of its input."""
     positions, start = {}, 0
     for i, x in enumerate(inputs):
         leaf = x.differentiable if is_box(x) else x

@@ -1,4 +1,4 @@
-"""A program as a graph of its float operations, with each call of a function apart."""
+"""A program as a graph of its float operations, with separate nodes for each call of a function."""
 
 import dataclasses
 import functools
@@ -26,7 +26,7 @@ from jaxlowp.transform.rules.autocast import expand_narrowed, narrowed_p
 
 
 class Location(NamedTuple):
-    """Where an equation stands in the user's program."""
+    """Where an equation is in the user's program."""
 
     line: str = ""
     framework_line: str = ""
@@ -37,7 +37,7 @@ class Location(NamedTuple):
     in_array_function: bool = False
 
     def of(self, eqn: JaxprEqn) -> "Location":
-        """That of an equation in the call that stands here."""
+        """The location of an equation inside the call that is at this location."""
         if self.in_array_function:
             return self
         line, framework_line = origins.source_lines(eqn)
@@ -58,7 +58,7 @@ class Node:
 
     Attributes:
         operands: For an operation, in its order. Loops make cycles.
-        row: Its place in the table of statistics. Without one, it only passes its operands on.
+        row: Its index in the table of statistics. A node without one only forwards its operands.
         operation: The primitive's name, or else "argument" or "result".
         location: Where it stands.
         is_infinite: Whether it is a constant that holds an infinity.
@@ -76,11 +76,12 @@ class Entered(NamedTuple):
     steps: "Steps"
 
 
-Steps = dict[JaxprEqn, Node | Entered]  # what to measure and what to enter, in one call
+# The equations to measure and the calls to enter, in one jaxpr.
+Steps = dict[JaxprEqn, Node | Entered]
 
 
 class Graph:
-    """Its `rows` are in the program's order: arguments, operations, and then results."""
+    """A jaxpr's graph. `rows` lists its arguments, operations and results, in program order."""
 
     def __init__(self, jaxpr: AnyJaxpr) -> None:
         self.rows: list[Node] = []
@@ -106,12 +107,13 @@ class Graph:
                 entered.call, functools.partial(self._walk, entered.steps, at.of(eqn)), inputs
             )
         for node, aval in zip(inputs, operand_types(eqn), strict=True):
-            if is_mutable(aval):  # which may now hold the other operands
+            if is_mutable(aval):  # A mutable array may now hold any of the other operands.
                 node.operands.extend(inputs)
         avals = result_types(eqn)
         if _only_moves(eqn) or not any(map(is_inexact_type, avals)):
             carries = [is_inexact_type(aval) or is_mutable(aval) for aval in avals]
-            apart = len(inputs) == len(avals) > 1  # a barrier
+            # A barrier forwards each input to its own output.
+            apart = len(inputs) == len(avals) > 1
             return [Node(([inputs[i]] if apart else inputs) * c) for i, c in enumerate(carries)]
         if eqn not in steps:  # two branches may share a jaxpr
             steps[eqn] = self._row(_name(eqn), at.of(eqn), [Node() for _ in inputs])
@@ -146,7 +148,7 @@ def _only_moves(eqn: JaxprEqn) -> bool:
 
 
 def _call(eqn: JaxprEqn) -> calls.HigherOrder | None:
-    """What to enter. A random draw or a conversion of ours is one operation."""
+    """The call to enter, or None. A random draw or one of our conversions is one operation."""
     if eqn.primitive is narrowed_p:
         expand = functools.partial(expand_narrowed, **eqn.params)
         with eqn.ctx.manager:
@@ -180,7 +182,7 @@ def _through(
 
 
 def sources(nodes: Iterable[Node]) -> Iterator[Node]:
-    """The rows and constants that these are, or pass on."""
+    """Follows forwarding nodes back, and yields the rows and constants that they come from."""
     seen, waiting = set(), list(nodes)
     while waiting:
         if (node := waiting.pop()) in seen:

@@ -19,7 +19,7 @@ def depends(fn: Callable, tree: Tree) -> list[bool]:
             return walk(call.body, inputs, step, lambda *_: False)
         return [any(inputs)] * len(eqn.outvars)
 
-    # Without their boxes, the leaves cannot be taken for state that changed.
+    # Pass flat leaves, so that `trace` cannot mistake Flax variables for state that changed.
     leaves, structure = jax.tree.flatten(tree)
     traced = trace(
         lambda *x: jax.tree.leaves(fn(jax.tree.unflatten(structure, x))), tuple(leaves), {}

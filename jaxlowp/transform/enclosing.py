@@ -1,4 +1,4 @@
-"""Transformations inside a Linen or Haiku module, whose variables are no arguments."""
+"""Handles transformations called inside a Linen or Haiku module, whose variables are implicit."""
 
 import sys
 from collections.abc import Callable
@@ -19,7 +19,10 @@ class _Enclosing(NamedTuple):
 
 
 def guard_module_state(fn: Callable, run: Callable) -> Callable:
-    """`run`, named as `fn`. What `fn` stored in a module while it was traced would be a tracer."""
+    """Wraps `run`, the transformed `fn`, so that it refuses to change an enclosing module's state.
+
+    Whatever `fn` stored in the module while it was traced would be a leaked tracer.
+    """
 
     @wraps(fn)
     def guarded(*args: Any, **kwargs: Any) -> Any:

@@ -35,7 +35,7 @@ def is_flax_state(node: Tree) -> bool:
 
 
 def variables(tree: Tree, kind: Callable[[Tree], bool] = is_flax_state) -> list[Variable]:
-    """By default, the boxes of Dropout's counts, BatchNorm's statistics and the like."""
+    """Finds the NNX variables of a kind. The default is state, such as BatchNorm's statistics."""
     return list(filter(kind, jax.tree.leaves(tree, kind)))
 
 
@@ -46,7 +46,7 @@ def run_on_copy(
     kwargs: dict,
     kind: Callable[[Tree], bool] = is_flax_state,
 ) -> tuple[Tree, dict[int, Variable]]:
-    """`fn`'s result, and its copy of each of the `real` variables that it changed."""
+    """Returns `fn`'s result, and its copy of each of the `real` variables that it changed."""
     originals, first = iter(real), dict[int, Variable]()
     args, kwargs = jax.tree.map(  # what layers share stays shared
         lambda x: first.setdefault(id(next(originals)), x) if kind(x) else x,
@@ -54,7 +54,8 @@ def run_on_copy(
         is_leaf=kind,
     )
     copies = variables((args, kwargs), kind)
-    # Only these are read again afterwards. Equinox refuses that of a state that `fn` has used.
+    # Only NNX modules are read again afterwards. Equinox forbids reading a state that `fn` has
+    # used.
     modules = _modules((args, kwargs))
     before, count = list(map(jax.tree.leaves, copies)), len(variables(modules, kind))
     result = fn(*args, **kwargs)
@@ -85,12 +86,12 @@ def write_back(real: list[Variable], changes: dict[int, Variable]) -> None:
         # A variable forwards attributes to what it holds, which may be no array.
         old, new = ([getattr(v, a, None) for a in ("shape", "dtype")] for v in (real[i], variable))
         if old == new and old[0] is not None and not any(after):
-            # Unlike the other way, this refuses to leak a tracer.
+            # Unlike `update_from_state`, this assignment refuses to leak a tracer.
             real[i][...] = jax.tree.leaves(variable)[0]
         else:
             real[i].update_from_state(variable)
 
 
 def flax_state_in_modules(tree: Tree) -> list[str]:
-    """The kinds of such state in the tree's NNX modules."""
+    """The class names of the mutable state in the tree's NNX modules."""
     return sorted({type(box).__name__ for box in variables(_modules(tree))} - {"RngKey"})

@@ -1,4 +1,4 @@
-"""The one way to follow a weight, up to the product or lookup that uses it."""
+"""Follows each weight through a program, up to the matmul or lookup that uses it."""
 
 import dataclasses
 import functools
@@ -51,24 +51,29 @@ from jaxlowp.transform.weights import Weight, is_weight, move_packed, move_sourc
 _SHARDINGS = {"sharding_constraint": "sharding"} | dict.fromkeys(
     ["reshard", "mesh_cast"], "dst_sharding"
 )
-_MOST_LAYERS = 128  # in a loop, one row of a longer array is a lookup, not a layer's bias
+# In a loop, indexing an array longer than this is a table lookup, not a stack of biases.
+_MOST_LAYERS = 128
 _BIAS_OPERATIONS = {"add", "add_any", "sub", "mul", "div", "max", "min", "select_n", "concatenate"}
 
 
 @dataclasses.dataclass(frozen=True)
 class WeightFollower(Interpreter):
-    """Weights pass rearrangements, casts, joins and scalar factors. A subclass multiplies them.
+    """Carries `Weight`s through rearrangements, casts, concatenations and scalar factors.
+
+    A subclass decides what a matmul does with them.
 
     Attributes:
-        activations: The variables that derive from a layer's output. What meets them is a bias.
-        matrices: Those that are made of weights alone, as LoRA's `a @ b`. What meets them is none.
+        activations: The variables that derive from a layer's output. A weight that is combined with
+            one of them elementwise is a bias.
+        matrices: The variables computed from weights alone, such as LoRA's `a @ b`. A weight that
+            is combined with one of them is not a bias.
     """
 
     activations: set[Var] = dataclasses.field(default_factory=set, compare=False, kw_only=True)
     matrices: set[Var] = dataclasses.field(default_factory=set, compare=False, kw_only=True)
 
     def product(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value] | None:
-        """A product, ragged product or convolution, of weights that have no factor."""
+        """Computes a matmul, ragged matmul or convolution. Its weights have no pending factor."""
         raise NotImplementedError
 
     def applies_to(self, eqn: JaxprEqn, inputs: list[Value]) -> bool:
@@ -109,7 +114,7 @@ class WeightFollower(Interpreter):
         return self._moved(eqn, *inputs)
 
     def note_use(self, w: Weight, kind: str, *groups: Sequence[int], alone: bool = True) -> None:
-        """`groups` of the weight's axes suit its blocks, the best first."""
+        """Records a use of `w`. `groups` lists the axes that suit its blocks, the best first."""
         for source in w.sources:
             axes = sum((w.origins_of(source, group) for group in groups), ())
             self.notes.append(WeightUse(source.leaf, kind, axes, alone))
@@ -121,7 +126,7 @@ class WeightFollower(Interpreter):
         return (x.replace(packed=None) if x.updated else x).values()
 
     def decoded(self, w: Weight, eqn: JaxprEqn) -> Weight:
-        """As floats with no factor. It is still followed, so products still obey its recipe."""
+        """Decodes `w` and applies its factor. It stays a `Weight`, so its recipe still applies."""
         if w.packed is None:
             return w.replace(floats=w.values(), factor=None)
         self._note_fallback(w, eqn)
@@ -130,7 +135,7 @@ class WeightFollower(Interpreter):
     def repacked(
         self, w: Weight, change: Callable[..., QuantizedArray | None], eqn: JaxprEqn
     ) -> Weight:
-        """With `change(packed)`, which has the same values; or decoded, if that is None."""
+        """Restates the packed values with `change`, or decodes them if that returns None."""
         if w.packed is None:
             return w
         packed = change(w.packed)
@@ -187,7 +192,7 @@ class WeightFollower(Interpreter):
             )
 
     def _scaled_product(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value] | None:
-        """A weight's factor multiplies the result instead."""
+        """Multiplies without the weights' scalar factors, and applies those to the result."""
         bare = [x.replace(factor=None) if is_weight(x) else x for x in inputs]
         if not are_floats(eqn) or (outputs := self.product(eqn, bare)) is None:
             return None
@@ -207,7 +212,7 @@ class WeightFollower(Interpreter):
         return [self.decoded(w, eqn) if w.dtype == np.float16 else w]
 
     def _joined(self, eqn: JaxprEqn, parts: list[Value]) -> list[Weight] | None:
-        """With a plain array among them, the result is more likely activations than a weight."""
+        """Concatenates weights. With a plain array among the parts, the result is not followed."""
         like = result_types(eqn)[0]
         if not all(map(is_weight, parts)) or is_symbolic_dim(like.size):
             return None
@@ -279,7 +284,7 @@ class WeightFollower(Interpreter):
         return outputs
 
     def _cast(self, eqn: JaxprEqn, w: Weight) -> Weight:
-        """Makes the packed values round as the equation does, if it is a cast that rounds."""
+        """If the equation is a narrowing cast, makes the packed values round as it does."""
         dtype = result_types(eqn)[0].dtype
         if _holds(dtype, w.dtype):
             return w
@@ -291,7 +296,7 @@ class WeightFollower(Interpreter):
         return w if w.packed is None else w.replace(packed=w.packed.astype(dtype), narrowed=True)
 
     def _as_lookup(self, eqn: JaxprEqn, w: Weight, moves: list[Move]) -> list[Value] | None:
-        """The moves as a `Transpose`, a `Take` and others, if they look up entries of a table."""
+        """If the moves look up rows of a table, returns them as `Transpose`, `Take` and others."""
         if eqn.primitive.name == "gather":
             return moves
         match moves:
@@ -335,7 +340,7 @@ def _holds(wide: np.dtype, narrow: np.dtype) -> bool:
 
 
 def _keeps_values(eqn: JaxprEqn) -> bool:
-    """Whether packed data can stand for the result, should the equation be a move or a cast."""
+    """Whether packed data can still stand for the result, if the equation is a move or a cast."""
     match eqn.primitive.name:
         case "convert_element_type":
             return are_floats(eqn)

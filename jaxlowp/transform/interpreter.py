@@ -1,4 +1,4 @@
-"""The one interpreter. It rebuilds control flow around whatever its rules do to an equation."""
+"""The jaxpr interpreter. It rebuilds control flow around whatever its rules do to an equation."""
 
 import dataclasses
 import functools
@@ -33,26 +33,28 @@ from jaxlowp.transform.values import Value, is_box
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Notes:
-    """Carries notes out of a jit, which remembers them with the structure of its result."""
+    """Carries notes out of a jit, as static data in its result, so that cache hits repeat them."""
 
     notes: tuple[Note, ...]
 
 
 @dataclasses.dataclass(eq=False)
 class StateCell:
-    """A pytree that the rules replace as they go, always by one of the same type."""
+    """Holds a pytree that the rules replace as they go, always with one of the same type."""
 
     value: Tree = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Interpreter:
-    """A subclass says which equations it changes, and how. It may hold values in boxes.
+    """The base of all transformations. A subclass says which equations it changes, and how.
+
+    In place of an array, it may pass a `Box` from one equation to the next.
 
     Attributes:
         looping: Whether it is inside a loop.
         linear: Whether it is in a custom derivative, which must stay linear.
-        notes: What it has done so far.
+        notes: A log of what it has done, from which warnings are made.
         state: Arrays that it carries into and out of all control flow, but not custom rules.
     """
 
@@ -64,28 +66,28 @@ class Interpreter:
     # The rules.
 
     def applies_to(self, eqn: JaxprEqn, inputs: list[Value]) -> bool:
-        """Whether it may change an equation, or one inside it."""
+        """Whether the rules may change this equation, or one inside it."""
         raise NotImplementedError
 
     def apply(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value] | None:
-        """Computes an equation that concerns it and is not entered. None runs it as written."""
+        """Computes an equation that the rules apply to, except a call. None runs it unchanged."""
         raise NotImplementedError
 
     def run_unchanged(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
         return bind_equation(eqn, *(self.unbox(x, eqn) for x in inputs))
 
     def would_change(self, eqn: JaxprEqn) -> bool:
-        """Whether a call that concerns it, and cannot be entered, deserves a warning."""
+        """Whether the rules would change anything in an opaque call, which then gets a warning."""
         return True
 
     def remat_policy(self, policy: Callable | None) -> Callable | None:
-        """What a remat policy must be to save the same products as before."""
+        """Adapts a remat policy, so that it saves the same matmuls after the rules have run."""
         return policy
 
-    # What becomes of a box where control flow needs more of it than being a pytree.
+    # Hooks for boxes, where control flow needs more of them than being a pytree.
 
     def box_argument(self, x: Value) -> Value:
-        """For an array that the transformed function is given."""
+        """Boxes an array that is an argument of the transformed function."""
         return x
 
     def unbox(self, x: Value, eqn: JaxprEqn | None) -> Value:
@@ -93,33 +95,33 @@ class Interpreter:
         return x
 
     def as_carry(self, x: Value, eqn: JaxprEqn) -> Value:
-        """For a loop's carry that changes. Its structure must depend only on its type."""
+        """Prepares a loop's changing carry. Its pytree structure must depend only on its type."""
         return self.unbox(x, eqn)
 
     def sliceable(self, x: Value, eqn: JaxprEqn) -> Value:
-        """The same, in leaves that can each be sliced along their first axis."""
+        """Restates a value so that a scan can slice each leaf along its first axis."""
         return x
 
     def stackable(self, x: Value, eqn: JaxprEqn) -> Value:
-        """The same, in leaves that can each be stacked."""
+        """Restates a value so that a scan can stack each leaf."""
         return x
 
     def shardable(self, x: Value, spec: jax.P, mesh: Mesh, eqn: JaxprEqn) -> tuple[Value, Tree]:
-        """The same, in leaves that `shard_map` can split, and their specs."""
+        """Restates a value so that `shard_map` can split each leaf, and returns their specs too."""
         return x, spec
 
     def for_custom_rule(self, x: Value, eqn: JaxprEqn) -> Value:
-        """The same, in which no leaf but the first has a gradient, and all share their axes."""
+        """Restates a value so that only its first leaf has a gradient, and all share their axes."""
         return x
 
-    # What becomes of the state in `shard_map` and `pmap`.
+    # Hooks for the state in `shard_map` and `pmap`.
 
     def state_in_shard(self, state: Tree, axes: frozenset[str]) -> Tree:
-        """What each device starts from."""
+        """The state that each device starts from."""
         return state
 
     def merged_state(self, states: Tree) -> Tree:
-        """One state, from those of all devices stacked along a first axis."""
+        """Merges the states of all devices, which are stacked along the first axis."""
         return self.state.value
 
     # The walk.
@@ -204,7 +206,7 @@ class Interpreter:
     def _body(
         self, jaxpr: AnyJaxpr, state: Tree, inputs: Sequence[Value], unbox: JaxprEqn | None = None
     ) -> tuple[Tree, list[Value]]:
-        """`run` as a pure function of the state. Given the call, it unboxes the results."""
+        """`run` as a pure function of the state. If `unbox` is an equation, results are unboxed."""
         own = self.with_state(state)
         outputs = own.run_unboxed(unbox, jaxpr, *inputs) if unbox else own.run(jaxpr, inputs)
         return own.state.value, outputs
@@ -240,7 +242,7 @@ class Interpreter:
     def _carry(
         self, eqn: JaxprEqn, unchanged: list[bool], old: list[Value], new: list[Value]
     ) -> list[Value]:
-        """A value keeps its box if each step hands it on as it is."""
+        """Builds the next carry. A value keeps its box if the body passes it on unchanged."""
         pairs = zip(unchanged, old, new, strict=False)
         return [a if stays else self.as_carry(b, eqn) for stays, a, b in pairs]
 
@@ -269,7 +271,7 @@ class Interpreter:
         unchanged = _unchanged(call.body, range(len(for_body), len(for_body + carry)))
 
         def tested(state: Tree, carry: list[Value]) -> tuple[jax.Array, Tree, list[Value]]:
-            """The test ends each step, since a loop's own test cannot change the state."""
+            """Evaluates the condition in the body, since a loop's own cannot change the state."""
             state, (going,) = self._body(call.test, state, for_test + carry)
             return jnp.asarray(going), state, carry
 
@@ -335,14 +337,14 @@ class Interpreter:
 
 
 def _with_line(note: Note, call: JaxprEqn) -> Note:
-    """What happens inside one of JAX's own functions is put at the line that calls it."""
+    """Gives a note from inside one of JAX's own functions the line of the call."""
     if isinstance(note, Located) and not note.line:
         return dataclasses.replace(note, line=source_line(call))
     return note
 
 
 def _unchanged(body: AnyJaxpr, carry: Sequence[int]) -> list[bool]:
-    """For each place of a carry among the body's inputs, whether the body hands it on."""
+    """For each carry, given as an index into the inputs, whether the body returns it unchanged."""
     return [
         position == source for position, source in zip(carry, calls.forwarded(body), strict=False)
     ]

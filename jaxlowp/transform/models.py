@@ -67,7 +67,7 @@ def quantize_model(
 
 
 def warn_of_tied_tables(names: list[str], leaves: list[Leaf], found: dict[int, Usage]) -> None:
-    """Warns the caller's caller. `leaves` are already quantized."""
+    """Warns of a tied embedding in under 8 bits. `leaves` are already quantized."""
     coarse = [i for i in found if is_quantized(leaves[i]) and leaves[i].scheme.element.bits < 8]
     if tied := [names[i] or "params" for i in coarse if found[i].is_tied_table]:
         warnings.warn(
@@ -85,7 +85,7 @@ def warn_of_floats(
     changed: bool,
     stacklevel: int,
 ) -> None:
-    """`floats` are the leaves that a rule matches and that stay as they are."""
+    """Warns of `floats`, the leaves that a rule matches but that stay unquantized."""
     reasons = {names[i]: why for i, usage in floats.items() if (why := usage.why_float(leaves[i]))}
     parts = [] if changed else [f"{caller} changed nothing."]
     if reasons:

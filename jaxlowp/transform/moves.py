@@ -1,4 +1,4 @@
-"""Equations that only move or cast elements, read as a few simple moves."""
+"""Describes equations that only move or cast elements as sequences of five simple moves."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -40,7 +40,7 @@ class Slice(NamedTuple):
 
 
 class Take(NamedTuple):
-    """Indexes the first axis with ids that are in range. Where `valid` is false, they were not."""
+    """Indexes the first axis. The ids are clipped, and `valid` says which were in range."""
 
     ids: Array
     valid: jax.Array | None = None
@@ -50,7 +50,10 @@ Move = Transpose | Reshape | Broadcast | Slice | Take
 
 
 def as_moves(eqn: JaxprEqn, indices: Sequence[Any]) -> list[list[Move]] | None:
-    """For each result, the moves that make it of the first operand. `indices` are the others."""
+    """For each result, the moves that produce it from the first operand, or None.
+
+    `indices` are the equation's other operands.
+    """
     source = operand_types(eqn)[0]
     params, shapes = eqn.params, [getattr(v.aval, "shape", ()) for v in eqn.outvars]
     match operation_name(eqn):
@@ -103,7 +106,7 @@ def _slices(
 
 
 def _gather(shape: tuple[int, ...], indices: Any, params: dict) -> list[list[Move]] | None:
-    """A gather of whole entries along one axis."""
+    """The moves of a gather that only indexes one axis, or None for any other."""
     numbers, sizes = params["dimension_numbers"], params["slice_sizes"]
     cut = [a for a in range(len(shape)) if sizes[a] != shape[a]]
     indexed = len(cut) == 1 and sizes[cut[0]] == 1 and cut[0] in numbers.start_index_map

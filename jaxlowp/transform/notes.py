@@ -13,7 +13,7 @@ class WeightUse:
     """A weight reached a product, ragged product, convolution or lookup.
 
     Attributes:
-        leaf: Its place among the arguments.
+        leaf: The leaf's index among the arguments.
         kind: Which of those it reached.
         axes: The leaf's axes that suit its blocks there.
         gives_activations: Whether the result is a layer's output, and not more weights.
@@ -42,10 +42,10 @@ class FloatFallback(Located):
     """An operation needed a weight as floats.
 
     Attributes:
-        leaf: Its place among the arguments.
+        leaf: The leaf's index among the arguments.
         shape: That of the part that was needed.
         decoded: Whether the weight was packed until then.
-        as_bias: Whether it served as a bias or a norm's scale does, which nobody wants quantized.
+        as_bias: Whether it served as a bias or a norm's scale, which should stay float.
     """
 
     leaf: int
@@ -56,7 +56,7 @@ class FloatFallback(Located):
 
 @dataclasses.dataclass(frozen=True)
 class Opaque(Located):
-    """A call that the interpreter cannot enter holds something that the rules concern."""
+    """The rules would have changed something inside a call that the interpreter cannot enter."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,25 +81,25 @@ _MOST_LISTED = 8  # calls in one warning
 
 
 def of_kind(notes: Iterable[Note], kind: type[N]) -> list[N]:
-    """Each once, in order."""
+    """The notes of one class, in order and without repeats."""
     return list(dict.fromkeys(note for note in notes if isinstance(note, kind)))
 
 
 def warn_of_opaque_calls(
     notes: Iterable[Note], name: str, consequence: str, stacklevel: int = 5
 ) -> None:
-    """Warns the caller of the function that the transformation `name` made."""
+    """Warns of the calls that the transformation `name` could not enter."""
     warn_of(notes, Opaque, f"{name} cannot look into these calls, so {consequence}", stacklevel)
 
 
 def warn_of(notes: Iterable[Note], kind: type[Located], problem: str, stacklevel: int = 4) -> None:
-    """The same, with a list of the operations in any one kind of note."""
+    """Warns of `problem` if there are notes of that class, and lists their operations."""
     if positions := list(dict.fromkeys(note.where for note in notes if isinstance(note, kind))):
         warnings.warn(f"{problem}: {_listed(positions)}.", stacklevel=stacklevel)
 
 
 def by_reason(reasons: dict[str, str]) -> str:
-    """Lists leaves, given the reason for each. A model's layers often share one."""
+    """Lists leaves grouped by their reason, since a model's layers often share one."""
     groups: dict[str, list[str]] = {}
     for name, reason in reasons.items():
         groups.setdefault(reason, []).append(name or "params")

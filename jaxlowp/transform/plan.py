@@ -1,4 +1,4 @@
-"""Runs a flat program from one product to the next."""
+"""Runs a flattened program in segments, pausing before each matmul for calibration."""
 
 import collections
 import functools

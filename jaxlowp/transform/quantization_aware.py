@@ -88,7 +88,7 @@ def _trained(position: int, leaf: jax.Array, usage: Usage, recipe: Recipe) -> We
 def _warn_of_partial_recipes(
     names: list[str], trained: dict[int, Weight], notes: list[Note], differentiates: bool
 ) -> None:
-    """Of weights that are quantized, while the other operands that their recipe names are not."""
+    """Warns where a weight is quantized, but the activations or gradients in its recipe are not."""
     wider = [i for i, w in trained.items() if w.recipe.activations or w.recipe.gradients]
     if stopped := {names[i]: u.obstacle for i, u in usages(notes, wider).items() if u.obstacle}:
         warnings.warn(

@@ -107,7 +107,7 @@ def _accumulator(spec: FormatLike | Chip, mode: Mode, saturate: bool) -> Accumul
 
 
 def _is_in_quantized_array(tree: Tree) -> list[bool]:
-    """For each leaf. Rounding a scale would change the weights that it stands for."""
+    """Whether each leaf is part of a quantized array. Rounding a scale would change the weights."""
     nodes = jax.tree.leaves(tree, is_quantized)
     return [is_quantized(node) for node in nodes for _ in jax.tree.leaves(node)]
 

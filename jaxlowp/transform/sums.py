@@ -1,4 +1,4 @@
-"""Sums, products and convolutions, read as a list of terms that can be added in order."""
+"""Describes sums, matmuls and convolutions as lists of terms that can be added in order."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,9 +17,9 @@ class Terms(NamedTuple):
     """The terms of all the sums in one result.
 
     Attributes:
-        length: How many each sum has.
-        factors: Gives those at an index, as one array or as two that broadcast in a product.
-        shape: That of the sums.
+        length: The number of terms in each sum.
+        factors: Returns the terms at an index, as one array or as two factors that broadcast.
+        shape: The shape of the array of sums.
         finish: Arranges the sums as the operation's result.
     """
 
@@ -83,7 +83,7 @@ def _windows(
     padding: Sequence[tuple[int, int]],
     dilation: Sequence[int],
 ) -> Callable[[jax.Array], jax.Array]:
-    """From an index into the window to that element of every window, which gives `shape`."""
+    """Returns a function from an index into the window to that element of every window."""
     edges = [(low, high, gap - 1) for (low, high), gap in zip(padding, dilation, strict=True)]
     padded = lax.pad(x, jnp.zeros((), x.dtype), edges)
     spans = [(size - 1) * stride + 1 for size, stride in zip(shape, strides, strict=True)]
@@ -134,7 +134,7 @@ def _convolution(eqn: JaxprEqn, operands: Sequence[jax.Array], shape: tuple[int,
 
 
 def as_matmul(terms: Terms, matmul: Callable[[jax.Array, jax.Array], jax.Array]) -> jax.Array:
-    """The sums of a product's terms, by a function of (batch, m, k) and (batch, k, n) arrays."""
+    """Sums a product's terms with `matmul`, which takes (batch, m, k) and (batch, k, n) arrays."""
     a, b = jax.vmap(terms.factors, out_axes=-1)(jnp.arange(terms.length, dtype=jnp.int32))
     axes = range(len(terms.shape))
     rows = [axis for axis in axes if b.shape[axis] == 1]

@@ -25,7 +25,7 @@ class Usage:
 
     @property
     def obstacle(self) -> str | None:
-        """The operation that kept it from every product and lookup, unless it is only a bias."""
+        """The operation that kept the leaf from every matmul and lookup, unless it is a bias."""
         fallbacks = (
             [] if self.uses else [fallback for fallback in self.fallbacks if not fallback.as_bias]
         )
@@ -58,12 +58,12 @@ def usages(notes: list[Note], leaves: Iterable[int]) -> dict[int, Usage]:
 
 
 def matrices(leaves: list[Leaf]) -> list[int]:
-    """The places of the leaves that could be quantized."""
+    """The indices of the leaves that could be quantized."""
     return [i for i, x in enumerate(leaves) if is_float_array(x) and x.ndim >= 2]
 
 
 def survey(traced: Traced, positions: Iterable[int]) -> list[Note]:
-    """Follows the leaves at some places among the arguments, and all that are quantized."""
+    """Follows the arguments at `positions`, and all quantized ones, and returns the notes."""
     rules, followed = Packed(), set(positions)
 
     def run(inputs: list[Leaf]) -> None:

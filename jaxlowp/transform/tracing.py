@@ -1,4 +1,4 @@
-"""Traces a function of any pytrees. Leaves that are no arrays pass through."""
+"""Traces a function of any pytrees. Leaves that are not arrays pass through."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -23,8 +23,8 @@ class Traced(NamedTuple):
         jaxpr: What it computes.
         inputs: The leaves of the arguments that it takes.
         positions: Where those are among all the leaves.
-        results: Makes the function's result of the jaxpr's outputs.
-        changed: The places of the leaves in Flax NNX variables that it assigns to.
+        results: Builds the function's result from the jaxpr's outputs.
+        changed: The indices of the leaves in Flax NNX variables that the function assigns to.
     """
 
     jaxpr: ClosedJaxpr
@@ -69,9 +69,9 @@ def trace(
 
 
 def with_floats_as_arrays(tree: Tree) -> Tree:
-    """Python's floats in plain containers, or Python itself would do their arithmetic.
+    """Converts Python floats in plain containers to arrays, so that their arithmetic is traced.
 
-    Those in a model are settings, such as a rate of dropout.
+    Floats inside a model are settings, such as a dropout rate, and stay as they are.
     """
 
     def is_leaf(node: Tree) -> bool:
@@ -81,7 +81,7 @@ def with_floats_as_arrays(tree: Tree) -> Tree:
 
 
 def call_with_args(fn: Callable, args: tuple, kwargs: dict) -> Tree:
-    """To trace in place of `fn`, so that if that is a model, its parameters are arguments too."""
+    """Is traced in place of `fn`, so that if `fn` is a model, its parameters are arguments too."""
     return fn(*args, **kwargs)
 
 

@@ -11,7 +11,7 @@ Value: TypeAlias = Any  # an array, a jaxpr's literal, or a `Box`
 
 
 class Box:
-    """An array that a transformation holds in its own way. As a pytree, it passes control flow."""
+    """A transformation's own representation of an array. It is a pytree, to pass control flow."""
 
     holds_tangents = False  # whether it is one array, so that its tangent can be boxed alike
 
@@ -28,7 +28,7 @@ class Box:
 
 @dataclasses.dataclass(frozen=True)
 class ArrayBox(Box):
-    """A box round the array itself."""
+    """A box that holds the array itself."""
 
     array: jax.Array
 

@@ -26,7 +26,7 @@ class Source(NamedTuple):
     """A leaf of the arguments that a weight is made of.
 
     Attributes:
-        leaf: Its place among the arguments.
+        leaf: The leaf's index among the arguments.
         origins: For each of the weight's axes, the leaf's axes that it runs along. Both count from
             the end, so that they hold inside a scan.
     """
@@ -52,8 +52,8 @@ class Weight(Box):
         packed: Its values, or None if they are the floats.
         factor: A scalar by which both are still to be multiplied, or None.
         sources: The leaves.
-        recipe: That of the products that it enters.
-        dtype: What the program takes it for. `packed` keeps the narrowest dtype so far.
+        recipe: The recipe for the matmuls that it enters.
+        dtype: Its dtype in the program. `packed` keeps the narrowest dtype that it has had.
         untouched: Whether nothing has been done to it.
         narrowed: Whether a cast has rounded it.
         updated: Whether the program trains it, so that only products may see it quantized.
@@ -95,7 +95,7 @@ class Weight(Box):
         return dataclasses.replace(self, **changes)
 
     def origins_of(self, source: Source, axes: Sequence[int]) -> Axes:
-        """A leaf's axes along which some of this one's run, the last one first."""
+        """The axes of the source leaf that these axes run along, the last one first."""
         shape, origins = self.type.shape, source.along(self.type.ndim)
         return tuple(sorted({o for a in axes if shape[a] > 1 for o in origins[a]}, reverse=True))
 
@@ -152,7 +152,7 @@ def _move_origins(
 
 
 def _spans(shape: Sequence[int]) -> list[tuple[int, int]]:
-    """For each axis, the number of entries before it and with it."""
+    """For each axis, the product of the sizes before it, without and with its own."""
     return list(itertools.pairwise(math.prod(shape[:a]) for a in range(len(shape) + 1)))
 
 

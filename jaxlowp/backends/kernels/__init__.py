@@ -1,1 +1,1 @@
-"""Pallas kernels, and their trial. Pallas is slow to import, so only a chosen kernel does so."""
+"""Pallas kernels and their trial. Pallas is slow to import, so it is imported on first use."""

@@ -19,16 +19,17 @@ from jaxlowp.quant.leaves import Scaling
 from jaxlowp.quant.request import Request, encode_blocks
 from jaxlowp.quant.schedule import Schedule
 
-_LENGTH, _WIDTH = 256, 64  # of a tile of the weight, along its blocks and across them
-_PROGRAMS = 512  # that keep the device busy
+_LENGTH, _WIDTH = 256, 64  # The size of a tile of the weight, along its blocks and across them.
+_PROGRAMS = 512  # This many programs keep the device busy.
 _WARPS, _STAGES = 4, 3
-_VALUES, _QUANTIZE_WARPS = 4096, 4  # that a program quantizes
+# How many values one program quantizes, and with how many warps.
+_VALUES, _QUANTIZE_WARPS = 4096, 4
 
 
 def product(
     x: jax.Array, q: QuantizedArray, dtype: np.dtype, schedule: Schedule, interpret: bool
 ) -> jax.Array:
-    """Matrices `x` times those of `q`, summing along its blocks."""
+    """Multiplies two stacks of matrices, contracting along the blocks of `q`."""
     (stack, rows, length), scheme, transposed = x.shape, q.scheme, q.axis == -2
     width, block, per_byte = (
         q.shape[-1 if transposed else -2],
@@ -46,7 +47,10 @@ def product(
     span = steps * tile_length
 
     def load(ref: Ref, at: tuple, per: int, first: Index, end: int, transpose: bool) -> jax.Array:
-        """A tile with the summed axis last, and `per` elements to an entry. Past the edges, 0."""
+        """Loads a tile with the contracting axis last, and zeros past the edges.
+
+        Each entry of `ref` covers `per` elements.
+        """
         (part, step), size, others = at, tile_length // per, ref.shape[transpose]
         start = part * (span // per) + step * size
         mask = None
@@ -112,7 +116,7 @@ def product(
 
 
 def quantize(x: jax.Array, request: Request, schedule: Schedule, interpret: bool) -> QuantizedArray:
-    """For whole blocks, without a tensor scale."""
+    """Quantizes an array whose blocks are all full, in a scheme without a tensor scale."""
     scheme, bits = request.scheme, request.scheme.element.bits
     like, block = abstract(x.shape, scheme, request.axis, x.dtype), int(scheme.block)  # type: ignore[arg-type]
     # As (blocks, block, beside), any array keeps the order of its bytes.

@@ -1,6 +1,7 @@
-"""The small inputs of the trial, and what XLA makes of them. Each kernel has a kind of sample.
+"""Small inputs for the trial of each kernel, and XLA's results for them.
 
-A sample holds all that selects a kernel's code apart from the shape, so it names a kind of kernel.
+A sample records everything that selects a kernel's code except the shape. So it is also the key
+under which the trial's outcome is cached.
 """
 
 import dataclasses
@@ -21,7 +22,7 @@ from jaxlowp.quant.scheme import Scheme
 
 # At least this many elements and blocks, and this width, take several tiles in each direction.
 _LENGTH, _BLOCKS, _WIDTH = 2048, 64, 520
-_SUM_ERROR = 2.0**-18  # of the sum of the terms' magnitudes
+_SUM_ERROR = 2.0**-18  # Relative to the sum of the terms' magnitudes.
 # At the default precision, a device may round float32 operands to bfloat16. Those errors have
 # random signs, so this is a share of the root of the sum of the terms' squares: about 6 deviations.
 OPERAND_ERROR = 2.0**-6
@@ -48,7 +49,7 @@ class WeightSample(NamedTuple):
         return cls(scheme, axis, x.dtype, x.shape[axis] % scheme.block != 0)  # type: ignore[operator]
 
     def floats(self, extreme: bool) -> np.ndarray:
-        """The second matrix is ordinary, so a tensor scale leaves its codes varied."""
+        """Test values. Only the first matrix is `extreme`, so the second keeps varied codes."""
         block = int(self.scheme.block)  # type: ignore[arg-type]
         length = max(_LENGTH, _BLOCKS * block) + 2 * block + 6 * self.short_block
         x = np.random.default_rng(0).standard_normal((2, _WIDTH, length), np.float32)

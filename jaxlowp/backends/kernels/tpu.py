@@ -1,7 +1,8 @@
 """Pallas kernels for TPUs: the element code of `quant/`, a tile at a time.
 
-In a tile, blocks run down the rows. There a block is whole vectors, and two rows share a word, so
-codes pack and unpack for nothing. An array blocked along its last axis is transposed in pieces.
+In a tile, blocks run down the rows. A block then fills entire vector registers and two rows share a
+word, so packing and unpacking codes is free. An array that is blocked along its last axis is
+transposed piece by piece.
 """
 
 import functools
@@ -28,13 +29,15 @@ from jaxlowp.quant.schedule import Schedule
 from jaxlowp.quant.scheme import Scheme
 
 _LANES = 128
-_LENGTH, _WIDTH = 1024, 256  # of a tile: enough work to hide a step of the grid
+# The size of a tile, which is enough work to hide the cost of a grid step.
+_LENGTH, _WIDTH = 1024, 256
 _PIECE = 256  # rows of a tile that are worked on together; more would spill from the registers
-_ROWS = 1024  # of the other operand, which share each decoded tile
-_VMEM = 12 << 20  # that a product may declare, of the 16 MiB that a v5e gives a kernel
+_ROWS = 1024  # How many rows of the other operand share each decoded tile.
+_VMEM = 12 << 20  # The most that a matmul may declare, of the 16 MiB that a v5e gives a kernel.
 _INSIDE = (1,)  # the axis of a split piece that runs inside its blocks
 
-IndexMap = Callable[..., tuple[Index, ...]]  # from the grid to a matrix, and a tile down and across
+# Maps grid indices to the matrix, and to the tile's row and column.
+IndexMap = Callable[..., tuple[Index, ...]]
 T = TypeVar("T")
 
 
@@ -56,8 +59,8 @@ class Tiles(NamedTuple):
         others = tuple(np.delete(q.shape, q.axis).tolist())
         stack = math.prod(q.shape[:-2]) if stacked or q.axis == -2 else 1
         length, width = q.shape[q.axis], math.prod(others) // stack
-        # The scales of a tile must fill whole vectors, unless it is the only one down its matrix.
-        # So must its zero points.
+        # The scales and zero points of a tile must fill entire vector registers, unless one tile
+        # covers the matrix's length.
         blocks = max(map(_vector_rows, jax.tree.leaves((q.scales, q.zero_points))))
         usual = max(_LENGTH, int(q.scheme.block) * blocks)  # type: ignore[arg-type]
         down = _round_up(length, _PIECE) if length < 2 * usual else usual
@@ -137,7 +140,7 @@ class Piece(NamedTuple):
     columns: slice
 
     def at(self, per_row: int = 1) -> tuple[slice, slice]:
-        """Its place in a tile that has one row for `per_row` elements."""
+        """The piece's slices in a tile that has one row for each `per_row` elements."""
         return slice(self.row // per_row, (self.row + self.rows) // per_row), self.columns
 
 
@@ -150,7 +153,7 @@ def _vector_rows(x: Shaped) -> int:
 
 
 def _tile_bytes(arrays: Tree, specs: Tree) -> int:
-    """Of one tile of each array, padded to whole vectors."""
+    """The bytes in one tile of each array, padded to full vector registers."""
 
     def size(x: jax.Array, spec: Any) -> int:
         _, rows, columns = spec.block_shape
@@ -174,7 +177,7 @@ def _trimmed(x: jax.Array, axis: int, start: Index, end: int) -> jax.Array:
 
 class _Compact(Schedule):
     def block_max(self, magnitude: jax.Array, axes: Axes, least: int) -> jax.Array:
-        """A reduction leaves each block's result in a vector of its own. This gathers them."""
+        """Compacts the maxima through VMEM, as a reduction leaves each in its own register."""
         top = super().block_max(magnitude, axes, least)
 
         def through(scratch: Ref) -> jax.Array:
@@ -287,7 +290,7 @@ def quantize(x: jax.Array, request: Request, **launch: Any) -> QuantizedArray:
 def product(
     x: jax.Array, q: QuantizedArray, along_blocks: bool, dtype: np.dtype, **launch: Any
 ) -> jax.Array:
-    """Matrices `x` times those of `q`, in bfloat16, summing along its blocks or across them."""
+    """Multiplies two stacks of matrices in bfloat16, contracting along or across `q`'s blocks."""
     rows = x.shape[1]
     tiles = Tiles.of(q, stacked=True, widest=2 * _WIDTH)
     contracting, kept = (0, 1) if along_blocks else (1, 0)  # the axes of a decoded tile

@@ -1,4 +1,4 @@
-"""The trial: a kernel is used on a device only once it has compiled, and matched XLA, there."""
+"""The trial: a kernel is used on a device only after it has compiled and matched XLA there."""
 
 import concurrent.futures
 import contextlib
@@ -43,7 +43,7 @@ def passes(
 ) -> bool:
     """Whether `kernel(*args, **static)` may stand in for `xla`. The arguments may be tracers.
 
-    Each kind of kernel is compared once. Each shape is compiled, as it decides the memory needed.
+    Each sample is compared once. Each new shape is compiled, since it decides the memory needed.
     """
     sample = SAMPLES[name].like(*args, **static)
     kind, shapes = (name, xla, sample), tuple(x.shape for x in jax.tree.leaves(args))

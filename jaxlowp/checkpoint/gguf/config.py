@@ -73,7 +73,8 @@ def _rope_scaling(own: Settings, divisors: list[float] | None, context: Json) ->
         return {"rope_type": kind, "factor": factor, "original_max_position_embeddings": original}
     if not divisors:
         return None
-    # Llama 3's own four numbers are lost, but transformers takes a list of divisors in this form.
+    # Llama 3's four scaling parameters are lost, but transformers accepts a list of divisors as
+    # LongRoPE.
     lists = {"short_factor": divisors, "long_factor": divisors}
     rest = {"factor": 1.0, "attention_factor": 1.0, "original_max_position_embeddings": context}
     return {"rope_type": "longrope", **lists, **rest}

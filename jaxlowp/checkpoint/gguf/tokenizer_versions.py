@@ -11,7 +11,7 @@ def steps_of(part: Json, key: str) -> list[Settings]:
 
 
 def as_version_1(tokenizer: Settings) -> Settings:
-    """What has no older form stays among the pre-tokenizers, where it is refused."""
+    """Converts to version 1.0. Steps with no equivalent stay pre-tokenizers, and are refused."""
     splitters = list(map(_splitter, steps_of(tokenizer.get("pre_tokenizer"), "pretokenizers")))
     if step := tokenizer.get("piece_normalizer"):
         if step["type"] == "Metaspace" and step.get("whitespace_match") in (None, "only_space"):

@@ -19,7 +19,7 @@ _OF_ACTIVATIONS = re.compile(
 
 
 class Tensors(dict[str, Stored]):
-    """The tensors that no weight has claimed yet."""
+    """The tensors of a checkpoint that no weight has claimed yet."""
 
     def stems(self, suffix: str) -> list[str]:
         return [name.removesuffix(suffix) for name in self if name.endswith(suffix)]
@@ -39,7 +39,7 @@ class Tensors(dict[str, Stored]):
         return shape
 
     def take(self, name: str, shape: Sequence[int], *dtypes: str) -> Callable[[], np.ndarray]:
-        """Claims a tensor, and returns its reader. One number may have any rank."""
+        """Claims a tensor of this shape, and returns its reader. A scalar may have any rank."""
         found = self.peek(name, *dtypes).shape
         if found != tuple(shape) and not (set(found) | set(shape)) <= {1}:
             raise ValueError(f"{name} has shape {found}, but should have {tuple(shape)}.")

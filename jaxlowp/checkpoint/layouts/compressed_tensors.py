@@ -33,7 +33,7 @@ _OF_WEIGHTS = (
 
 
 def config_groups(settings: Settings, more: Collection[str] = ()) -> list[Settings]:
-    """Those that quantize weights. A group may have `more` options than the library's."""
+    """The config groups that quantize weights. `more` lists other options that they may have."""
     groups = []
     for name, group in expect(settings.get("config_groups") or {}, dict, "config_groups").items():
         with blame(name):
@@ -122,7 +122,7 @@ def packs_zero_points(scheme: Scheme) -> bool:
 
 
 def _flip_signs(data: np.ndarray, bits: int) -> np.ndarray:
-    """Converts packed integers between two's complement and the library's offset form."""
+    """Converts packed integers between two's complement and the library's offset binary."""
     return data ^ np.uint8(sum(1 << position for position in range(bits - 1, 8, bits)))
 
 

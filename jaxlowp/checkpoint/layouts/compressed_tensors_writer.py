@@ -44,7 +44,7 @@ def _scale_dtype(scheme: Scheme) -> np.dtype | None:
 
 
 def usable_block(scheme: Scheme, width: int, widths: Collection[int] = ()) -> Block | None:
-    """The layout's groups divide a row. Gives the nearest block that does, or None.
+    """The nearest block size that divides a row, as the layout requires, or None.
 
     It prefers one that divides all `widths`, as transformers decodes a whole model with one.
     A width that needs groups too small for fast kernels is left out of that.

@@ -1,4 +1,4 @@
-"""Chooses a checkpoint's layout, and accounts for every tensor: no codes pass for weights."""
+"""Chooses a checkpoint's layout, and checks that no leftover codes are mistaken for weights."""
 
 import re
 from types import ModuleType

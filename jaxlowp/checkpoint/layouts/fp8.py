@@ -64,7 +64,7 @@ def _invert(tensors: Tensors, name: str) -> None:
 
 
 def scale_of(tensors: Tensors, name: str) -> str:
-    """The name of a weight's scale. Unless the config says not, even `scale_inv` multiplies."""
+    """The name of a weight's scale. By default even `scale_inv` multiplies."""
     names = [f"{name}_scale_inv", f"{name}_scale", f"{name}_weight_scale"]
     if name.endswith(".weight"):
         names += [f"{name.removesuffix('weight')}{end}" for end in ("qscale_weight", "scale")]

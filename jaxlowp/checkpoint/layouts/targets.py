@@ -15,14 +15,19 @@ from jaxlowp.quant.siblings import fused_groups
 
 Numbers = tuple[str, ...]
 _ANY_LAYER = r"re:.*\.\d+(\.|$)"
-# Past this, a mixture lists its names too. Trying each pattern on each would be quadratic.
+# Past this much matching, a mixture also lists exact names. Readers try each pattern on each
+# module, which takes quadratic time.
 _MOST_MATCHING = 5_000_000
 
 
 def quantization_config(
     groups: dict[str, list[str]], plain: dict[str, int], model: Mapping
 ) -> Settings:
-    """Takes the modules of each group, given as JSON, and the rank of each other one's weight."""
+    """Builds the config.
+
+    `groups` maps each group's JSON to its modules, and `plain` maps each other module to the rank
+    of its weight.
+    """
     kind, matrices = str(model.get("model_type")), [m for m, rank in plain.items() if rank == 2]
     _warn_of_vllm(groups, matrices)
     aliases = _expert_aliases([*matrices, *itertools.chain(*groups.values())])
@@ -39,7 +44,8 @@ def quantization_config(
         for group, modules in zip(listed, groups.values(), strict=True):
             group["targets"] = list(dict.fromkeys(modules + group["targets"]))
     if kind in known.RENAMED:
-        # The reader's names are not known, but all in layers, and nothing else, needs none.
+        # The reader's names are unknown. If exactly the modules inside layers are quantized, one
+        # pattern matches them under any name.
         if (
             len(listed) == 1
             and all(map(_in_layer, quantized))
@@ -169,7 +175,7 @@ class _Names:
     def _pattern(self, family: tuple, choices: list[str]) -> str:
         numbers = iter(choices)
         parts = [next(numbers) if part is None else re.escape(part) for part in family]
-        # Without it, a tower's name must still differ from all others.
+        # The wrapper is optional only if the name stays unique without it.
         bare = tuple(part for part in family if part != known.VISION_WRAPPER)
         droppable = known.VISION_WRAPPER if bare not in self.families else None
         inner = [rf"({part}\.)?" if part == droppable else rf"{part}\." for part in parts[:-1]]
@@ -177,7 +183,7 @@ class _Names:
 
 
 def _number_patterns(chosen: list[Numbers], existing: list[Numbers]) -> Iterator[list[str]]:
-    """Covers just the chosen numbers, each time with a pattern for every place."""
+    """Yields patterns, with one entry for each number in a name, that cover exactly `chosen`."""
     places = [list(dict.fromkeys(column)) for column in zip(*chosen, strict=True)]
     if len(chosen) == len(existing):
         yield [r"\d+"] * len(places)

@@ -1,4 +1,4 @@
-"""Products with quantized operands. All of them end in `checked_dot_general`."""
+"""The public matmuls with quantized operands. All of them call `checked_dot_general`."""
 
 import functools
 from typing import Any
@@ -89,10 +89,11 @@ def _operands(name: str, **operands: ArrayLike | QuantizedArray) -> list[Any]:
     return [validate(v) if is_quantized(v) else real_array(v, k) for k, v in operands.items()]
 
 
-# These are inlined, so that lowering sees a transposition that the caller made.
+# Both jits are inlined, so that lowering can see whether the caller transposed the weight.
 @functools.partial(jax.jit, static_argnames="precision", inline=INLINE)
 def _matmul(a: AnyArray, b: AnyArray, precision: Precision) -> jax.Array:
-    # Axes are named by their place from the end. One that broadcasts is free, and dropped after.
+    # Batch axes are identified by their index from the end. One that broadcasts is treated as a
+    # free axis, and its copy of length 1 is squeezed out of the result.
     stacks = [dict(enumerate(v.shape[:-2], -v.ndim)) for v in (a, b)]
     shared = [i for i, size in stacks[0].items() if stacks[1].get(i) == size]
     contracting = (a.ndim - 1,), (max(b.ndim - 2, 0),)
@@ -117,7 +118,7 @@ def checked_dot_general(
     sharding: jax.NamedSharding | None,
     floats: tuple[jax.Array | None, jax.Array | None] = (None, None),
 ) -> jax.Array:
-    """`dot_general` on checked arguments. It differentiates as if its operands were `floats`."""
+    """`dot_general` on checked arguments. Gradients flow straight through to any `floats`."""
     operands = operand_dtype(a, b)
     dtype = operands if dtype is None else dtype
     precision = jax.config.jax_default_matmul_precision if precision is None else precision
@@ -137,8 +138,11 @@ def checked_dot_general(
 
 
 def straight_operand(x: AnyArray, floats: jax.Array | None) -> tuple[Any, jax.Array | None]:
-    """An operand as the primitive takes it, and the floats that it still needs for a gradient."""
-    # A stack of vectors, as vmap makes, would look like a matrix that their scales span.
+    """Prepares an operand for the primitive.
+
+    Returns it with `floats` if it stays quantized. Otherwise it carries their gradient itself.
+    """
+    # Under vmap, a stack of vectors would be mistaken for one matrix whose scales span its rows.
     x = dequantize(x) if is_quantized(x) and x.ndim == 1 and spans_matrix(x.scheme) else x
     if is_quantized(x) or floats is None:
         return x, floats

@@ -1,4 +1,4 @@
-"""A layer whose backward products read quantized operands too, each along its own contraction."""
+"""Quantized backward matmuls. Each quantizes its operands along its own contraction."""
 
 import functools
 import math
@@ -28,7 +28,8 @@ from jaxlowp.quant.array import AnyArray, QuantizedArray
 from jaxlowp.quant.contraction import Contraction, inverse
 from jaxlowp.quant.recipe import Operand, is_random
 
-_SIGNS = np.array([1, -1, -1, 1, 1, 1, -1, 1, -1, -1, -1, 1, -1, 1, 1, 1])  # drawn once
+# Random signs for the Hadamard transform, drawn once.
+_SIGNS = np.array([1, -1, -1, 1, 1, 1, -1, 1, -1, -1, -1, 1, -1, 1, 1, 1])
 
 
 def with_quantized_backward(
@@ -46,14 +47,14 @@ def with_quantized_backward(
 
 
 def as_matrices(x: jax.Array, axes: Contraction, side: int) -> jax.Array:
-    """An operand as a stack of matrices."""
+    """Transposes and reshapes the left (0) or right (1) operand into a stack of matrices."""
     groups = _groups(axes, side)[0]
     shape = [math.prod(x.shape[a] for a in group) for group in groups]
     return x.transpose([a for group in groups for a in group]).reshape(shape)
 
 
 def matrix_axes(axes: Contraction) -> Contraction:
-    """The same product, of two operands that went through `as_matrices`."""
+    """The contraction of the same matmul, once both operands have gone through `as_matrices`."""
     batch = tuple(range(len(axes.batch[0])))
     rank = len(batch) + 2
     left, right = ((rank + _groups(axes, side)[1],) for side in (0, 1))
@@ -61,7 +62,7 @@ def matrix_axes(axes: Contraction) -> Contraction:
 
 
 def _groups(axes: Contraction, side: int) -> tuple[list[tuple[int, ...]], int]:
-    """The axes that make each axis of an operand's stack of matrices, and the summed one."""
+    """Which axes of an operand merge into each axis of its matrices, and the contracting axis."""
     contracting, rest = axes.contracting[side], axes.free(side)
     first = (
         bool(contracting and rest) and contracting[0] < rest[0]
@@ -78,7 +79,7 @@ def _quantized_matrices(
     key: Key | None,
     hadamard: bool = False,
 ) -> AnyArray:
-    """An operand as a stack of matrices, quantized along the sum."""
+    """Reshapes an operand into a stack of matrices, and quantizes it along the contraction."""
     groups, axis = _groups(axes, side)
 
     def arrange(x: jax.Array, key: Key | None) -> AnyArray:
@@ -95,7 +96,7 @@ def _quantized_matrices(
 def _backward_weight(
     w: jax.Array, shard: Shard | None, operand: Operand | None, axes: Contraction, key: Key | None
 ) -> AnyArray:
-    """`_quantized_matrices` of the weight, made from its shards if it can be."""
+    """`_quantized_matrices` for the weight, quantized before its gather if possible."""
     groups, axis = _groups(axes, 1)
     firsts = [group[0] if group else None for group in groups]
     if shard and operand and shard.axis in firsts and w.dtype.itemsize <= 4:
@@ -106,7 +107,10 @@ def _backward_weight(
 
 
 def _hadamard(x: jax.Array, axis: int) -> jax.Array:
-    """An orthogonal mix of each 16 neighbours. Padded with zeros, it keeps sums of products."""
+    """Applies a Hadamard transform to each 16 elements of an axis, padding it with zeros.
+
+    It is orthogonal, so applying it to both operands leaves their matmul unchanged.
+    """
     axis %= x.ndim
     matrix = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 4) * _SIGNS[:, None] / 4
     groups = split_axis(x, axis, len(_SIGNS))
@@ -128,7 +132,10 @@ def _multiply(
 
 @jax.custom_jvp
 def _tangent_marker(*arrays: jax.Array) -> jax.Array:
-    """A zero that is differentiated whenever one of the arrays is. It can be saved for them."""
+    """A scalar zero that has a tangent whenever one of the arrays does.
+
+    The forward pass saves it instead of the arrays, so that a second derivative can be detected.
+    """
     return vary(jnp.zeros((), jnp.float32), manual_axes(arrays[0]))
 
 
@@ -139,7 +146,7 @@ def _tangent_marker_jvp(arrays: tuple, tangents: tuple) -> tuple:
 
 @jax.custom_jvp
 def _first_order_only(gradient: jax.Array, *sources: jax.Array) -> jax.Array:
-    """Refuses to be differentiated. Rounding would give a derivative of zero, in silence."""
+    """The identity, which raises if differentiated. Rounding would silently make that zero."""
     return gradient
 
 
@@ -166,9 +173,10 @@ def _forward(
     key: Key | None,
     shard: Shard | None,
 ) -> tuple:
-    """Saves the operands as the backward products read them, so no float copy is kept."""
+    """The forward pass. It saves the operands already quantized, so no float copy is kept."""
     recipe, axes, y = layer.recipe, layer.axes, forward_product(x, w, packed, key, layer)
-    # The gradient alone may repeat from step to step, and its noise must not.
+    # The key depends on the operands too. The gradient alone may repeat from step to step, and its
+    # rounding noise must not.
     if is_random(recipe):
         total = shard.checksum() if shard else checksum(w)
         key = jax.random.fold_in(fold_in_checksums(key, x), total)

@@ -21,7 +21,7 @@ from jaxlowp.quant.recipe import Operand, Recipe
 
 
 class Layer(NamedTuple):
-    """What is static about a product with its weight on the right. `like` types the result."""
+    """The static settings of a matmul with its weight on the right. `like` is the result's aval."""
 
     recipe: Recipe
     axes: Contraction
@@ -36,7 +36,7 @@ def quantize_operand(
     key: Key | None,
     tensor_scale: jax.Array | None = None,
 ) -> QuantizedArray:
-    """Stochastic rounding draws other bits for other values."""
+    """Quantizes one operand. The key of stochastic rounding depends on a checksum of the values."""
     x = lax.stop_gradient(x)
     key = fold_in_checksums(key, x) if operand.rounding == "stochastic" else None
     return quantize(
@@ -68,7 +68,7 @@ def straight_through_dot(
     dtype: DTypeLike,
     floats: tuple[jax.Array | None, jax.Array | None] = (None, None),
 ) -> jax.Array:
-    """`dot_general`, also of two plain arrays. It differentiates as if they were `floats`."""
+    """`dot_general` of quantized or plain operands, with gradients passed on to `floats`."""
     floats = None if floats[0] is a else floats[0], None if floats[1] is b else floats[1]
     if is_quantized(a) or is_quantized(b):
         axes = Contraction.of(numbers, a, b)
@@ -81,7 +81,7 @@ def straight_through_dot(
 def forward_product(
     x: jax.Array, w: jax.Array | None, packed: QuantizedArray | None, key: Key | None, layer: Layer
 ) -> jax.Array:
-    """`packed` is `w` as it is already quantized. Without `w`, it is frozen."""
+    """The forward matmul. `packed` is the quantized `w`. Without `w`, the weight is frozen."""
 
     def run(
         x: jax.Array, w: jax.Array | None, packed: QuantizedArray | None, key: Key | None
@@ -98,7 +98,10 @@ def forward_product(
 def _activations(
     x: jax.Array, layer: Layer, key: Key | None
 ) -> tuple[jax.Array, AnyArray, DimensionNumbers]:
-    """`x` with its summed axes last, the same quantized along them, and the product's numbers."""
+    """Moves the contracting axes of `x` last, and quantizes it along them.
+
+    Returns the floats, the quantized array, and the dimension numbers for the new layout.
+    """
     axes, operand = layer.axes, layer.recipe.activations
     if operand is None:
         return x, x, axes.numbers

@@ -1,4 +1,4 @@
-"""The products of quantized training. A whole model's and a single Flax layer's take one path."""
+"""The entry to quantized training, for both `quantization_aware` and `quantized_dot_general`."""
 
 import functools
 
@@ -32,7 +32,7 @@ def layer_product(
 
 @functools.partial(jax.jit, static_argnames="layer")
 def float_layer_product(x: jax.Array, w: jax.Array, key: Key | None, layer: Layer) -> jax.Array:
-    """`layer_product` that first quantizes the weight, in blocks across all its summed axes."""
+    """Quantizes the weight along its flattened contracting axes, then calls `layer_product`."""
     axes, operand = matrix_axes(layer.axes), layer.recipe.weights
 
     def run(x: jax.Array, w: jax.Array, key: Key | None) -> jax.Array:

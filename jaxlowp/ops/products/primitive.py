@@ -43,7 +43,7 @@ class Operands(NamedTuple):
 def bind_product(
     operands: Operands, config: ProductConfig, sharding: jax.NamedSharding | None = None
 ) -> jax.Array:
-    """`x` times `q`, as the backend does it. `sharding` is the result's, on an Explicit mesh."""
+    """Binds the primitive for `x` times `q`. `sharding` is the result's, on an Explicit mesh."""
     if not is_quantized(operands.x):
         operands = operands._replace(x=operands.x.astype(operand_dtype(operands.x, operands.q)))
     impl = functools.partial(_run_on_backend, config=config, sharding=sharding)
@@ -56,7 +56,7 @@ def bind_product(
 def bind_swapped(
     operands: Operands, config: ProductConfig, sharding: jax.NamedSharding | None
 ) -> jax.Array:
-    """`q` times `x`. Backends take the weight on the right."""
+    """Computes `q` times `x` by swapping them, since backends take the weight on the right."""
     axes, order = config.axes.swapped()
     swapped = ProductConfig(axes, swapped_precision(config.precision), config.dtype)
     return bind_product(operands, swapped, transposed_sharding(sharding, inverse(order))).transpose(
@@ -79,7 +79,7 @@ def _run_on_backend(
     def multiply(*pair: Any) -> jax.Array:
         if (side := _side_to_gather(pair, config)) is None:
             return backend.product(pair[0], pair[1], config)
-        # XLA would decode each shard where it lies, and gather the floats.
+        # Reshard the packed operand. XLA would otherwise decode each shard and gather the floats.
         x, q = (sharded_by_use(v) if i == side else v for i, v in enumerate(pair))
         return sharded_like(backend.product(x, q, config), reference, *pair)
 
@@ -89,7 +89,10 @@ def _run_on_backend(
 
 
 def _side_to_gather(pair: Sequence[AnyArray], config: ProductConfig) -> int | None:
-    """The quantized operand that costs less to gather than the other, or the result, as floats."""
+    """Which quantized operand to gather, or None if moving floats is cheaper.
+
+    It must take fewer bytes than both the other operand and the result do as floats.
+    """
     if any(is_symbolic_dim(v.size) for v in pair):
         return None
     side, axes = int(not is_quantized(pair[0]) or pair[1].size <= pair[0].size), config.axes
@@ -102,7 +105,7 @@ def _side_to_gather(pair: Sequence[AnyArray], config: ProductConfig) -> int | No
 def _fold_transpose(
     *values: Any, impl: Implementation, structure: PyTreeDef, config: ProductConfig, **params: Any
 ) -> Implementation:
-    """Folds a transposed weight into the axes, as XLA does for its own products.
+    """Folds a transpose of the weight into the dimension numbers, as XLA does for its own dots.
 
     XLA cannot see into a kernel or a loop, so for `x @ q.T` it would move all the weight's bytes.
     """
@@ -128,7 +131,7 @@ def product_tangent(
     sharding: jax.NamedSharding | None,
     **_: Any,
 ) -> jax.Array | None:
-    """The product rule. None stands for zero."""
+    """Applies the product rule for derivatives. A tangent of None stands for zero."""
     (x, q, x_floats, q_floats), given = structure.unflatten(leaves), structure.unflatten(tangents)
     dx, dq, terms = given.x_floats if is_quantized(x) else given.x, given.q_floats, []
     if dx is not None:
@@ -171,7 +174,7 @@ def _batch(
     config: ProductConfig,
     **params: Any,
 ) -> tuple[list[jax.Array], list[int]]:
-    """A mapped axis is one more axis of the product, so a batch decodes its weight once."""
+    """The vmap rule. The batch becomes an axis of the matmul, which decodes the weight once."""
     sample, axis = next((x, a) for x, a in zip(leaves, axes, strict=True) if a is not None)
     counts = [child.num_leaves for child in structure.children()]
     sides = [position % 2 for position, count in enumerate(counts) for _ in range(count)]

@@ -10,7 +10,7 @@ from jaxlowp._types import Tree
 from jaxlowp.quant import views
 from jaxlowp.quant.array import AnyArray, QuantizedArray, is_quantized
 
-_MOST_ROWS = 256  # in a tile
+_MOST_ROWS = 256  # The most rows in a tile.
 
 
 def ragged_product(
@@ -36,7 +36,7 @@ def ragged_product(
     expert = owner(first_tile + tiles, steps)
     start = starts[expert] + (jnp.arange(steps, dtype=jnp.int32) - first_tile[expert]) * tile
     ids = start[:, None] + jnp.arange(tile, dtype=jnp.int32)[None]
-    # Padding reads no row, so that no gradient reaches one from another's expert.
+    # Padding gets an index out of range, so that no row receives a gradient from another expert.
     ids = jnp.where(ids < ends[expert][:, None], ids, count)
 
     def gather(x: AnyArray) -> AnyArray | None:

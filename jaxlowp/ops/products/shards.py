@@ -1,4 +1,4 @@
-"""Inside `shard_map`, quantizing a weight before it is gathered, to the codes of the whole."""
+"""Quantizes a weight's shards before an `all_gather`, giving the codes of the full weight."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -36,11 +36,14 @@ class Shard:
         return self.holding(self.floats.transpose(order), list(order).index(self.axis))
 
     def checksum(self) -> jax.Array:
-        """That of the whole weight."""
+        """The checksum of the full weight."""
         return self._stacked(checksum(self.floats)).sum(dtype=jnp.uint32)
 
     def can_quantize(self, scheme: Scheme, axis: int) -> bool:
-        """Whether the shards cut no byte, and only blocks whose scale follows from a maximum."""
+        """Whether quantizing shard by shard is exact.
+
+        The shards must split no byte, and a block that spans shards must need only its maximum.
+        """
         blocks = Blocks(self.floats.shape, scheme, axis)
         if blocks.nominal.get(self.axis, 1) is None and (
             scheme.zero_point or scheme.signed_scales or scheme.scale_rule == "mse"
@@ -49,7 +52,7 @@ class Shard:
         return self.floats.shape[self.axis] % blocks.unit(self.axis) == 0
 
     def quantize(self, operand: Operand, axis: int, key: Key | None) -> QuantizedArray:
-        """The whole weight, quantized."""
+        """Quantizes this shard, and gathers the quantized weight."""
         x, scheme, tensor_scale = lax.stop_gradient(self.floats), operand.scheme, None
         if scheme.tensor_scale and self.axis >= x.ndim - 2:
             each = self._stacked(
@@ -69,7 +72,10 @@ class Shard:
         return assemble(self._joined(q.data), scaling, shape, scheme, q.axis, q.dtype)
 
     def _largest(self, x: jax.Array) -> jax.Array:
-        """Each line's largest magnitude on any device. On the bits, as `max` can lose a NaN."""
+        """The largest magnitude along the sharded axis, over all devices.
+
+        It compares bits, since a float `max` can lose a NaN.
+        """
         own = (bits_of(x.astype(jnp.float32)) & ~SIGN).max(self.axis, keepdims=True, initial=0)
         return float_of(self._stacked(own).max(0)).astype(x.dtype)
 

@@ -75,5 +75,5 @@ def _sums(
 
 
 def _tensor_core_dtype(x: jax.Array, fmt: Format | None) -> np.dtype:
-    """A program simulated in a format that tensor cores read would hand them that format."""
+    """The dtype for a tensor core's operand: the simulated format, if tensor cores read that."""
     return next((jnp.dtype(name) for name in _TENSOR_CORE_DTYPES if FORMATS[name] == fmt), x.dtype)

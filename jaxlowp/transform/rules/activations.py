@@ -28,7 +28,7 @@ from jaxlowp.transform.values import ArrayBox, Value, is_box, unwrap
 _ADDITIVE = {"add", "add_any", "sub", "max", "min", "select_n"}
 _ELEMENTWISE = _ADDITIVE | {"mul", "div", "neg", "abs", "sqrt", "rsqrt", "exp", "exp2", "expm1"}
 _ELEMENTWISE |= {"tanh", "logistic", "erf", "erfc", "sin", "cos"}
-# These are float32. The backward pass computes them again, and saves only their narrow input.
+# These stay float32. The backward pass recomputes them, so only their narrow input is saved.
 _POWERS_AND_LOGARITHMS = {"square", "integer_pow", "pow", "log", "log1p"}
 # These round nothing, and their gradients sum nothing.
 _MOVES = RESHAPES | SLICES | {"rev"}
@@ -40,7 +40,7 @@ _MASK = -1e9  # at or below this, a number only stands for minus infinity
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Narrow(ArrayBox):
-    """An activation in 16 bits, which the program takes to be of `dtype`."""
+    """An activation that is held in 16 bits, although the program's type for it is `dtype`."""
 
     dtype: np.dtype = dataclasses.field(metadata={"static": True})
     holds_tangents = True
@@ -53,14 +53,14 @@ class Narrow(ArrayBox):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Wide(ArrayBox):
-    """An argument or a loop's carry, or an update of one. Rounding it would lose small steps."""
+    """An argument, a loop's carry or an update of one. It stays wide, to keep small updates."""
 
     holds_tangents = True
 
 
 @dataclasses.dataclass(frozen=True)
 class NarrowActivations(Autocast):
-    """An elementwise operation is narrow if an operand of its result's shape is."""
+    """Also narrows each elementwise operation that has a narrow operand of its result's shape."""
 
     def applies_to(self, eqn: JaxprEqn, inputs: list[Value]) -> bool:
         narrow = any(isinstance(x, Narrow) for x in inputs)
@@ -157,7 +157,7 @@ class NarrowActivations(Autocast):
         return straight_through(x, jnp.where(is_mask, sign * floor, x))
 
     def _recomputed(self, fn: Any, inputs: list[Value]) -> Any:
-        """`fn(inputs)`, of which the backward pass saves the inputs instead of wider copies."""
+        """Calls `fn` under remat, so that the backward pass saves no wider copy of the inputs."""
         return fn(inputs) if self.linear else jax.checkpoint(fn, prevent_cse=False)(inputs)
 
 

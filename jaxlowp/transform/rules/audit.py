@@ -1,4 +1,4 @@
-"""The rules of `audit`: run each operation as written, and keep statistics of its result."""
+"""The rules of `audit`: run each operation unchanged, and keep statistics of its result."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -56,11 +56,11 @@ class Statistics(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Audit(Interpreter):
-    """Its state is the `Statistics`.
+    """Measures every operation in a `Graph`. Its state is the `Statistics`.
 
     Attributes:
-        format: What values are set against.
-        steps: The part of the graph that it is in.
+        format: The format that values are compared with.
+        steps: The part of the graph for the jaxpr that is being run.
         pending: A row, size and range for each result that the state does not yet include.
     """
 
@@ -110,7 +110,7 @@ class Audit(Interpreter):
             self.pending.append((node.row, aval.size, value_range(part, exact, case, self.format)))
 
     def flush(self) -> None:
-        """One update for a whole stretch of code compiles faster than one for each operation."""
+        """Adds the pending measurements to the state. One update for many compiles faster."""
         if not self.pending:
             return
         old = self.state.value

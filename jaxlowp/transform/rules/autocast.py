@@ -1,4 +1,4 @@
-"""The rules of `autocast`: which products read 16 bits, and the primitive that makes them."""
+"""The rules of `autocast`: which matmuls read 16 bits, and the primitive that casts for them."""
 
 import dataclasses
 import functools
@@ -35,7 +35,7 @@ from jaxlowp.transform.values import Value, unwrap
 
 FULL_PRECISION = "jaxlowp_full_precision"  # the name of a scope
 _HIGHEST = {"highest", "float32", "f32_f32_f32", "f64_f64_f64"}
-_HIGHEST |= {"bf16_bf16_f32_x6", "bf16_bf16_f32_x9"}  # which are as exact
+_HIGHEST |= {"bf16_bf16_f32_x6", "bf16_bf16_f32_x9"}  # These are as exact as float32.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,10 +43,10 @@ class Autocast(Interpreter):
     """Narrows the operands of products, and nothing else.
 
     Attributes:
-        dtype: What they read.
-        always: Whether they stem from one that was narrowed, so that none is left alone.
+        dtype: The dtype that matmuls read.
+        always: Whether to narrow every matmul, as in the derivative of one that was narrowed.
         result: If not None, the dtype that their results are rounded to.
-        by_default: The products whose highest precision is only JAX's configured default.
+        by_default: The matmuls that have the highest precision only through JAX's configuration.
     """
 
     dtype: np.dtype
@@ -180,7 +180,7 @@ _bind_product = jax.jit(bind_product, static_argnames=("config", "sharding"), in
 def expand_narrowed(
     *inputs: jax.Array, eqn: JaxprEqn, dtype: np.dtype, result: np.dtype
 ) -> jax.Array:
-    """What the primitive computes: casts round a plain product."""
+    """What the primitive computes: a plain matmul, with casts before and after it."""
     params = eqn.params
     if eqn.primitive is product_p:
         x, q, *_ = params["structure"].unflatten(inputs)

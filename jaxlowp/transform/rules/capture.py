@@ -1,4 +1,4 @@
-"""Calibration's rules: a function as a flat list of steps, with the products that weights enter."""
+"""The rules of calibration: flatten a function into steps, and find the matmuls of its weights."""
 
 import dataclasses
 import functools
@@ -29,7 +29,7 @@ class CapturedProduct(NamedTuple):
         step: Its place among the steps.
         side: Which operand the weight is.
         leaf: The weight's key.
-        coordinates: For each axis of the weight, where along it each element of the operand lies.
+        coordinates: For each axis of the weight, the index along it of each element of the operand.
         eqn: The operation.
     """
 
@@ -78,7 +78,7 @@ class FlatProgram:
         return outputs
 
     def plan(self, products: Sequence[CapturedProduct], run_to_end: bool) -> Plan:
-        """Cuts the program at each product. Drops what they, and any results, do not need."""
+        """Cuts the program before each product, and drops the steps that no pause needs."""
         pauses = []
         for product in products:
             others = list(self.steps[product.step].inputs)
@@ -151,7 +151,7 @@ class Capture(WeightFollower):
     def _by_leaf(
         self, eqn: JaxprEqn, inputs: list[Value], side: int, leaves: np.ndarray
     ) -> Sequence[Value] | None:
-        """A product with joined weights, as two products with fewer leaves each."""
+        """Splits a matmul with concatenated weights in two, where the first leaf ends."""
         if eqn.primitive.name != "dot_general":
             return None
         axis, cut = next(
@@ -186,7 +186,7 @@ class Capture(WeightFollower):
 
 
 def _located(key: int, x: jax.Array) -> Weight:
-    """As views, its coordinates take no memory until a reshape has to copy them."""
+    """A `Weight` with coordinates, as views that take no memory until a reshape copies them."""
     grids = np.array(key, np.int32), *np.indices(x.shape, np.int32, sparse=True)
     return Weight.of(key, x).replace(coordinates=tuple(np.broadcast_to(g, x.shape) for g in grids))
 

@@ -1,4 +1,4 @@
-"""For `autocast` inside `shard_map`: products read a copy that was narrowed before its gather."""
+"""For `autocast` inside `shard_map`: matmuls read a copy that was narrowed before its gather."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ _MOVES = RESHAPES | SLICES | {"all_gather", "broadcast_in_dim", "copy", "name", 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Gathered(ArrayBox):
-    """An array gathered twice. XLA drops the wide gather if only products read it.
+    """An array that is gathered both wide and narrow. XLA drops the wide one if it is unused.
 
     Gradients flow to `array`, so their reduce-scatter still sums in its dtype.
     """
@@ -57,7 +57,8 @@ def _batch(inputs: Sequence[jax.Array], axes: Sequence[Any]) -> tuple[jax.Array,
     return from_narrow_p.bind(*fronted), 0
 
 
-# The first operand, as read from its narrow copy. Unlike a `custom_jvp`, it lets a weight through.
+# Returns its first operand, with the values of its narrow copy. It is a primitive because a
+# `custom_jvp` would stop `quantized` from following a weight.
 from_narrow_p = Primitive("jaxlowp_from_narrow")
 from_narrow_p.def_impl(_read)
 from_narrow_p.def_abstract_eval(lambda array, narrow: array)

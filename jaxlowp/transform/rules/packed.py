@@ -42,7 +42,7 @@ from jaxlowp.transform.weights import Weight, is_weight
 
 @dataclasses.dataclass(frozen=True)
 class Packed(WeightFollower):
-    """Each weight brings its recipe."""
+    """Multiplies each weight under the recipe that it carries."""
 
     def apply(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value] | None:
         if eqn.primitive is narrowed_p:
@@ -75,7 +75,11 @@ class Packed(WeightFollower):
         return [y.astype(like.dtype) for y, like in zip(outputs, result_types(eqn), strict=True)]
 
     def _as_cast(self, w: Value, eqn: JaxprEqn) -> Value:
-        """A product that scales its sums never sees the weight's values, so cannot round them."""
+        """Decodes a weight whose narrowing cast would otherwise be lost.
+
+        A matmul that applies the scales afterwards never forms the weight's values, so it cannot
+        round them.
+        """
         if not (is_weight(w) and w.narrowed and w.packed is not None):
             return w
         widened = (
@@ -135,7 +139,8 @@ class Packed(WeightFollower):
 
         def product(x: jax.Array, w: Weight, sizes: jax.Array) -> jax.Array:
             low = maybe_quantize(x, recipe.activations, -1, None)
-            # Training needs the experts' gradient whole, and old JAX cannot transpose the loop.
+            # Decode all experts. Training needs the gradient of each, and older JAX cannot
+            # transpose the loop over tiles.
             if w.packed is None or w.floats is not None or self.linear:
                 seen = straight_through(x, dequantize(low)) if is_quantized(low) else x
                 return lax.ragged_dot_general(
@@ -187,7 +192,7 @@ def _routed(
     precision: Precision,
     dtype: np.dtype,
 ) -> jax.Array:
-    """Each row of `x`, which is rounded as `low`, times its packed expert."""
+    """Multiplies each row of `low`, the quantized `x`, by its packed expert."""
 
     def tile(rows: tuple, expert: QuantizedArray) -> jax.Array:
         return straight_through_dot(rows[1], expert, numbers, precision, dtype, (rows[0], None))
@@ -196,7 +201,7 @@ def _routed(
 
 
 def _is_transposed(w: Weight) -> bool:
-    """Whether its last two axes are the other way round from how they are stored."""
+    """Whether the weight's last two axes are swapped relative to how they are stored."""
     return w.packed is not None and w.sources[0].along(w.type.ndim)[-2:] == ((-1,), (-2,))
 
 

@@ -47,13 +47,14 @@ _SINGLE_STEPS |= {"get", "swap", "addupdate", "freeze", "empty", "convert_elemen
 _SINGLE_STEPS |= {"scatter-mul", "empty2"}
 _KNOWN = _WIDENED | _SINGLE_STEPS | UNORDERED_SUMS
 _ANY_PART, _OURS = "constant", "jaxlowp"
-_WINNING = {("max", np.inf), ("min", -np.inf)}  # constants that become the result
+# With these constants, infinity becomes the result, so it must be rounded.
+_WINNING = {("max", np.inf), ("min", -np.inf)}
 _FLOAT32 = np.dtype(np.float32)
 
 
 @dataclasses.dataclass
 class _Unrounded:
-    """A constant, or a value in a part that runs as written. Others read it rounded."""
+    """A constant, or a value in a region that is not simulated. Other regions read it rounded."""
 
     value: Value
     part: Hashable
@@ -76,7 +77,8 @@ class Simulate(Interpreter):
     Attributes:
         target: What results are rounded to, if anything.
         accumulator: What adds terms, if not float32.
-        only_products: Whether sums keep float32, as those that choose a quantizer's scales must.
+        only_products: Whether only matmuls use the accumulator. A quantizer's own sums must stay
+            float32.
     """
 
     target: Target | None
@@ -231,7 +233,7 @@ class Simulate(Interpreter):
         return round_to_target(jnp.asarray(x, aval.dtype), nearest, None, aval.dtype)
 
     def _within_reach(self, constant: Value) -> Value:
-        """Without an infinity in the format, a mask would become NaN, and not its nearest value."""
+        """Clamps a mask's huge constant if the format has no infinity, or it would round to NaN."""
         assert self.target is not None
         fmt = self.target.format
         if not _is_inexact(constant) or _is_complex(constant) or getattr(fmt, "infinity", False):
