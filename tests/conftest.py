@@ -74,7 +74,7 @@ def make_mesh():
 
 @pytest.fixture
 def use_backend(monkeypatch):
-    """Makes every operation take one backend's forms, whatever the device."""
+    """Makes every operation take one backend's implementations, whatever the device."""
 
     def use(backend):
         monkeypatch.setattr(choose, "backend_for", lambda *_: backend)

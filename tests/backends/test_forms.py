@@ -1,4 +1,4 @@
-"""Runs each backend's forms here, with kernels interpreted, against the oracle."""
+"""Runs each backend's implementations here, with kernels interpreted, against the oracle."""
 
 import importlib.util
 
