@@ -102,7 +102,7 @@ class While(HigherOrder):
 
 @dataclasses.dataclass(frozen=True)
 class Cond(HigherOrder):
-    """`body` is the first branch."""
+    """A `lax.cond` or `lax.switch`. `body` is its first branch."""
 
     others: tuple[AnyJaxpr, ...]
 

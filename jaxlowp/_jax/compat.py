@@ -65,7 +65,7 @@ def outermost_jit(fn: Callable, **options: Any) -> Callable:
 
 
 def jit_drops_carries() -> bool:
-    """Under `jax_scan3`, jit drops a scan of which only the carry is used."""
+    """Whether jit drops a scan of which only the carry is used, as it does under `jax_scan3`."""
     return bool(jax.config.values.get("jax_scan3"))
 
 

@@ -202,7 +202,7 @@ def collect_statistics(
 
 
 def _array_paths(tree: Tree) -> list[tuple[str, ...]]:
-    """All the leaves of a quantized array have its path."""
+    """The path of each array in a tree. The leaves of a quantized array share its path."""
     paths, nodes, _ = leaves_with_paths(tree)
     pairs = zip(paths, nodes, strict=True)
     return [path for path, node in pairs for leaf in jax.tree.leaves(node) if is_array(leaf)]

@@ -73,7 +73,7 @@ class CallFactory:
 
 
 def operations(size: int) -> Iterator[Comparison]:
-    """The baselines of conversions are bare passes from two bytes to one, and back."""
+    """Yields what `bench` times. Conversions are compared with plain narrowing and widening."""
     on, half = CallFactory(size), size // 2
     narrow = "narrowing", on.alone(lambda w: (w.view(jnp.uint16) >> 8).astype(jnp.uint8))
     widen = "widening", on.alone(lambda c: c.astype(jnp.uint16) << 8, narrow[1].fn)

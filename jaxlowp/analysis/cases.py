@@ -99,7 +99,7 @@ def rule_cases(scheme: Scheme) -> Iterator[Case]:
 
 
 def matrix_cases(scheme: Scheme, has_kernels: bool) -> Iterator[Case]:
-    """For kernels, the matrix hangs over its last tiles, and both sums take several steps."""
+    """Checks a preset on a matrix. For kernels, it has partial tiles and sums of several steps."""
     rng, shape = np.random.default_rng(0), (520, 2176) if has_kernels else (264, 640)
     w, varied = rng.standard_normal((2, *shape), np.float32)
     x = rng.standard_normal((8, shape[1]), np.float32).astype(jnp.bfloat16)
@@ -136,7 +136,7 @@ def _on_device(
 
 
 def _stochastic_cases(where: str, x: np.ndarray, got: np.ndarray, scheme: Scheme) -> Iterator[Case]:
-    """Each value goes to one of its neighbours, and the nearer it is, the more often."""
+    """Checks that each value rounds to a neighbour, and more often to the nearer one."""
     low, high = reference.round_trip(x, scheme, "down"), reference.round_trip(x, scheme, "up")
     yield f"stochastic rounding {where}", x, got, np.where(got == low, low, high)
     between = low < high
@@ -152,7 +152,7 @@ def _stochastic_cases(where: str, x: np.ndarray, got: np.ndarray, scheme: Scheme
 def _product_cases(
     where: str, x: np.ndarray, exact: np.ndarray, products: list[np.ndarray], scheme: Scheme
 ) -> Iterator[Case]:
-    """`exact` is the weight in float32."""
+    """Checks matmuls against float64 sums. `exact` is the decoded weight in float32."""
     scales_sums = scheme.block == "axis"  # and then the weights are never rounded to bfloat16
     rounded, both = exact.astype(x.dtype), reference.round_trip(x, scheme)
     pairs = {

@@ -178,7 +178,7 @@ def leaf_errors(name: str, x: Array, q: QuantizedArray) -> Errors:
 
 @jax.jit
 def _row_sums(x: jax.Array, q: QuantizedArray) -> tuple[jax.Array, ...]:
-    """Each row is measured in a unit of its own, so that squares stay within float32."""
+    """Sums the errors of each row, in a unit of its own so that squares stay within float32."""
     x, y = x.astype(jnp.float32), dequantize(q).astype(jnp.float32)
     blocks = Blocks(q.shape, q.scheme, q.axis)
     fmt, decode = (

@@ -32,7 +32,7 @@ def _fits(name: str, patterns: Iterable[str]) -> bool:
 
 
 def companions(names: Iterable[str]) -> list[str]:
-    """Of a folder's relative paths, all but hidden files, weights, and folders of other models."""
+    """Filters a folder's relative paths, dropping dotfiles, weights and other models' folders."""
     split = [name.split("/") for name in names if not re.search(r"(^|/)(\.|__pycache__)", name)]
     models = {parts[0] for parts in split if _fits(parts[-1], _WEIGHTS)}
     return [

@@ -56,7 +56,7 @@ def quantized_weights(
     observe: Callable[[str, np.ndarray, Leaf], None],
     calibrated: Callable[[str], QuantizedArray] | None = None,
 ) -> Iterator[tuple[str, Leaf]]:
-    """Each weight in turn, which is also shown to `observe`.
+    """Yields each weight, quantized if it has a scheme, and shows it to `observe`.
 
     It rounds to nearest, except that `calibrated` gives the layers' matrices.
     """

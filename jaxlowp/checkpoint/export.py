@@ -79,7 +79,10 @@ def write_model(
     widths: Collection[int] = (),
     input_peaks: Mapping[str, float] | None = None,
 ) -> None:
-    """With `input_peaks`, activations are declared quantized too. Only NVFP4 looks in it."""
+    """Writes the shards and the config into `folder`.
+
+    With `input_peaks`, activations are declared quantized too. Only NVFP4 reads its values.
+    """
     shards: list[list[str]] = []
     pending: dict[str, np.ndarray] = {}
     groups: dict[str, list[str]] = {}

@@ -109,7 +109,7 @@ def _obstacle(name: str, spec: Shaped, scheme: Scheme, config: Mapping) -> str |
 
 
 def _keep_odd_widths(weights: dict[str, Stored], kept: dict[str, str], scheme: Scheme) -> None:
-    """One weight in groups that its kernel refuses would keep vLLM from loading the others."""
+    """Leaves weights float if their groups are too small for vLLM, which would refuse the model."""
     blocks = {n: usable_block(scheme, s.spec.shape[1]) for n, s in weights.items() if n not in kept}
     odd = [
         name

@@ -119,7 +119,7 @@ def _files(root: pathlib.Path) -> list[pathlib.Path]:
 
 
 def _config_last(names: Iterable[pathlib.Path]) -> list[pathlib.Path]:
-    """Other libraries start from the config, so it must only be there when all else is."""
+    """Sorts the config last. Other libraries start from it, so all else must be there first."""
     return sorted(names, key=lambda name: (str(name) == CONFIG, name))
 
 

@@ -55,7 +55,7 @@ def reported_as(target: pathlib.Path) -> Iterator[None]:
 
 
 def check_writable(path: pathlib.Path) -> None:
-    """A rename would replace a read-only file without asking."""
+    """Refuses a read-only file, which a rename would replace without asking."""
     if path.exists() and not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK)):
         raise PermissionError(errno.EACCES, "The file is read-only", str(path))
 

@@ -33,7 +33,7 @@ def open_argument(args: argparse.Namespace, with_companions: bool = False) -> Ch
 
 
 def print_json(data: Json) -> None:
-    """JSON has no NaN or infinity, so they become null."""
+    """Prints JSON, with null for the NaN and infinity that JSON lacks."""
 
     def clean(value: Json) -> Json:
         if isinstance(value, dict):

@@ -7,7 +7,7 @@ from jaxlowp.formats import FORMATS, FloatFormat, least_positive, names_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
+    """This command has no arguments."""
 
 
 def run(args: argparse.Namespace) -> None:

@@ -80,7 +80,7 @@ def _limit(n: Number, fmt: FloatFormat, mode: Mode, saturate: bool) -> jax.Array
 
 
 def _sign_mask(fmt: FloatFormat) -> int:
-    """As an int32, whose own sign it is in the widest formats."""
+    """The sign bit as an int32. For a 32-bit format, that number is negative."""
     return SIGN if fmt.bits == 32 else (fmt.magnitude_mask + 1) * fmt.signed
 
 

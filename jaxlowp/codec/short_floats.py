@@ -82,7 +82,7 @@ def add(a: jax.Array, b: jax.Array, fmt: FloatFormat) -> jax.Array:
 
 
 def _sum(a: jax.Array, b: jax.Array) -> jax.Array:
-    """XLA drops the addition of a constant zero, and -0 would keep its sign."""
+    """Adds with IEEE 754's sign of zero, which is lost if XLA drops an added constant zero."""
     return jnp.where(a + b == 0, float_of(bits_of(a) & bits_of(b) & SIGN), a + b)
 
 
@@ -98,7 +98,7 @@ def multiply(a: jax.Array, b: jax.Array, fmt: FloatFormat) -> jax.Array:
 
 
 def divide(a: jax.Array, b: jax.Array, fmt: FloatFormat) -> jax.Array:
-    """Only for a format with a safe range. XLA's quotient may be a few ulp off."""
+    """Divides in a format with a safe range, correcting XLA's quotient if it is a few ulp off."""
     estimate = lax.div(*jnp.broadcast_arrays(a, b))
     # The nearest value or midpoint of the format, moved one ulp toward the exact quotient.
     near = _with_mantissa_bits(estimate, fmt.mantissa_bits + 1)

@@ -67,7 +67,7 @@ def seed_for(like: Array, key: Key) -> Seed:
 
 
 def for_each_shard(seed: Seed, like: Array) -> Seed:
-    """In shard_map the indices restart on each shard, and a shared seed would repeat its bits."""
+    """Varies the seed by shard. In `shard_map` indices restart, so shards would share bits."""
     axes = sorted(manual_axes(like) - manual_axes(jnp.asarray(seed.first)))
     return functools.reduce(fold_in, [as_uint(lax.axis_index(a)) for a in axes], seed)
 

@@ -15,7 +15,7 @@ _SECONDS, _BYTES, _CHARACTERS = 5, 500_000_000, 1_000_000  # the most that a tem
 
 
 def default_template(entry: Json) -> str:
-    """A `chat_template` is a text, or several by name."""
+    """Picks the default from a `chat_template`, which is one text or several by name."""
     if isinstance(entry, list):
         parts = [expect(part, dict, "A chat template") for part in entry]
         entry = {str(part.get("name")): part.get("template") for part in parts}

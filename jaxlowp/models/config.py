@@ -95,7 +95,7 @@ class Config:
 
 
 def read_config(settings: Mapping[str, Json]) -> Config:
-    """Of a `config.json`, with transformers' defaults."""
+    """Reads the settings of a `config.json`, with transformers' defaults."""
     try:
         family = _supported_family(dict(settings))
     except (TypeError, ValueError) as error:
@@ -191,7 +191,7 @@ def rope_settings(settings: Settings, context: int) -> Settings:
 
 
 def _divisors(rope: Settings, count: int) -> np.ndarray:
-    """LongRoPE that treats all lengths alike, which is how a GGUF file's scaling is presented."""
+    """The divisors of a LongRoPE that treats all lengths alike, as a GGUF file's scaling does."""
     listed = expect(rope.get("short_factor"), list, "longrope's short_factor")
     divisors = np.array(listed, np.float64)
     if divisors.shape != (count,) or not (np.isfinite(divisors) & (divisors > 0)).all():

@@ -41,7 +41,7 @@ def layer_shapes(config: Config) -> dict[str, tuple[int, ...]]:
 
 
 def shapes(config: Config) -> dict[str, tuple[int, ...]]:
-    """Of all the weights. A tied model may leave out the head."""
+    """The shape of every weight. A tied model may leave out the head."""
     table, one = (config.vocabulary, config.width), layer_shapes(config)
     layers = {prefix(i) + name: shape for i in range(config.layers) for name, shape in one.items()}
     return {EMBEDDING: table, **layers, NORM: (config.width,), HEAD: table}
@@ -58,7 +58,7 @@ def _norm(config: Config, x: jax.Array, weight: jax.Array) -> jax.Array:
 
 
 def _times(x: jax.Array, weight: jax.Array) -> jax.Array:
-    """For one token, a CPU would really transpose the weight in `x @ weight.T`."""
+    """`x @ weight.T` as an einsum, since for one token a CPU would really transpose the weight."""
     return jnp.einsum("bti,oi->bto", x, weight.astype(x.dtype))
 
 
@@ -123,7 +123,7 @@ def head(config: Config, weights: Weights, x: jax.Array) -> jax.Array:
 
 
 def logits(config: Config, weights: Weights, ids: Array) -> jax.Array:
-    """For tokens of shape `(batch, length)`, in float32."""
+    """The float32 logits for tokens of shape `(batch, length)`."""
     x = embed(weights, ids)
     for i in range(config.layers):
         x, _ = layer(config, layer_weights(config, weights, i), x)

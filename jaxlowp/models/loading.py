@@ -25,7 +25,7 @@ from jaxlowp.transform.models import packed_if_quantized
 
 @dataclasses.dataclass
 class LanguageModel:
-    """It holds the embedding and the head. Unless it is `resident`, it holds no layer."""
+    """A model on disk. It keeps the embedding and head in memory, and the layers if `resident`."""
 
     path: pathlib.Path
     config: Config
@@ -71,7 +71,7 @@ def _for_decoding(w: Leaf) -> Leaf:
 
 
 def _for_many_uses(w: Leaf) -> Leaf:
-    """A CPU would widen 16-bit weights anew for each product."""
+    """Puts a weight on the device. For a CPU it widens 16 bits once, instead of in each matmul."""
     widens = jax.default_backend() == "cpu" and not is_quantized(w)
     return jnp.asarray(w, jnp.float32) if widens else jax.device_put(w)
 

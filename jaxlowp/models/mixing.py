@@ -27,7 +27,7 @@ def _bits(stored: dict[str, Stored], scheme: Scheme, names: Iterable[str]) -> fl
 
 
 def _widest(stored: dict[str, Stored], plan: dict[str, Scheme]) -> Scheme:
-    """A plan's blocks can vary with the width. Counting with the smallest keeps to the budget."""
+    """The costliest scheme in a plan, whose blocks vary. Counting with it keeps to the budget."""
     return max(dict.fromkeys(plan.values()), key=lambda scheme: _bits(stored, scheme, plan))
 
 

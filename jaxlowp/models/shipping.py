@@ -27,7 +27,7 @@ def shipped_weights(model: LanguageModel) -> dict[str, Stored]:
 
 
 def describe_model(model: LanguageModel, settings: Settings, context: int | None) -> Description:
-    """`settings` is its `config.json`, and `context` may shorten the length that this gives."""
+    """Builds a GGUF file's metadata from `config.json`, whose length `context` may shorten."""
     config, family = model.config, ARCHITECTURES[settings["model_type"]]
     tokenizer = Tokenizer(model)
     with blame(model.path):

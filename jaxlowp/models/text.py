@@ -76,7 +76,7 @@ class Tokenizer:
         return older | newer if complete else newer | older
 
     def as_loaded(self) -> Settings:
-        """Its `tokenizer.json`. The library numbers added tokens itself, whatever that says."""
+        """The `tokenizer.json`, with the ids that the library really gave to the added tokens."""
         listed = self._settings.get("added_tokens") or []
         added = [token | {"id": self._own.token_to_id(token["content"])} for token in listed]
         return self._settings | {"added_tokens": [t for t in added if t["id"] is not None]}

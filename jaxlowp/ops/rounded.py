@@ -58,7 +58,10 @@ def apply_operator(
 
 
 def _stored(value: jax.Array, target: Target) -> jax.Array:
-    """The general code is long, and a residual stream would repeat it in every later layer."""
+    """Keeps XLA from recomputing a value that the general rounding code produced.
+
+    That code is long, and a residual stream would repeat it in every later layer.
+    """
     return value if target.is_short or not value.ndim else computed_once(value)
 
 

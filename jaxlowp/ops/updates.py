@@ -144,7 +144,7 @@ def _set(
     lengths: tuple[int, ...],
     shape: tuple[int, ...],
 ) -> QuantizedArray:
-    """`shape` is what the index selects. `lengths` also has a 1 for each integer in it."""
+    """Writes `values`. The index selects `shape`, and `lengths` adds a 1 for each integer."""
     if isinstance(values, Words) or values.dtype != q.dtype:
         values = to_dtype(to_number(values), q.dtype)
     values = jnp.broadcast_to(values, shape).reshape(lengths)

@@ -270,7 +270,7 @@ AnyArray = jax.Array | QuantizedArray
 
 
 def _operators() -> ModuleType:
-    """Imported late, since the operations are built on the class whose operators call them."""
+    """Imports the operations late, since they are built on the class whose methods call them."""
     from jaxlowp.ops import operators
 
     return operators

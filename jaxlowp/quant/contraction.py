@@ -113,7 +113,7 @@ class ProductConfig(NamedTuple):
 
 
 def swapped_precision(precision: Precision) -> Precision:
-    """For a product whose operands are exchanged."""
+    """The precision of the same matmul with its operands swapped."""
     if isinstance(precision, lax.DotAlgorithm):  # which is a tuple too
         return precision._replace(
             lhs_precision_type=precision.rhs_precision_type,

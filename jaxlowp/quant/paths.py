@@ -34,7 +34,7 @@ class Choice(NamedTuple):
 
 
 def default_axis(name: str, shape: tuple[int, ...]) -> int:
-    """Flax's kernels are (in, out), and most other weights (out, in)."""
+    """Guesses the input axis: Flax's kernels are (in, out), and most other weights (out, in)."""
     *_, layer, leaf = ("", *name.split("/"))
     if leaf != "kernel":
         return -1

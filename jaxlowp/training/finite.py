@@ -47,6 +47,6 @@ def nonfinite_leaves(tree: Tree) -> list[str]:
 
 
 def _is_finite(leaf: Leaf) -> bool:
-    """On its own devices, as an array may span processes."""
+    """Checks a leaf on its own devices, since an array may span processes."""
     x = dequantize(leaf) if is_quantized(leaf) else leaf
     return bool(jnp.isfinite(x).all() if isinstance(x, jax.Array) else np.isfinite(x).all())

@@ -27,7 +27,7 @@ def at_least_float32(dtype: np.dtype) -> np.dtype:
 
 
 def update_dtype(dtype: np.dtype) -> np.dtype:
-    """Unscaled gradients and updates would underflow in float16, though not in bfloat16."""
+    """The dtype for unscaled gradients and updates. Float16 would underflow, so it widens."""
     return dtype if dtype == jnp.bfloat16 else at_least_float32(dtype)
 
 

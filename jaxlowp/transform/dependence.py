@@ -12,7 +12,7 @@ from jaxlowp.transform.tracing import trace
 
 
 def depends(fn: Callable, tree: Tree) -> list[bool]:
-    """For each leaf of `fn(tree)`. Reading only a shape, as `zeros_like` does, is no dependence."""
+    """Whether each leaf of `fn(tree)` depends on `tree`. Reading only a shape does not count."""
 
     def step(eqn: JaxprEqn, inputs: list[bool]) -> list[bool]:
         if isinstance(call := as_call(eqn), Call):

@@ -30,7 +30,7 @@ class Terms(NamedTuple):
 
 
 def terms_of(eqn: JaxprEqn, inputs: Sequence[jax.Array], shape: tuple[int, ...]) -> Terms:
-    """For `reduce_sum`, `reduce_window_sum`, `dot_general` or `conv_general_dilated`."""
+    """The terms of a `reduce_sum`, `reduce_window_sum`, `dot_general` or convolution."""
     params, x = eqn.params, inputs[0]
     match eqn.primitive.name:
         case "reduce_sum":

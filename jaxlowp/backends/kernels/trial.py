@@ -99,7 +99,7 @@ def _find_fault(
 
 @contextlib.contextmanager
 def _default_settings(device: jax.Device) -> Iterator[None]:
-    """A new thread still has the settings that the user made for the whole process."""
+    """Restores JAX's defaults, since a new thread still sees the user's global settings."""
     with (
         jax.default_device(device),
         jax.transfer_guard("allow"),
@@ -115,7 +115,10 @@ def _default_settings(device: jax.Device) -> Iterator[None]:
 
 
 def _difference(result: Tree, expected: Expected) -> str | None:
-    """Without a tolerance, signs of zero count. NaN payloads never do."""
+    """Describes the first mismatch, or returns None.
+
+    Without a tolerance, signs of zero must match. NaN payloads never need to.
+    """
     pairs = zip(jax.tree.leaves_with_path(result), jax.tree.leaves(expected.result), strict=True)
     for (path, ours), theirs in pairs:
         got, want = (np.asarray(v).astype(np.float64) for v in (ours, theirs))

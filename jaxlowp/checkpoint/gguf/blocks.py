@@ -81,13 +81,13 @@ def _simple(kind: str, blocks: np.ndarray) -> Parts:
 
 
 def _nvfp4(blocks: np.ndarray) -> Parts:
-    """GGUF's scales have no sign, and the code of NaN stands for zero."""
+    """Splits NVFP4 blocks. GGUF's scales have no sign, and the code of NaN stands for zero."""
     scales = np.where(blocks[:, :4] == _E4M3_NAN, 0, blocks[:, :4] & 0x7F)
     return _planes(blocks[:, 4:], 4, 8), scales, None
 
 
 def _q4_k(blocks: np.ndarray) -> Parts:
-    """Each 32 values have a 6-bit factor for the scale, and one for the offset."""
+    """Splits Q4_K blocks. Each 32 values have 6-bit factors for the scale and for the offset."""
 
     def factors(first: np.ndarray, low_bits: np.ndarray) -> np.ndarray:
         return np.concatenate([first & 63, low_bits | ((first >> 6) << 4)], 1)

@@ -24,7 +24,7 @@ KEYS = {
 def config_of(
     metadata: Settings, names: Collection[str], vocabulary: int | None, divisors: list[float] | None
 ) -> Settings:
-    """With llama.cpp's defaults. A key that we do not know stays, for the model to refuse.
+    """Builds the config with llama.cpp's defaults. Unknown keys stay, for the model to refuse.
 
     Args:
         metadata: Of a `llama`, `qwen2` or `qwen3` file.

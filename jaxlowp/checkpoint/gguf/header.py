@@ -27,7 +27,7 @@ def gguf_package() -> ModuleType:
 
 
 class Tensor(NamedTuple):
-    """`kind` is the name of its GGUF type, and `shape` is in NumPy's order."""
+    """A tensor in a GGUF file. `kind` names its GGUF type, and `shape` is in NumPy's order."""
 
     kind: str
     shape: tuple[int, ...]

@@ -24,7 +24,7 @@ _MODULES = (
 
 @functools.cache
 def _pairs() -> dict[str, str]:
-    """For the first layer. Qwen3 has every module that the others have."""
+    """Maps the first layer's module names to GGUF's, using Qwen3, which has all the modules."""
     names = gguf_package().get_tensor_name_map(gguf_package().MODEL_ARCH.QWEN3, 1)
     return {module: names.get_name(module) for module in _MODULES}
 
@@ -47,7 +47,7 @@ def usual_name(name: str) -> str | None:
 
 
 def row_order(name: str, count: int, metadata: Settings) -> np.ndarray | None:
-    """For each of a GGUF tensor's rows, which it is in Hugging Face's order. None if they agree.
+    """The index in Hugging Face's order of each row of a GGUF tensor, or None if they agree.
 
     llama.cpp's Llama rotates neighbouring values of a head together, where transformers pairs the
     head's two halves.

@@ -13,7 +13,7 @@ from jaxlowp.quant.scheme import Scheme, get_scheme
 def plan(
     weights: dict[str, Stored], scheme: Scheme | None, skip: Sequence[str], config: Mapping
 ) -> SchemePlan:
-    """For the layers. Without a scheme they stay float."""
+    """Plans the layers' weights. Without a scheme they stay float."""
     kept = reasons_to_keep(weights, skip)
     names = [name for name in weights if name not in kept]
     if scheme is None:
@@ -28,7 +28,10 @@ def plan(
 
 
 def _without_tensor_scales(names: list[str], scheme: Scheme, config: Mapping) -> dict[str, Scheme]:
-    """In an MLP, llama.cpp leaves out Qwen2's tensor scales, and applies others to the bias too."""
+    """Picks another scheme for the MLPs in which llama.cpp misapplies tensor scales.
+
+    It leaves them out for Qwen2, and otherwise applies them to the bias too.
+    """
     family, mlp = config["model_type"], [name for name in names if ".mlp." in name]
     if not mlp or not (family == "qwen2" or (family == "llama" and config.get("mlp_bias"))):
         return {}
@@ -41,7 +44,7 @@ def _without_tensor_scales(names: list[str], scheme: Scheme, config: Mapping) ->
 
 
 def table_plan(weights: dict[str, Stored], scheme: Scheme, kept: dict[str, str]) -> SchemePlan:
-    """For the embedding and the head."""
+    """Plans the embedding and the head."""
     if scheme.tensor_scale:
         raise ValueError(
             f"--embedding cannot be {scheme.name}, whose tensor scale llama.cpp would leave out."

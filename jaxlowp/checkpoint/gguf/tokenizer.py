@@ -71,7 +71,7 @@ def tokenizer_documents(metadata: Settings) -> dict[str, Settings]:
 
 
 def _array(own: Settings, key: str, kind: type | UnionType, default: list | None = None) -> list:
-    """With a `default`, it must be as long as that."""
+    """Reads a list from the metadata. Given a `default`, it must be as long as that."""
     if values := expect(own.get(key, default), list, PREFIX + key):
         expect(values[0], kind, f"An entry of {PREFIX}{key}")
     if default and len(values) != len(default):

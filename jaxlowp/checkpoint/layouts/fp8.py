@@ -47,7 +47,7 @@ def read(tensors: Tensors, settings: Settings, dtype: np.dtype) -> dict[str, Sto
 
 
 def _scales_divide(settings: Settings) -> bool:
-    """GPTQModel's may, under the very name that DeepSeek gives scales that multiply."""
+    """Whether the scales divide. GPTQModel's may, under the name that DeepSeek's multiply by."""
     if settings.get("weight_scale_method") and not settings.get("weight_scale_semantics"):
         raise ValueError("weight_scale_semantics is missing: its scales could multiply or divide.")
     return setting(settings, "weight_scale_semantics", [None, "multiplier", "inverse"]) == "inverse"

@@ -16,7 +16,7 @@ def read(tensors: Tensors, settings: Settings, dtype: np.dtype) -> dict[str, Sto
 
 
 def _experts(tensors: Tensors, name: str, dtype: np.dtype) -> Stored:
-    """They are stored as (experts, out, in), and the model has them as (experts, in, out)."""
+    """Reads experts that are stored as (experts, out, in), as the model's (experts, in, out)."""
     shape = tensors.peek(f"{name}_blocks", "U8").shape
     if len(shape) != 4:
         raise ValueError(f"{name}_blocks has shape {shape}, not (experts, out, blocks, 16).")

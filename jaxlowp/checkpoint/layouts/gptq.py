@@ -97,7 +97,7 @@ def _weight(tensors: Tensors, module: str, settings: Settings, offset: bool) -> 
 
 
 def _decoded(stored: Stored, places: np.ndarray) -> Stored:
-    """A block is a run of neighbours, so no quantized array can hold scattered groups."""
+    """Decodes a weight with scattered groups, since a block must be a run of neighbours."""
     spec = stored.spec
 
     def read() -> np.ndarray:

@@ -61,7 +61,7 @@ def _having(tensors: Tensors, code: str) -> list[str]:
 
 
 def _nvfp4(tensors: Tensors, name: str, dtype: np.dtype) -> Stored:
-    """Stacked experts may be (experts, in, out), which the shape of their scales tells."""
+    """Reads an NVFP4 weight. The scales' shape tells if stacked experts are (experts, in, out)."""
     packed, scale = tensors[name].spec.shape, fp8.scale_of(tensors, name)
     if len(packed) < 2:
         raise ValueError(f"{name} has shape {packed}, but only matrices are supported.")

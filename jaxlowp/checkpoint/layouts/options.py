@@ -44,7 +44,7 @@ _HARMLESS = re.compile("|".join(_WITHOUT_EFFECT.values()), re.VERBOSE)
 
 
 def refuse_unknown(settings: Settings, known: Collection[str]) -> None:
-    """`known` are the layout's own options. One that is null or empty asks for nothing."""
+    """Refuses options that are neither `known` to the layout, harmless, nor empty."""
     for name, value in settings.items():
         if name not in known and not _HARMLESS.fullmatch(name) and value not in (None, [], {}):
             raise ValueError(
@@ -54,7 +54,7 @@ def refuse_unknown(settings: Settings, known: Collection[str]) -> None:
 
 
 def refuse_unknown_overrides(settings: Settings, key: str, known: Collection[str]) -> bool:
-    """Of the options that `settings[key]` gives single modules. Returns whether it has any."""
+    """Checks the per-module options in `settings[key]`, and returns whether there are any."""
     overrides = expect(settings.get(key) or {}, dict, key)
     for pattern, own in overrides.items():
         with blame(f"{key}[{pattern!r:.80}]"):

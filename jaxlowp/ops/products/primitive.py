@@ -156,7 +156,7 @@ def _jvp(
 def _transpose(
     gradients: Sequence[Any], *leaves: Leaf, structure: PyTreeDef, config: ProductConfig, **_: Any
 ) -> list[jax.Array | None]:
-    """The gradient is another product with the same weight, so it too sums in float32."""
+    """The transpose rule: another matmul with the same weight, so it also sums in float32."""
     operands, (axes, order) = structure.unflatten(leaves), config.axes.left_gradient()
     like = operands.x.aval
     explicit = like.sharding.mesh.explicit_axes
