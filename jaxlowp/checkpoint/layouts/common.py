@@ -47,7 +47,7 @@ class Tensors(dict[str, Stored]):
         return lambda: read().reshape(shape)
 
     def drop_activation_scales(self) -> None:
-        """Drops the scales with which engines round activations and caches, as they are no weights."""
+        """Drops the scales with which engines round activations and caches."""
         for name in list(filter(_OF_ACTIVATIONS.search, self)):
             del self[name]
 
