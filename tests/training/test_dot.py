@@ -99,6 +99,22 @@ def test_the_hadamard_transform_cancels_in_the_product():
     np.testing.assert_allclose(got, x.T @ g, atol=2e-2)
 
 
+def test_only_the_weights_gradient_is_quantized_after_a_hadamard_transform():
+    # Sixteenths keep the transform exact. The 40 rows are padded to three groups of 16.
+    x, w, g = (np.round(16 * normal(n, 16, seed=i)) / 16 for i, n in enumerate([40, 16, 40]))
+    signs = [1 if sign == "+" else -1 for sign in "+--+++-+---+-+++"]
+    hadamard = [[(-1) ** (i & j).bit_count() * signs[j] / 4 for j in range(16)] for i in range(16)]
+    mix = np.kron(np.eye(3), hadamard)[:, :40].astype(np.float32)
+    tiles = round_trip(w, lp.get_scheme("nvfp4", block=(16, 16)))
+    want = (
+        round_trip(x, "nvfp4") @ tiles,
+        round_trip(g, "nvfp4") @ tiles.T,
+        round_trip(x.T @ mix.T, "nvfp4") @ round_trip(g.T @ mix.T, "nvfp4").T,
+    )
+    dot = lp.quantized_dot_general("nvfp4_full", gradients="nvfp4")  # not stochastic
+    assert_close(jax.jit(products, static_argnums=0)(dot, x, w, g), want, 1e-6)
+
+
 def penalty(dot):
     def fn(x, w):
         grads = jax.grad(lambda x, w: jax.numpy.sin(dot(x, w)).sum(), (0, 1))(x, w)

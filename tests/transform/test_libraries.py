@@ -1,3 +1,6 @@
+import functools
+
+import by_hand
 import equinox as eqx
 import flax.linen as nn
 import haiku as hk
@@ -49,11 +52,72 @@ def test_so_it_is_with_activations(name):
     fn, params, x = MODELS[name]()
     small, recipe = quantize(fn, params, x, "int8"), lp.Recipe("int8", "mxfp4", "mxfp8")
     shipped = eqx.filter_jit(lp.quantized(fn, activations="mxfp4"))(small, x)
-    loss, grads = value_and_grad(lp.quantization_aware(fn, recipe), params, x)
-    exact, want = value_and_grad(fn, params, x)
-    assert_close(loss, (shipped**2).mean())
-    assert abs(loss / exact - 1) > 1e-3
-    assert_close(grads, want, 0.5)
+    assert_close(eqx.filter_jit(lp.quantization_aware(fn, recipe))(params, x), shipped)
+
+
+# Scales that are powers of two keep sums exact, so their order cannot change how a value rounds.
+WEIGHTS, ACTIVATIONS, GRADIENTS = SCHEMES = "mxfp6_e2m3", "mxfp4", "mxfp8"
+dense = by_hand.dense(*SCHEMES)
+
+
+def other_product(product, x, w, axis):
+    """A convolution or a ragged matmul, whose backward pass reads the forward operands."""
+    y = product(lp.fake_quantize(x, ACTIVATIONS), lp.fake_quantize(w, WEIGHTS, axis=axis))
+    return by_hand.round_gradient(y, GRADIENTS, -1)
+
+
+def convolution(layout, groups=1):
+    return lambda x, w: jax.lax.conv_general_dilated(
+        x, w, (1,) * (x.ndim - 2), "SAME", dimension_numbers=layout, feature_group_count=groups
+    )
+
+
+def convolutions_by_hand(params, x):
+    layout = "NHWC", "HWIO", "NHWC"
+    layers = [
+        (convolution(layout), -2),
+        (convolution(layout, groups=32), -3),
+        (lambda x, w: jax.lax.conv_transpose(x, w, (2, 2), "SAME"), -2),
+    ]
+    for (product, axis), p in zip(layers, params["params"].values(), strict=True):
+        x = other_product(product, x, p["kernel"], axis) + p["bias"]
+    return x
+
+
+def equinox_by_hand(model, ids):
+    attention, (first, second) = model.attention, model.mlp.layers
+    x = lp.fake_quantize(model.embed.weight, WEIGHTS)[ids]
+    q, k, v = (
+        dense(x, linear.weight.T).reshape(*ids.shape, 2, 32)
+        for linear in (attention.query_proj, attention.key_proj, attention.value_proj)
+    )
+    shares = jax.nn.softmax(jnp.einsum("bshd,bthd->bhst", q / np.sqrt(np.float32(32)), k))
+    heads = jnp.einsum("bhst,bthd->bshd", shares, v).reshape(x.shape)
+    x += dense(heads, attention.output_proj.weight.T)
+    x = other_product(convolution(("NWC", "OIW", "NWC")), x, model.conv.weight, 1)
+    x = jax.nn.relu(dense(x + model.conv.bias.T, first.weight.T) + first.bias)
+    return dense(dense(x, second.weight.T) + second.bias, model.embed.weight.T)
+
+
+def experts_by_hand(params, x):
+    chosen = dense(x, params["router"]["kernel"]).argmax(-1)
+    order, sizes = jnp.argsort(chosen), jnp.bincount(chosen, length=4)
+    product = functools.partial(jax.lax.ragged_dot, group_sizes=sizes)
+    return other_product(product, x[order], params["experts"]["kernel"], 1)[jnp.argsort(order)]
+
+
+BY_HAND = {
+    "linen convolutions": convolutions_by_hand,
+    "equinox": equinox_by_hand,
+    "experts": experts_by_hand,
+}
+
+
+@pytest.mark.parametrize("name", BY_HAND)
+def test_quantized_gradients_equal_those_written_by_hand(name):
+    fn, params, x = MODELS[name]()
+    got = value_and_grad(lp.quantization_aware(fn, lp.Recipe(*SCHEMES)), params, x)
+    assert_close(got, value_and_grad(BY_HAND[name], params, x))
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -1,3 +1,4 @@
+import by_hand
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -77,8 +78,31 @@ def test_tensor_parallel(make_mesh, kind):
             (loss, grads),
             5e-3,
         )
-        recipe = lp.Recipe("nvfp4", "mxfp8", "mxfp8")
-        assert_close(gradient(lp.quantization_aware(fn, recipe))(params), (loss, grads), 0.3)
+
+
+@pytest.fixture(scope="module")
+def trained_by_hand():
+    # As 2.625 is 6 * 448 / 2**10, all shards have one tensor scale, a power of two. Sums are then
+    # exact in any order, so that no value rounds the other way on a mesh.
+    params = {name: np.clip(w / w.std(), -2.625, 2.625) / 8 for name, w in PARAMS.items()}
+    dense = by_hand.dense("nvfp4", "mxfp8", "mxfp8")
+
+    def fn(p, ids):
+        def layer(x, p):
+            return dense(jnp.tanh(dense(x, p[0])), p[1]), None
+
+        x = lp.fake_quantize(p["table"], "nvfp4")[ids]
+        return dense(lax.scan(layer, x, (p["up"], p["down"]))[0], p["table"].T)
+
+    return params, gradient(fn)(params)
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit", "shard_map"])
+def test_tensor_parallel_with_quantized_gradients(make_mesh, trained_by_hand, kind):
+    (params, want), mesh = trained_by_hand, make_mesh("Explicit" if kind == "Explicit" else "Auto")
+    with jax.set_mesh(mesh):
+        aware = lp.quantization_aware(parallel(kind, mesh), lp.Recipe("nvfp4", "mxfp8", "mxfp8"))
+        assert_close(gradient(aware)(jax.device_put(params, SPECS)), want)
 
 
 @pytest.mark.parametrize("kind", ["Explicit", "inside", "outside"])

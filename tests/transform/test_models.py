@@ -6,7 +6,7 @@ from jax import lax
 
 import jaxlowp as lp
 
-from helpers import assert_close, normal
+from helpers import assert_close, normal, round_trip
 
 X, W, IDS = normal(32, 64), normal(64, 64, seed=1), np.int32([2, 0])
 NUMBERS = (((1,), (0,)), ((), ()))
@@ -94,6 +94,33 @@ def test_gradients_pass_straight_through(side):
     assert_close(gradients(aware), gradients(by_hand))
     assert_close(jax.jvp(aware, (W, X), (W.T, -X)), jax.jvp(by_hand, (W, X), (W.T, -X)))
     assert_close(jax.vmap(aware, (None, 0))(W, X), by_hand(W, X))
+
+
+def convolve_channels_first(w, x):
+    return lax.conv_general_dilated(x, w, (1,), "VALID", dimension_numbers=("NCW", "WIO", "CWN"))
+
+
+def route(w, x):
+    return lax.ragged_dot(x, w, np.int32([2, 4]))
+
+
+@pytest.mark.parametrize(
+    ("fn", "shape", "features"),
+    [(convolve_channels_first, (3, 32, 4), 0), (route, (6, 32), 1)],
+    ids=["convolution", "ragged"],
+)
+@pytest.mark.slow
+def test_other_products_quantize_inputs_and_gradients_along_their_features(fn, shape, features):
+    def passes(fn, w, x, g):
+        y, pull_back = jax.vjp(fn, w, x)
+        return y, *pull_back(g)
+
+    w, x = normal(2, 32, 32), normal(*shape, seed=1)
+    g = normal(*jax.eval_shape(fn, w, x).shape, seed=2)
+    aware = lp.quantization_aware(fn, lp.Recipe("mxfp8", "mxfp4", "mxfp4"))
+    operands = round_trip(w, "mxfp8", axis=1), round_trip(x, "mxfp4", axis=1)
+    want = passes(fn, *operands, round_trip(g, "mxfp4", axis=features))
+    assert_close(jax.jit(passes, static_argnums=0)(aware, w, x, g), want, 1e-6)
 
 
 @pytest.mark.parametrize("preset", ["mxfp8", "nvfp4"])
