@@ -84,6 +84,17 @@ def test_meshes(make_mesh, kind, by_hand):
         assert lp.audit(sharded)(jax.device_put(x, jax.P("d"))).rows == want
 
 
+def test_each_turn_of_a_loop_around_a_shard_map_counts_once(make_mesh):
+    sharded = jax.shard_map(square, mesh=make_mesh(), in_specs=jax.P("d"), out_specs=jax.P("d"))
+    report = lp.audit(lambda xs: lax.map(sharded, xs))(np.float32([[1000] * 4, [1] * 4]))
+    assert [row["overflow"] for row in report.rows] == [0.5]
+
+
+def test_both_parts_of_a_complex_number_count():
+    (row,) = lp.audit(jnp.negative)(np.complex64([1 + 1e6j, 2 + 0.5j])).rows
+    assert (row["smallest"], row["largest"], row["overflow"]) == (0.5, 1e6, 0.25)
+
+
 def test_each_call_of_a_jitted_function_has_its_own_row():
     def fn(x):
         small = jax.nn.softplus(x)

@@ -134,6 +134,20 @@ def test_a_program_equals_numpys_float16():
     assert_same(got, program(np, x.astype("f2"), y.astype("f2")))
 
 
+@pytest.mark.parametrize("name", ["int4", "float8_e4m3fnuz"])
+def test_a_change_of_sign_stays_in_a_format_that_is_not_symmetric(name):
+    x = np.float32([-8, -1, 0, 7])  # int4 has no 8, and neither has -0
+    got = jax.jit(lp.simulate(lambda x: (-x, abs(x)), name))(x)
+    top = 7 if name == "int4" else 8
+    assert_same(got, [[top, 1, 0, -7], [top, 1, 0, 7]])
+
+
+def test_integer_powers():
+    x, powers = np.float32([3, -0.375, 7]), (-2, -1, 2, 3)
+    got = jax.jit(lp.simulate(lambda x: [x**n for n in powers], "float16"))(x)
+    assert_same(got, [half(np.float64(x) ** n) for n in powers])
+
+
 def test_arguments_and_constants_go_to_the_nearest_value_in_any_mode():
     table = np.float32([1.001, 2.001])
     run = lp.simulate(lambda x: (x, jnp.asarray(table), jnp.full(2, 1.001)), "bf16", rounding="up")
