@@ -100,6 +100,17 @@ def test_published_v100_results(products, start, want):
     assert on("v100")(np.float16(products), np.ones(4, "f2"), np.float32(start)) == want
 
 
+@pytest.mark.parametrize(
+    ("chip", "last_bit"), [("h100", -133 - 25), ("a100", -132 - 24)], ids=["h100", "a100"]
+)
+@pytest.mark.slow
+def test_tiny_terms_are_aligned_to_the_least_exponent(chip, last_bit):
+    """A negative term that is kept takes the truncated sum one subnormal down."""
+    a = np.array([[2.0**-70, -(2.0 ** (power + 70))] for power in (last_bit, last_bit - 1)], BF16)
+    got = on(chip)(a, np.full((2, 1), 2.0**-70, BF16))
+    assert_same(got, [[2.0**-140 - 2.0**-149], [2.0**-140]])
+
+
 def test_special_values():
     inf, nan, big = np.inf, np.nan, 2.0**127
     signalling = np.uint32(0x7F800001).view("f4")  # truncation alone would make it infinity

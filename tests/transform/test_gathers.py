@@ -108,6 +108,11 @@ def test_the_backward_weight_is_quantized_before_its_gather(make_mesh, scheme, a
     check(aware(lp.Recipe(scheme, gradients="mxfp8")), "shard_map", make_mesh(), most, axis)
 
 
+def test_a_dividing_tensor_scale_is_that_of_the_whole_weight(make_mesh):
+    scheme = lp.get_scheme("nvfp4", tensor_scale="divide")
+    check(aware(lp.Recipe(scheme, gradients="mxfp8")), "shard_map", make_mesh(), 1.4)
+
+
 def test_a_recipe_follows_a_weight_that_autocast_gathers(make_mesh):
     fn = aware(lp.Recipe("mxfp8", "mxfp4"))
     got = jax.jit(fn(lp.autocast(layer("shard_map", make_mesh()), "f16")))(W, X)

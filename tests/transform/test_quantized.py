@@ -165,6 +165,13 @@ def test_routed_experts_and_their_gradient(sizes):
     assert_close(loss(lp.quantized(lax.ragged_dot), q), loss(lax.ragged_dot, np.asarray(q)))
 
 
+@pytest.mark.slow
+def test_rows_past_the_last_expert_are_zero_even_if_it_holds_nan():
+    q = lp.quantize(np.full((2, 32, 2), np.nan, "f4"), "mxfp4", axis=1)
+    got = jax.jit(lp.quantized(lax.ragged_dot))(normal(6, 32), q, np.int32([1, 2]))
+    np.testing.assert_array_equal(got, [[np.nan] * 2] * 3 + [[0, 0]] * 3)
+
+
 @jax.custom_vjp
 def doubling(x, w):
     return x @ w
@@ -232,6 +239,14 @@ def test_activations_are_quantized_along_the_contraction(name, scheme):
         jax.grad(lambda x, f=f, w=w: f(w, x).sum())(X) for f, w in [(run, q), (fn, np.asarray(q))]
     )
     assert_close(got, want)
+
+
+@pytest.mark.filterwarnings("ignore:Activations in nvfp4")
+@pytest.mark.slow
+def test_activations_share_one_tensor_scale_across_all_leading_axes():
+    q, run = lp.quantize(W, "int8", axis=0), lp.quantized(jnp.dot, activations="nvfp4")
+    want = np.asarray(lp.quantize(X, "nvfp4")) @ np.asarray(q)
+    assert_close(jax.jit(run)(X.reshape(2, 2, 64), q), want.reshape(2, 2, 64))
 
 
 @pytest.mark.parametrize("fn", [jnp.dot, lambda x, w: lax.ragged_dot(x, w[None], np.int32([4]))])
