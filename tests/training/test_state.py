@@ -194,3 +194,12 @@ def test_the_leaves_share_one_loop_and_keep_their_own_random_bits():
         key = jax.random.fold_in(jax.random.fold_in(jax.random.key(0), 1), i)
         want = lp.quantize(x, q.scheme, rounding="stochastic", key=key)
         np.testing.assert_array_equal(q.data, want.data)
+
+
+def test_the_key_chooses_the_random_bits():
+    x, key = normal(64), jax.random.key(5)
+    tx = lp.quantize_state(optax.trace(0.0), "mxfp8", key=key)
+    q = jax.jit(tx.update)(x, tx.init(x))[1].inner_state.trace
+    for_this_leaf = jax.random.fold_in(jax.random.fold_in(key, 1), 0)
+    want = lp.quantize(x, q.scheme, rounding="stochastic", key=for_this_leaf)
+    np.testing.assert_array_equal(q.data, want.data)
