@@ -41,6 +41,15 @@ def test_a_scan_and_a_leaf_that_is_already_packed():
     assert sqnr(model(params, X), lp.quantized(model)(lp.quantize_tree(params, rules), X)) > 30
 
 
+@pytest.mark.slow
+def test_two_small_gains_beat_a_larger_one_of_the_same_cost():
+    def model(p, x):  # big has twice the values, and 1.45 times the squared error of either other
+        return x @ p["a.w"], x @ p["a_w"], 0.85 * x @ p["big"].T
+
+    rules = lp.choose_schemes(model, PARAMS, [X], ["mxfp4", "mxfp8"], bits=6.25)
+    assert [scheme for scheme, _ in rules.values()] == ["mxfp8", "mxfp8", "mxfp4"]
+
+
 def test_refusals():
     with pytest.raises(ValueError, match=r"smallest schemes take 4\.250"):
         lp.choose_schemes(fn, PARAMS, [X], SCHEMES, bits=4)

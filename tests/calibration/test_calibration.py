@@ -92,6 +92,24 @@ def test_each_stacked_layer_gets_its_own_gram_matrix(fn):
     assert_trees_equal(calibrate(lambda p, x: fn(p["w"], x), w, [X]), want)
 
 
+@pytest.mark.slow
+def test_a_reversed_scan_stacks_its_results_in_the_order_of_its_inputs():
+    def fn(p, x):
+        _, (y, x) = jax.lax.scan(lambda _, x: (None, (x @ p["a"], -x)), None, x, reverse=True)
+        return y, x[0] @ p["b"]
+
+    got = lp.quantize_calibrated(fn, {"a": W, "b": W}, [X], "mxfp4")
+    assert_trees_equal(got["b"], by_gptq(W, X[0], 0))
+
+
+@pytest.mark.slow
+def test_the_peak_of_an_input_is_its_largest_magnitude_in_any_batch():
+    """NVFP4's activation scale is made from it."""
+    batches = [Sample(x, x) for x in (X[0], -abs(3 * X[1]), X[1])]
+    result = Calibrator(lambda p, x: x @ p["w"], False)({"w": W}, batches, "mxfp4")
+    assert result.peaks == {"w": 3 * abs(X[1]).max()}
+
+
 def test_later_layers_make_up_for_earlier_ones():
     def fn(p, x):
         return jax.lax.scan(lambda x, w: (x @ w, None), x, p["w"])[0]
