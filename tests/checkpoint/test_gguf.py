@@ -37,9 +37,11 @@ def random_rows(kind, rows=8):
     return blocks.reshape(rows, -1)
 
 
-def write(path, tensors, family="llama", keys=(), **options):
+def write(path, tensors, family="llama", keys=(), alignment=None, **options):
     """A tensor is an array, or a type's name and its bytes."""
     writer = gguf.GGUFWriter(path, family, **options)
+    if alignment:
+        writer.add_custom_alignment(alignment)
     own = SIZES | {"attention.layer_norm_rms_epsilon": 1e-5}
     for key, value in ({f"{family}.{k}": v for k, v in own.items()} | dict(keys)).items():
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
@@ -121,6 +123,20 @@ def test_a_model_that_we_would_run_wrongly_is_refused(tmp_path, keys, cause):
     model = open_model(write(tmp_path / "m.gguf", {"output_norm.weight": normal(4)}, keys=keys))
     with pytest.raises(ValueError, match=cause):
         read_config(model.config)
+
+
+@pytest.mark.parametrize("key", ["llama.rope.scaling.factor", "llama.rope.scale_linear"])
+def test_linear_rope_scaling_under_its_new_and_its_old_key(tmp_path, key):
+    model = open_model(write(tmp_path / "m.gguf", {"output.weight": normal(8, 4)}, keys={key: 4.0}))
+    assert read_config(model.config).rates == pytest.approx(1e4 ** -(np.arange(32) / 32) / 4)
+
+
+@pytest.mark.parametrize("alignment", [4, 1024])
+def test_the_data_starts_at_the_files_own_alignment(tmp_path, alignment):
+    tensors = {"blk.0.ffn_up.weight": normal(3, 3), "output.weight": normal(1, 3, seed=1)}
+    got = lp.load_pretrained(write(tmp_path / "m.gguf", tensors, alignment=alignment))
+    np.testing.assert_array_equal(got[UP], tensors["blk.0.ffn_up.weight"])
+    np.testing.assert_array_equal(got["lm_head.weight"], tensors["output.weight"])
 
 
 def test_a_split_file_opens_by_any_part(tmp_path):

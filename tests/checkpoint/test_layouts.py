@@ -300,6 +300,20 @@ def test_bitsandbytes_blocks_run_across_rows(tmp_path):
     assert_decodes(tmp_path, "m.weight", (table[NIBBLES] * s).reshape(8, 96))
 
 
+def test_bitsandbytes_scales_that_are_quantized_in_turn(tmp_path):
+    table, codes = np.asarray(lp.decode(np.arange(16), "nf4")), np.arange(N, dtype="u1") * 20
+    levels, outer = np.arange(-128, 128, dtype="f4") / 128, np.float32([0.5, 2])
+    state = {"blocksize": K, "dtype": "float32", "shape": [N, K]}
+    state = json.dumps(state | {"nested_blocksize": 8, "nested_offset": 3.0}).encode()
+    tensors = {"": (NIBBLES[:, ::2] << 4 | NIBBLES[:, 1::2]).reshape(-1, 1), ".absmax": codes}
+    tensors |= {".quant_map": table, ".nested_quant_map": levels, ".nested_absmax": outer}
+    tensors[".quant_state.bitsandbytes__nf4"] = np.frombuffer(state, "u1")
+    tensors = {f"m.weight{end}": x for end, x in tensors.items()}
+    folder_with(tmp_path, tensors, {"quant_method": "bitsandbytes", "bnb_4bit_quant_type": "nf4"})
+    largest = levels[codes] * outer.repeat(8)[:N] + 3
+    assert_decodes(tmp_path, "m.weight", table[NIBBLES] * largest[:, None])
+
+
 @pytest.mark.parametrize("settings", [None, {"quant_method": "mxfp4"}, LAYOUTS["ct nvfp4"][0]])
 @pytest.mark.parametrize(
     ("name", "codes", "scale"),
@@ -330,6 +344,20 @@ def test_other_dtypes_do_not_block_a_file(tmp_path):
         weights = lp.load_pretrained(tmp_path)
     for name, want in (tensors | {"f4": FP4, "f6": PACKED[:3].ravel()}).items():
         np.testing.assert_array_equal(np.asarray(weights[name]).astype(want.dtype), want)
+
+
+@pytest.mark.parametrize(
+    ("winner", "loser"), [("m", "re:.*"), ("re:m$", "Linear"), ("re:.*", "re:m$")]
+)
+def test_a_module_in_two_groups_goes_where_the_library_puts_it(tmp_path, winner, loser):
+    """A name beats a pattern, which beats a class. Of two patterns, the first when sorted wins."""
+    settings, tensors, want = LAYOUTS["ct packed int8"]
+    right = settings["config_groups"]["g"] | {"targets": [winner]}
+    wrong = {"targets": [loser], "weights": {"num_bits": 4, "strategy": "channel"}}
+    for first, second in [(right, wrong), (wrong, right)]:
+        folder = write(tmp_path, settings | {"config_groups": {"a": first, "b": second}}, tensors)
+        got = lp.dequantize(lp.load_pretrained(folder)["m.weight"], np.float32)
+        np.testing.assert_array_equal(got, want)
 
 
 @pytest.mark.parametrize(

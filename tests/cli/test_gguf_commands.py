@@ -141,6 +141,19 @@ def test_a_window_fits_a_shorter_context_and_all_end_tokens_stay(tmp_path):
     assert tokenizer.stops() == tokenizer_of(folder).stops() > {5, 6}
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:llama.cpp misapplies")
+@pytest.mark.parametrize(
+    ("family", "changes", "kind"),
+    [("llama", {}, "IQ4_NL"), ("qwen2", {}, "IQ4_NL"), ("llama", {"mlp_bias": False}, "NVFP4")],
+    ids=["llama with biases", "qwen2", "llama"],
+)
+def test_nvfp4_stays_out_of_mlps_that_llama_cpp_would_misscale(tmp_path, family, changes, kind):
+    file = ship(tiny.write(tmp_path / "m", family, num_hidden_layers=1, **changes), "nvfp4")
+    kinds = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(file).tensors}
+    assert [kinds[f"blk.0.{name}.weight"] for name in ("attn_q", "ffn_up")] == ["NVFP4", kind]
+
+
 def test_a_tied_table_that_is_stored_twice_is_written_once(tmp_path):
     edit(folder := tiny.write(tmp_path / "m", "qwen2"), llama.HEAD, lambda w: w[llama.EMBEDDING])
     assert llama.HEAD not in open_model(ship(folder)).weights
