@@ -32,7 +32,7 @@ def round_to_float32(n: Number) -> Number:
     return from_float32(to_float32(n))
 
 
-def is_narrow(fmt: Format) -> bool:
+def ignores_tiny_values(fmt: Format) -> bool:
     """Whether all values below 2**-125 round alike in the format, even stochastically."""
     return least_positive(fmt) >= 2.0**-90
 
@@ -60,7 +60,7 @@ def divide_magnitudes(top: jax.Array, bottom: jax.Array) -> jax.Array:
 def quotient(a: Number, b: Number, fmt: Format, divider: Divider = divide_magnitudes) -> Number:
     """The float32 quotient of `a` and `b` as float32, as closely as rounding to `fmt` can tell."""
     a, b = round_to_float32(a), normalize(round_to_float32(b))
-    if not is_narrow(fmt):
+    if not ignores_tiny_values(fmt):
         return round_to_float32(divide(a, b))
     # With the divisor moved into [0.5, 1), a subnormal dividend means a negligible quotient.
     special = b.is_zero | (b.magnitude >= INF)

@@ -39,7 +39,7 @@ from jaxlowp.codec.number import (
     positive,
 )
 from jaxlowp.codec.rounding import TRUNCATE, Mode, Rounding, clamp, to_float32
-from jaxlowp.codec.scaling import is_narrow, quotient, round_to_float32
+from jaxlowp.codec.scaling import ignores_tiny_values, quotient, round_to_float32
 from jaxlowp.formats import (
     BFLOAT16,
     E8M0,
@@ -139,7 +139,7 @@ def _unscaler(
     scale = block_scale(scaling, scheme)
     if scheme.signed_scales:
         scale = positive(scale.magnitude, scale.normalized)
-    if not is_narrow(scheme.element):
+    if not ignores_tiny_values(scheme.element):
         scale = positive(schedule.expand_per_block(scale.magnitude, axes), scale.normalized)
         return lambda n, limit, mode: clamp(quotient(n, scale, scheme.element), limit)
     # NVFP4 multiplies, in torchao's order. For elements below 4 its factor could be subnormal.

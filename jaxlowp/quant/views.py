@@ -162,7 +162,7 @@ def sliced(
     return None if result is None else window(result, axis, start, size)
 
 
-def layered(q: QuantizedArray) -> QuantizedArray | None:
+def sliceable(q: QuantizedArray) -> QuantizedArray | None:
     """Restates `q` so that each leaf can be sliced along the first axis, as a scan does."""
     if q.axis == -q.ndim:
         return None
@@ -171,7 +171,7 @@ def layered(q: QuantizedArray) -> QuantizedArray | None:
 
 def taken(q: QuantizedArray, ids: Array, valid: jax.Array | None) -> QuantizedArray | None:
     """`q[ids]`, with NaN wherever `valid` is false."""
-    if (layers := layered(q)) is None:
+    if (layers := sliceable(q)) is None:
         return None
     rows = jax.tree.map(lambda x: jnp.take(x, ids, 0, mode="clip"), layers)
     if valid is None:

@@ -84,7 +84,7 @@ def quantize_state(
         step_key = jax.random.fold_in(jax.random.key(0) if key is None else key, steps)
         names, leaves, structure = named_leaves(state)
         for i, seed in storage.seeds(step_key, {i: leaves[i] for i in layouts}).items():
-            leaves[i] = storage.store(leaves[i], seed, *layouts[i], _kind(names[i]))
+            leaves[i] = storage.store(leaves[i], seed, *layouts[i], _profile_label(names[i]))
         return structure.unflatten(leaves)
 
     def init(params: Tree) -> QuantizedState:
@@ -95,7 +95,9 @@ def quantize_state(
             raise ValueError("The state of inner is already quantized.")
         shapes = {np.shape(p) for p in jax.tree.leaves(params)} - {()}
         skipped = first_matches(dict.fromkeys(skip, True), names) if shapes else [True] * len(names)
-        kinds = zip(leaves, skipped, depends(inner.init, params), _exact(state), strict=True)
+        kinds = zip(
+            leaves, skipped, depends(inner.init, params), _must_stay_exact(state), strict=True
+        )
         layouts = {
             i: storage.choose_layout(x, scheme)
             for i, (x, *stays) in enumerate(kinds)
@@ -116,7 +118,10 @@ def quantize_state(
         names, stored, structure = named_leaves(state.inner_state)
         layouts = {i: (x.scheme, x.axis) for i, x in enumerate(stored) if is_quantized(x)}
         old = structure.unflatten(
-            [storage.load(x, _kind(names[i])) if i in layouts else x for i, x in enumerate(stored)]
+            [
+                storage.load(x, _profile_label(names[i])) if i in layouts else x
+                for i, x in enumerate(stored)
+            ]
         )
         old = _boxed_like(grads, old)
         wide_grads, wide_params = retype((grads, params), at_least_float32)
@@ -130,7 +135,7 @@ def quantize_state(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _exact(state: Tree) -> list[bool]:
+def _must_stay_exact(state: Tree) -> list[bool]:
     parts = jax.tree.leaves(state, lambda node: isinstance(node, _EXACT))
     found = [isinstance(part, _EXACT) for part in parts for _ in jax.tree.leaves(part)]
     if any(found):
@@ -171,7 +176,7 @@ def _boxed_like(grads: Tree, state: Tree) -> Tree:
     return jax.tree.map(restore, state, is_leaf=lambda node: isinstance(node, Slot))
 
 
-def _kind(path: str) -> str:
+def _profile_label(path: str) -> str:
     """A label such as `mu` for a leaf of the state, to tell its kernels apart in a profile."""
     if (backend := likely_backend([])).labelled(path) == backend:
         return ""  # This backend shows no labels, so let all moments share one trace.

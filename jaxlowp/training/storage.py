@@ -73,9 +73,9 @@ def _takes_roots(scheme: Scheme) -> bool:
     return scheme.element.max / least_positive(scheme.element) < _RANGE_OF_SQUARES
 
 
-@functools.partial(jax.jit, static_argnames="kind")
-def load(q: QuantizedArray, kind: str) -> jax.Array:
-    x = dispatch_to_backend(lambda backend, q: backend.labelled(kind).dequantize_flushing(q), q)
+@functools.partial(jax.jit, static_argnames="label")
+def load(q: QuantizedArray, label: str) -> jax.Array:
+    x = dispatch_to_backend(lambda backend, q: backend.labelled(label).dequantize_flushing(q), q)
     return x * jnp.abs(x) if _takes_roots(q.scheme) else x
 
 
@@ -112,19 +112,19 @@ def _seed_at(words: Seed, position: jax.Array) -> Seed:
     return dispatch_to_backend(take, words, position)
 
 
-@functools.partial(jax.jit, static_argnames=("scheme", "axis", "kind"))
-def store(x: jax.Array, seed: Seed, scheme: Scheme, axis: int, kind: str) -> QuantizedArray:
+@functools.partial(jax.jit, static_argnames=("scheme", "axis", "label"))
+def store(x: jax.Array, seed: Seed, scheme: Scheme, axis: int, label: str) -> QuantizedArray:
     # A second moment that rounds to zero beside a nonzero first one would make an enormous step.
     if not _takes_roots(scheme):
         request = Request(scheme, axis, "stochastic", seed, keeps_positive=True)
-        return quantize_as(x, request, kind)
+        return quantize_as(x, request, label)
     if x.dtype == np.float32 and _has_even_steps(scheme):
         impl = functools.partial(_integer_roots, scheme=scheme, axis=axis)
         return dispatch_to_backend(impl, x, seed)
     roots = jnp.copysign(jnp.sqrt(jnp.abs(x)), x)
     below, above = (quantize(roots, scheme, axis=axis, rounding=mode) for mode in ("down", "up"))
     # Choose between the squared neighbours. Rounding the roots stochastically would bias the state.
-    low, high = load(below, kind), load(above, kind)
+    low, high = load(below, label), load(above, label)
     draw = _draw(seed, x.shape).astype(x.dtype)
     goes_up = (draw * (high - low) < x - low) | ((low == 0) & (x >= 0).all())
     codes = jnp.where(goes_up, above.codes, below.codes)

@@ -103,7 +103,7 @@ class Graph:
         if call := _call(eqn):
             entered = steps.setdefault(eqn, Entered(call, {}))
             assert isinstance(entered, Entered)
-            return _through(
+            return _connect_call(
                 entered.call, functools.partial(self._walk, entered.steps, at.of(eqn)), inputs
             )
         for node, aval in zip(inputs, operand_types(eqn), strict=True):
@@ -158,7 +158,7 @@ def _call(eqn: JaxprEqn) -> calls.HigherOrder | None:
     return calls.as_call(eqn)
 
 
-def _through(
+def _connect_call(
     call: calls.HigherOrder, run: Callable[[AnyJaxpr, list[Node]], list[Node]], inputs: list[Node]
 ) -> list[Node]:
     match call:

@@ -144,7 +144,7 @@ class WeightFollower(Interpreter):
     def sliceable(self, x: Value, eqn: JaxprEqn) -> Value:
         if not is_weight(x):
             return x
-        if (x := self.repacked(x.replace(shard=None), views.layered, eqn)).factor is None:
+        if (x := self.repacked(x.replace(shard=None), views.sliceable, eqn)).factor is None:
             return x
         return x.replace(factor=lax.broadcast(x.factor, x.type.shape[:1]))
 

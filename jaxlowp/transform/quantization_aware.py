@@ -63,7 +63,7 @@ def quantization_aware(
         trained = {}
         for i, recipe in chosen.items():
             with blame(names[i]):
-                if weight := _trained(i, jax.numpy.asarray(leaves[i]), matched[i], recipe):
+                if weight := _trained_weight(i, jax.numpy.asarray(leaves[i]), matched[i], recipe):
                     updated = i in traced.changed or leaves[i].shape in returned
                     trained[i] = weight.replace(updated=updated)
         result, notes = run_packed(traced, quantized_inputs(traced, Recipe()) | trained)
@@ -76,7 +76,7 @@ def quantization_aware(
     return guard_module_state(fn, run)
 
 
-def _trained(position: int, leaf: jax.Array, usage: Usage, recipe: Recipe) -> Weight | None:
+def _trained_weight(position: int, leaf: jax.Array, usage: Usage, recipe: Recipe) -> Weight | None:
     weight = Weight.of(position, leaf, recipe)
     if not recipe.weights:
         return weight if usage.uses else None

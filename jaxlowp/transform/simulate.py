@@ -86,7 +86,9 @@ def simulate(
         for kind, problem in _PROBLEMS.items():
             warn_of(rules.notes, kind, problem)
         if not of_kind(rules.notes, Changed):
-            warnings.warn(f"simulate changed nothing: {_idle(target, accumulator)}.", stacklevel=3)
+            warnings.warn(
+                f"simulate changed nothing: {_why_unchanged(target, accumulator)}.", stacklevel=3
+            )
         return traced.results(outputs)
 
     return guard_module_state(fn, run)
@@ -112,7 +114,7 @@ def _is_in_quantized_array(tree: Tree) -> list[bool]:
     return [is_quantized(node) for node in nodes for _ in jax.tree.leaves(node)]
 
 
-def _idle(target: Target | None, accumulator: Accumulator | None) -> str:
+def _why_unchanged(target: Target | None, accumulator: Accumulator | None) -> str:
     if target is not None:
         return "the function has no floats to round"
     if accumulator is None:

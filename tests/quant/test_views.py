@@ -80,4 +80,4 @@ def test_what_would_cut_a_byte_is_declined():
     q = lp.quantize(normal(4, 64), "mxfp4")
     assert views.sliced(q, 1, 3, 8) is None
     assert views.reshaped(q.T, (256,)) is None
-    assert views.layered(q.T) is None
+    assert views.sliceable(q.T) is None

@@ -15,7 +15,7 @@ from jaxlowp.backends.xla import operand_dtype
 from jaxlowp.codec.dtypes import float_dtype
 from jaxlowp.codec.inputs import real_array
 from jaxlowp.ops.convert import straight_through
-from jaxlowp.ops.products.primitive import Operands, bind_product, bind_swapped
+from jaxlowp.ops.products.primitive import ProductInputs, bind_product, bind_swapped
 from jaxlowp.ops.quantize import dequantize
 from jaxlowp.quant.array import AnyArray, QuantizedArray, is_quantized, validate
 from jaxlowp.quant.blocks import spans_matrix
@@ -132,9 +132,9 @@ def checked_dot_general(
     a_floats, b_floats = (v if v is None else vary(v, varying) for v in (a_floats, b_floats))
     config = ProductConfig(axes, precision, dtype)
     if is_quantized(b) and not (is_quantized(a) and _is_larger(a, b)):
-        return bind_product(Operands(a, b, a_floats, b_floats), config, sharding)
+        return bind_product(ProductInputs(a, b, a_floats, b_floats), config, sharding)
     assert is_quantized(a)
-    return bind_swapped(Operands(b, a, b_floats, a_floats), config, sharding)
+    return bind_swapped(ProductInputs(b, a, b_floats, a_floats), config, sharding)
 
 
 def straight_operand(x: AnyArray, floats: jax.Array | None) -> tuple[Any, jax.Array | None]:

@@ -195,8 +195,8 @@ def _backward(layer: Layer, types: tuple, saved: tuple, g: jax.Array) -> tuple:
     def gradient(side: int, back: Contraction, order: tuple[int, ...]) -> jax.Array:
         like = result_type(lambda v: v.transpose(inverse(order)), types[side])
         hadamard = side == 1 and layer.recipe.hadamard
-        low = _quantized_matrices(g, layer.recipe.gradients, back, side, key, hadamard)
-        a, b = (inputs, low) if side else (low, weights)
+        rounded = _quantized_matrices(g, layer.recipe.gradients, back, side, key, hadamard)
+        a, b = (inputs, rounded) if side else (rounded, weights)
         product = _multiply(a, b, back, layer.precision, like).transpose(order)
         return _first_order_only(product, g, marker)
 

@@ -86,10 +86,12 @@ def forward_product(
     def run(
         x: jax.Array, w: jax.Array | None, packed: QuantizedArray | None, key: Key | None
     ) -> jax.Array:
-        x, low, numbers = _activations(x, layer, key)
+        x, rounded, numbers = _activations(x, layer, key)
         weight = w if packed is None else packed
         assert weight is not None
-        out = straight_through_dot(low, weight, numbers, layer.precision, layer.like.dtype, (x, w))
+        out = straight_through_dot(
+            rounded, weight, numbers, layer.precision, layer.like.dtype, (x, w)
+        )
         return out.reshape(layer.like.shape)
 
     return with_out_types(run, layer.like)(x, w, packed, key)
@@ -113,8 +115,8 @@ def _activations(
         free = [math.prod(free)]  # all rows share those scales
     x = x.transpose(axes.batch[0] + axes.free(0) + left).reshape(*batch, *free, *contracting)
     flat = quantize_operand(x.reshape(*batch, *free, math.prod(contracting)), operand, -1, key)
-    low: AnyArray | None = flat if len(contracting) <= 1 else views.reshaped(flat, x.shape)
-    if low is None:
-        low = dequantize(flat).reshape(x.shape)
+    rounded: AnyArray | None = flat if len(contracting) <= 1 else views.reshaped(flat, x.shape)
+    if rounded is None:
+        rounded = dequantize(flat).reshape(x.shape)
     last = tuple(range(x.ndim - len(contracting), x.ndim))
-    return x, low, ((last, right), (tuple(range(len(batch))), axes.batch[1]))
+    return x, rounded, ((last, right), (tuple(range(len(batch))), axes.batch[1]))

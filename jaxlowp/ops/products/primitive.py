@@ -27,7 +27,7 @@ from jaxlowp.quant.array import AnyArray, QuantizedArray, is_quantized
 from jaxlowp.quant.contraction import ProductConfig, inverse, swapped_precision
 
 
-class Operands(NamedTuple):
+class ProductInputs(NamedTuple):
     """A product's two operands, and the floats that the quantized ones were rounded from.
 
     Nothing reads those floats. Derivatives of every order pass straight through to them, and a
@@ -41,7 +41,7 @@ class Operands(NamedTuple):
 
 
 def bind_product(
-    operands: Operands, config: ProductConfig, sharding: jax.NamedSharding | None = None
+    operands: ProductInputs, config: ProductConfig, sharding: jax.NamedSharding | None = None
 ) -> jax.Array:
     """Binds the primitive for `x` times `q`. `sharding` is the result's, on an Explicit mesh."""
     if not is_quantized(operands.x):
@@ -54,7 +54,7 @@ def bind_product(
 
 
 def bind_swapped(
-    operands: Operands, config: ProductConfig, sharding: jax.NamedSharding | None
+    operands: ProductInputs, config: ProductConfig, sharding: jax.NamedSharding | None
 ) -> jax.Array:
     """Computes `q` times `x` by swapping them, since backends take the weight on the right."""
     axes, order = config.axes.swapped()
@@ -65,7 +65,7 @@ def bind_swapped(
 
 
 def _run_on_backend(
-    backend: Xla, operands: Operands, config: ProductConfig, sharding: jax.NamedSharding | None
+    backend: Xla, operands: ProductInputs, config: ProductConfig, sharding: jax.NamedSharding | None
 ) -> jax.Array:
     def reference(*operands: AnyArray, sharding: jax.NamedSharding | None = None) -> jax.Array:
         a, b = (
@@ -116,7 +116,9 @@ def _fold_transpose(
         x, q, *_ = structure.unflatten(leaves)
         axes, order = config.axes.transposed()
         sharding = transposed_sharding(params["sharding"], inverse(order))
-        result = _run_on_backend(backend, Operands(x, q.mT), config._replace(axes=axes), sharding)
+        result = _run_on_backend(
+            backend, ProductInputs(x, q.mT), config._replace(axes=axes), sharding
+        )
         return result.transpose(order)
 
     return folded
@@ -135,9 +137,9 @@ def product_tangent(
     (x, q, x_floats, q_floats), given = structure.unflatten(leaves), structure.unflatten(tangents)
     dx, dq, terms = given.x_floats if is_quantized(x) else given.x, given.q_floats, []
     if dx is not None:
-        terms.append(bind_product(Operands(dx, q, None, q_floats), config, sharding))
+        terms.append(bind_product(ProductInputs(dx, q, None, q_floats), config, sharding))
     if dq is not None and is_quantized(x):
-        terms.append(bind_swapped(Operands(dq, x, None, x_floats), config, sharding))
+        terms.append(bind_swapped(ProductInputs(dq, x, None, x_floats), config, sharding))
     elif dq is not None:
         settings = config.axes.numbers, config.precision, config.dtype
         terms.append(lax.dot_general(x, dq, *settings, out_sharding=sharding))

@@ -25,7 +25,7 @@ from jaxlowp._jax.names import PRODUCTS
 from jaxlowp._jax.origins import is_in_linear_algebra
 from jaxlowp._types import Array, ArrayType, Tree
 from jaxlowp.codec.dtypes import is_float
-from jaxlowp.ops.products.primitive import Operands, bind_product, product_p, product_tangent
+from jaxlowp.ops.products.primitive import ProductInputs, bind_product, product_p, product_tangent
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.transform.interpreter import Interpreter
 from jaxlowp.transform.notes import Changed
@@ -184,7 +184,7 @@ def expand_narrowed(
     params = eqn.params
     if eqn.primitive is product_p:
         x, q, *_ = params["structure"].unflatten(inputs)
-        operands = Operands(x.astype(dtype), q.astype(dtype))
+        operands = ProductInputs(x.astype(dtype), q.astype(dtype))
         return _bind_product(operands, params["config"], params["sharding"]).astype(result)
     a, b = (lax.convert_element_type(x, dtype) for x in inputs[:2])
     # An algorithm would round the operands to a dtype of its own.

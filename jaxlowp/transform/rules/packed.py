@@ -134,20 +134,20 @@ class Packed(WeightFollower):
         if not (usual and is_weight(w)) or is_symbolic_dim(like.size) or not like.size:
             return None
         self.note_use(w, "ragged product", right)
-        w, recipe = self.repacked(self._as_cast(w, eqn), views.layered, eqn), self._recipe(w)
+        w, recipe = self.repacked(self._as_cast(w, eqn), views.sliceable, eqn), self._recipe(w)
         precision = _one_if_same(eqn.params["precision"])
 
         def product(x: jax.Array, w: Weight, sizes: jax.Array) -> jax.Array:
-            low = maybe_quantize(x, recipe.activations, -1, None)
+            rounded = maybe_quantize(x, recipe.activations, -1, None)
             # Decode all experts. Training needs the gradient of each, and older JAX cannot
             # transpose the loop over tiles.
             if w.packed is None or w.floats is not None or self.linear:
-                seen = straight_through(x, dequantize(low)) if is_quantized(low) else x
+                seen = straight_through(x, dequantize(rounded)) if is_quantized(rounded) else x
                 return lax.ragged_dot_general(
                     seen, w.values(), sizes, numbers, eqn.params["precision"], like.dtype
                 )
             per_expert = ((1,), (right[0] - 1,)), ((), ())
-            return _routed(x, low, w.packed, sizes, per_expert, precision, like.dtype)
+            return _routed(x, rounded, w.packed, sizes, per_expert, precision, like.dtype)
 
         y = with_out_types(product, like)(jnp.asarray(self.unbox(x, eqn)), w, jnp.asarray(sizes))
         return [_rounding_gradient(y, recipe, -1)]
@@ -160,8 +160,8 @@ class Packed(WeightFollower):
         _, features, *window = numbers.rhs_spec
         self.note_use(w, "convolution", [features], window)
         if recipe.activations:
-            low = quantize_operand(x, recipe.activations, numbers.lhs_spec[1], None)
-            x = straight_through(x, dequantize(low))
+            rounded = quantize_operand(x, recipe.activations, numbers.lhs_spec[1], None)
+            x = straight_through(x, dequantize(rounded))
         if w.packed is None or self.linear:
             kernel = w.values()
         else:
@@ -185,19 +185,19 @@ class Packed(WeightFollower):
 @functools.partial(jax.jit, static_argnames=("numbers", "precision", "dtype"))
 def _routed(
     x: jax.Array,
-    low: AnyArray,
+    rounded: AnyArray,
     experts: QuantizedArray,
     sizes: jax.Array,
     numbers: DimensionNumbers,
     precision: Precision,
     dtype: np.dtype,
 ) -> jax.Array:
-    """Multiplies each row of `low`, the quantized `x`, by its packed expert."""
+    """Multiplies each row of `rounded`, the quantized `x`, by its packed expert."""
 
     def tile(rows: tuple, expert: QuantizedArray) -> jax.Array:
         return straight_through_dot(rows[1], expert, numbers, precision, dtype, (rows[0], None))
 
-    return ragged_product((x if is_quantized(low) else None, low), experts, sizes, tile)
+    return ragged_product((x if is_quantized(rounded) else None, rounded), experts, sizes, tile)
 
 
 def _is_transposed(w: Weight) -> bool:

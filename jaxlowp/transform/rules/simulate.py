@@ -46,7 +46,7 @@ _SINGLE_STEPS = {"iota", "bitcast_convert_type", "reduce_precision", "nextafter"
 _SINGLE_STEPS |= {"get", "swap", "addupdate", "freeze", "empty", "convert_element_type"}
 _SINGLE_STEPS |= {"scatter-mul", "empty2"}
 _KNOWN = _WIDENED | _SINGLE_STEPS | UNORDERED_SUMS
-_ANY_PART, _OURS = "constant", "jaxlowp"
+_ANY_REGION, _OURS = "constant", "jaxlowp"
 # With these constants, infinity becomes the result, so it must be rounded.
 _WINNING = {("max", np.inf), ("min", -np.inf)}
 _FLOAT32 = np.dtype(np.float32)
@@ -57,11 +57,15 @@ class _Unrounded:
     """A constant, or a value in a region that is not simulated. Other regions read it rounded."""
 
     value: Value
-    part: Hashable
+    region: Hashable
     round: Callable[[], Value]
 
-    def read_by(self, part: Hashable | None) -> Value:
-        return self.value if part is not None and self.part in (part, _ANY_PART) else self._rounded
+    def read_by(self, region: Hashable | None) -> Value:
+        return (
+            self.value
+            if region is not None and self.region in (region, _ANY_REGION)
+            else self._rounded
+        )
 
     @functools.cached_property
     def _rounded(self) -> Value:
@@ -93,19 +97,19 @@ class Simulate(Interpreter):
             return super().run(jaxpr, inputs)
 
         def constant(x: Value, aval: Any) -> _Unrounded:
-            return _Unrounded(x, _ANY_PART, lambda: self._nearest(self._within_reach(x), aval))
+            return _Unrounded(x, _ANY_REGION, lambda: self._nearest(self._clamp_masks(x), aval))
 
         def step(eqn: JaxprEqn, given: list[Value]) -> Sequence[Value]:
-            part = _part_run_as_written(eqn)
-            inputs = [_read(x, part) for x in given]
-            if part is None:
+            region = _unsimulated_region(eqn)
+            inputs = [_read(x, region) for x in given]
+            if region is None:
                 return self.equation(eqn, inputs)
             outputs = dataclasses.replace(self, target=None).equation(eqn, inputs)
-            if part == _OURS and any(
+            if region == _OURS and any(
                 map(_is_product, [eqn, *calls.equations(calls.inner_jaxprs(eqn))])
             ):
                 return list(map(self._round, outputs))  # only a quantizer's scales stay exact
-            return [_Unrounded(y, part, functools.partial(self._round, y)) for y in outputs]
+            return [_Unrounded(y, region, functools.partial(self._round, y)) for y in outputs]
 
         return [_read(x, None) for x in walk(jaxpr, inputs, step, constant)]
 
@@ -117,9 +121,9 @@ class Simulate(Interpreter):
     def applies_to(self, eqn: JaxprEqn, inputs: list[Value]) -> bool:
         if self.target is not None:
             return True
-        if self.accumulator is None or _is_users_or_random(eqn):
+        if self.accumulator is None or _is_full_precision_or_random(eqn):
             return False
-        inside = calls.equations(calls.inner_jaxprs(eqn), skip=_is_users_or_random)
+        inside = calls.equations(calls.inner_jaxprs(eqn), skip=_is_full_precision_or_random)
         return self._adds_terms(eqn) or any(map(self._adds_terms, inside))
 
     def enter(self, eqn: JaxprEqn, call: calls.HigherOrder, inputs: list[Value]) -> Sequence[Value]:
@@ -232,7 +236,7 @@ class Simulate(Interpreter):
         nearest = self.target._replace(mode="nearest_even")
         return round_to_target(jnp.asarray(x, aval.dtype), nearest, None, aval.dtype)
 
-    def _within_reach(self, constant: Value) -> Value:
+    def _clamp_masks(self, constant: Value) -> Value:
         """Clamps a mask's huge constant if the format has no infinity, or it would round to NaN."""
         assert self.target is not None
         fmt = self.target.format
@@ -244,11 +248,11 @@ class Simulate(Interpreter):
         return jnp.where(abs(x) > MASK_MAGNITUDE, edge, constant)
 
 
-def _read(x: Value, part: Hashable | None) -> Value:
-    return x.read_by(part) if isinstance(x, _Unrounded) else x
+def _read(x: Value, region: Hashable | None) -> Value:
+    return x.read_by(region) if isinstance(x, _Unrounded) else x
 
 
-def _part_run_as_written(eqn: JaxprEqn) -> Hashable | None:
+def _unsimulated_region(eqn: JaxprEqn) -> Hashable | None:
     if (entry := origins.scope_entry(eqn, FULL_PRECISION)) is not None:
         return entry
     if origins.is_in_our_numerics(eqn):
@@ -256,8 +260,8 @@ def _part_run_as_written(eqn: JaxprEqn) -> Hashable | None:
     return "random" if origins.is_random_draw(eqn) else None
 
 
-def _is_users_or_random(eqn: JaxprEqn) -> bool:
-    return _part_run_as_written(eqn) not in (None, _OURS)
+def _is_full_precision_or_random(eqn: JaxprEqn) -> bool:
+    return _unsimulated_region(eqn) not in (None, _OURS)
 
 
 def _is_inexact(x: Value) -> bool:
