@@ -278,6 +278,19 @@ def test_stochastic_rounding_in_control_flow(name, make_mesh):
         assert a.mean() == pytest.approx(low**3 + shift * (1 + low + low**2), abs=5e-4)
 
 
+@pytest.mark.slow
+def test_the_code_after_a_branch_does_not_repeat_its_random_bits():
+    def nudge(x):
+        return x + 2.0**-8  # midway between two values of bfloat16
+
+    def fn(taken, x):
+        return lax.cond(taken, nudge, nudge, x), nudge(x)
+
+    run = jax.jit(lp.simulate(fn, "bfloat16", rounding="stochastic", key=KEY))
+    inside, after = run(np.True_, np.ones(4096, "f4"))
+    assert np.mean(np.equal(inside, after)) == pytest.approx(0.5, abs=0.04)
+
+
 def test_stochastic_bits_are_fresh_in_each_turn_and_term():
     def climb(x):
         turns = lax.fori_loop(0, 1024, lambda _, x: x + 2.0**-10, x)
