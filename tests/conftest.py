@@ -22,7 +22,10 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
+    mark_samples(items)
+    yield  # to pytest, which applies -m and -k
     # The longest go first, or one worker would end with them while the other idles.
     items.sort(key=lambda item: not item.get_closest_marker("notebooks"))
     if half := config.getoption("--half"):
@@ -30,19 +33,30 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if item in chosen]
 
 
-def share_of(items, half):
-    """It goes by each case's name, so it is the same in every environment."""
+def digest(item):
+    """Cases are chosen by their names, so they are the same in every environment."""
+    return hashlib.sha256(item.nodeid.encode()).digest()
+
+
+def mark_samples(items):
     taken = collections.Counter()
-    for digest, item in sorted(
-        ((hashlib.sha256(item.nodeid.encode()).digest(), item) for item in items),
-        key=lambda pair: pair[0],
-    ):
+    for item in sorted(items, key=digest):
+        if sampled := item.get_closest_marker("sampled"):
+            item.add_marker("slow")
+            taken[item.function] += 1
+            if taken[item.function] <= sampled.args[0]:
+                item.add_marker("quick")
+
+
+def share_of(items, half):
+    taken = collections.Counter()
+    for item in sorted(items, key=digest):
         if item.get_closest_marker("notebooks"):
             yield item
-        elif digest[0] % 2 == half - 1:
-            taken[test := item.nodeid.partition("[")[0]] += 1
+        elif digest(item)[0] % 2 == half - 1:
+            taken[item.function] += 1
             thinned = item.get_closest_marker("slow") and not item.get_closest_marker("unthinned")
-            if not thinned or taken[test] <= MOST_CASES:
+            if not thinned or taken[item.function] <= MOST_CASES:
                 yield item
 
 

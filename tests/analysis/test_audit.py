@@ -235,6 +235,7 @@ def equinox():
     ],
 )
 @pytest.mark.slow
+@pytest.mark.sampled(1)
 def test_rows_name_the_layer(make, scopes, standard_promotion):
     fn, params, _ = make()
     report = lp.audit(eqx.filter_grad(lambda p, x: fn(p, x).sum()))(params, normal(2, 4))

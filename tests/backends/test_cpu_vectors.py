@@ -19,6 +19,7 @@ pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="tests th
         ("int4", ml_dtypes.bfloat16, False),  # each weight has to be rounded
     ],
 )
+@pytest.mark.sampled(1)
 def test_a_vector_times_four_bits(scheme, dtype, in_one_loop):
     w = normal(512, 300) / 2**20
     w[5, 7] = np.nan

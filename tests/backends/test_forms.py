@@ -83,6 +83,7 @@ def assert_quantized_as_the_oracle(q, values, x, name, axis):
         ("int8", 260, 128, -2, np.float32),
     ],
 )
+@pytest.mark.sampled(3)
 def test_the_bits(backend, name, length, width, axis, dtype):
     def both(x):
         q = lp.quantize(x, name, axis=axis)
@@ -154,6 +155,7 @@ def whole_numbers(*shape):
     ],
     ids=str,
 )
+@pytest.mark.sampled(3)
 def test_products(backend, name, rows, shape, axis, dtype):
     w, stack, contracting = normal(*shape), shape[:-2], len(shape) + axis
     np.moveaxis(w, axis, -1)[..., -1, -1] = np.nan

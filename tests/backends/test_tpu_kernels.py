@@ -43,6 +43,7 @@ CHIP = pltpu.InterpretParams(
     ],
     ids=str,
 )
+@pytest.mark.sampled(1)
 def test_in_a_simulation_of_the_chips_memories(
     monkeypatch, capsys, name, scheme, axis, contracting
 ):

@@ -91,6 +91,7 @@ def wrong_at_the_edge(x):
         (lambda x: jnp.where(jnp.isnan(x), 0, x), "is 0.0, not nan"),
     ],
 )
+@pytest.mark.sampled(1)
 def test_a_faulty_kernel_warns_once_and_xla_takes_over(use_kernel, fault, cause):
     use_kernel("dequantize", fault)
     facts = f"dequantize kernel .*mxint8.* on cpu .*jaxlowp {lp.__version__}, jax {jax.__version__}"

@@ -83,6 +83,7 @@ def test_verify_catches_one_wrong_bit(monkeypatch, capsys, exhaustive):
     assert f"encode of [{victim}]: 0.0, not 1.0" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_verify_catches_a_product_that_drops_a_term(monkeypatch, capsys):
     def faulty(x, *args):
         return lp.dot_general(x.at[:, -1].set(0) if isinstance(x, jax.Array) else x, *args)

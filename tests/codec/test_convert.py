@@ -22,6 +22,7 @@ def table(name):
 
 
 @pytest.mark.parametrize("name", [*oracle.FLOATS, *oracle.INTEGERS])
+@pytest.mark.sampled(8)
 def test_every_code_and_midpoint_in_every_mode(name):
     values = table(name)
     x = np.r_[oracle.edges(values), random_floats(4096)]

@@ -46,6 +46,7 @@ def test_p3109(precision):
 
 
 @pytest.mark.parametrize("seed", range(16))
+@pytest.mark.sampled(4)
 def test_random_formats(seed):
     rng = np.random.default_rng(seed)
     e, m = int(rng.integers(2, 8)), int(rng.integers(1, 9))

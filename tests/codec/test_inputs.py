@@ -52,6 +52,7 @@ def test_host_values_are_rounded_once_without_x64():
 
 @pytest.mark.parametrize("dtype", INTEGER_DTYPES)
 @np.errstate(all="ignore")
+@pytest.mark.sampled(2)
 def test_to_int(x64, dtype):
     info = np.iinfo(dtype)
     doubles = oracle.edges(np.array(integers(dtype), np.float64), np.float64)

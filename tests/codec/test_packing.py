@@ -7,6 +7,7 @@ from helpers import assert_trees_equal
 
 
 @pytest.mark.parametrize("bits", [*range(1, 9), 10, 12, 15, 16, 19, 32])
+@pytest.mark.sampled(4)
 def test_rows_are_little_endian_bit_streams(bits):
     for size in (37, 1024):
         codes = np.random.default_rng(bits).integers(1 << 32, size=(3, size), dtype=np.uint32)

@@ -31,6 +31,7 @@ def division(request, monkeypatch):
 
 
 @np.errstate(all="ignore")
+@pytest.mark.sampled(1)
 def test_the_quotient_is_float32s(division):
     for name in ("float16", "bfloat16"):
         edges = oracle.edges(oracle.values(name))

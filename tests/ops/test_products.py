@@ -122,6 +122,7 @@ def test_tiles_of_a_weight_with_heads(shape, axis, numbers):
         ((0, 32), (32, 5)),
     ],
 )
+@pytest.mark.sampled(2)
 def test_matmul_broadcasts(left, right):
     a, b = lp.quantize(normal(*left), "int8"), lp.quantize(normal(*right), "mxfp4", axis=-2)
     x, y = np.asarray(a), np.asarray(b)

@@ -128,6 +128,7 @@ def test_error_does_not_depend_on_magnitude(scheme):
 
 
 @pytest.mark.parametrize("scheme", [*PRESETS, *CUSTOM], ids=name_of)
+@pytest.mark.sampled(4)
 def test_extremes_stay_finite(scheme):
     assert not round_trip(np.zeros(SHAPE, np.float32), scheme).any()
     for top in (1e-37, 1e-45, np.finfo(np.float32).max):
@@ -138,6 +139,7 @@ def test_extremes_stay_finite(scheme):
 @pytest.mark.parametrize(
     "scheme", ["mxfp4:ceil", "mxfp8", "mxint8", "nvfp4", "int8", "int4", "nf4"]
 )
+@pytest.mark.sampled(2)
 def test_float16(scheme):
     x = np.resize(np.float16([65504, -65504, 1]), SHAPE)
     y = round_trip(x, scheme)
@@ -161,6 +163,7 @@ def test_a_bad_value_spoils_its_own_block_alone(scheme, bad):
 
 
 @pytest.mark.parametrize("scheme", ["mxfp6_e3m2", "int4", "int8"])
+@pytest.mark.sampled(1)
 def test_any_axis_equals_the_last_axis(scheme):
     x = normal(37, 3, 45)
     want = round_trip(x.transpose(1, 2, 0), scheme).transpose(2, 0, 1)
@@ -181,6 +184,7 @@ def test_edge_tiles_are_short():
 
 @pytest.mark.parametrize("shape", [(0, 4), (4, 0), (1,)])
 @pytest.mark.parametrize("scheme", ["nvfp4", "fp8_block"])
+@pytest.mark.sampled(2)
 def test_degenerate_shapes(scheme, shape):
     np.testing.assert_allclose(round_trip(np.ones(shape, "f4"), scheme), np.ones(shape), 1e-6)
 

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 @pytest.mark.parametrize("spec", [P("d", None), P(None, "d")], ids=["rows", "columns"])
 @pytest.mark.parametrize("name", ["mxfp4:mse", "mxfp6_e2m3", "nvfp4", "int8", "nf4", "fp8_block"])
+@pytest.mark.sampled(1)
 def test_arrays_stay_sharded(make_mesh, kind, spec, name):
     axis = -2 if name == "nf4" else -1
 
@@ -72,6 +73,7 @@ def test_partition_specs_place_a_tree(make_mesh):
 @pytest.mark.parametrize(
     ("kind", "spec"), [("Auto", P("d")), ("Auto", P(None, "d")), ("Explicit", P(None, "d"))]
 )
+@pytest.mark.sampled(1)
 def test_matmul_gathers_no_weights(make_mesh, kind, spec):
     x, q, mesh = normal(2, 1024), lp.quantize(normal(1024, 512), "mxfp4", axis=0), make_mesh(kind)
     want = x @ np.asarray(q)

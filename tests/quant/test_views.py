@@ -44,6 +44,7 @@ def random_move(rng, shape):
 
 
 @pytest.mark.parametrize("seed", range(len(SCHEMES)))
+@pytest.mark.sampled(1)
 def test_a_view_decodes_to_the_same_view_of_the_values(seed):
     rng, scheme, followed = np.random.default_rng(seed), SCHEMES[seed], 0
     x = normal(6, 16, 40) * 2.0 ** rng.integers(-8, 8, (6, 16, 1)).astype("f4")

@@ -78,6 +78,7 @@ OPTIMIZERS = {
 @pytest.mark.usefixtures("standard_promotion")
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("wraps", [True, False], ids=["wrapping", "flat"])
+@pytest.mark.sampled(3)
 def test_overflowing_steps_leave_no_trace(name, wraps):
     inner, params = OPTIMIZERS[name](), {"w": normal(5000), "frozen": normal(3)}
     if wraps:

@@ -67,6 +67,7 @@ def trained(tx, name, scale=1.0):
 
 @pytest.mark.filterwarnings("ignore:The state of L-BFGS")
 @pytest.mark.parametrize("make", list(optimizers()))
+@pytest.mark.sampled(1)
 def test_alone_and_inside_the_scaler(make):
     name, small = make.__name__, lp.quantize_state(build(make), "mxfp8")
     want = trained(build(make), name)[0]["w"]

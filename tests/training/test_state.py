@@ -106,6 +106,7 @@ def stored(state):
 
 @pytest.mark.usefixtures("standard_promotion")
 @pytest.mark.parametrize("shape", [(64, 48), (96, 20), (32, 2, 40)])
+@pytest.mark.sampled(1)
 def test_a_rare_row_learns_beside_a_common_one(shape):
     grads = np.full(shape, 1e-4, np.float32)
     grads[0] = 1

@@ -42,6 +42,7 @@ WRAPPERS = {
 @pytest.mark.usefixtures("standard_promotion")
 @pytest.mark.parametrize("wrap", WRAPPERS)
 @pytest.mark.parametrize(("dtype", "update"), [("bfloat16", 1e-3), ("float16", 1e-4)])
+@pytest.mark.sampled(2)
 def test_stochastic_updates_add_up_under_optax(dtype, update, wrap):
     tx = WRAPPERS[wrap](optax.chain(optax.sgd(update), lp.stochastic_updates(KEY)))
     params = [jnp.ones(512, dtype)] * 2

@@ -58,6 +58,7 @@ CONVOLUTIONS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CONVOLUTIONS)
+@pytest.mark.sampled(1)
 def test_a_convolution_goes_by_window_and_then_by_channel(name):
     x, kernel, options = (
         half(*CONVOLUTIONS[name][0]),

@@ -199,6 +199,7 @@ STAYS_RIGHT = {
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("name", STAYS_RIGHT)
+@pytest.mark.sampled(8)
 def test_activations_neither_stall_nor_overflow(name, dtype):
     fn = STAYS_RIGHT[name]
     assert_close(narrow(fn, dtype)(W / 8, X), jax.jit(fn)(W / 8, X), 0.01)

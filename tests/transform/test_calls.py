@@ -82,6 +82,7 @@ def check(fn):
     ],
     ids=["composite", "custom_vmap", "pmap", "pmap over the weight"],
 )
+@pytest.mark.sampled(2)
 def test_a_call_is_entered(fn, make_mesh):
     check(fn)
 

@@ -79,6 +79,7 @@ def aware(recipe):
 
 
 @pytest.mark.parametrize("activations", [False, True])
+@pytest.mark.sampled(1)
 def test_autocast_gathers_16_bits_in_shard_map(make_mesh, activations):
     check(lambda f: lp.autocast(f, "f16", activations=activations), "shard_map", make_mesh(), 2)
 

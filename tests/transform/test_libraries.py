@@ -33,6 +33,7 @@ def value_and_grad(fn, params, x):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.sampled(1)
 def test_what_is_trained_is_what_runs_packed(name):
     fn, params, x = MODELS[name]()
     small = quantize(fn, params, x, "mxfp4")
@@ -121,6 +122,7 @@ def test_quantized_gradients_equal_those_written_by_hand(name):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.sampled(1)
 def test_autocast(name):
     fn, params, x = MODELS[name]()
     arrays, rest = eqx.partition(params, eqx.is_array)
@@ -193,6 +195,7 @@ def noisy():
 
 @pytest.mark.parametrize("how", ["quantized", "quantization_aware", "autocast"])
 @pytest.mark.parametrize("outer", [lambda f: f, nnx.jit], ids=["eager", "jit"])
+@pytest.mark.sampled(1)
 def test_nnx_state_keeps_its_updates(how, outer):
     x, plain, model = normal(8, 64) + 1, noisy(), noisy()
     if how == "quantized":

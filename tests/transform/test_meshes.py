@@ -106,6 +106,7 @@ def test_tensor_parallel_with_quantized_gradients(make_mesh, trained_by_hand, ki
 
 
 @pytest.mark.parametrize("kind", ["Explicit", "inside", "outside"])
+@pytest.mark.sampled(1)
 def test_data_parallel(make_mesh, kind):
     def fn(p, ids):
         options = {"out_sharding": P("d")} if kind == "Explicit" else {}

@@ -73,6 +73,7 @@ STACKED = {
 
 @pytest.mark.parametrize("scheme", ["mxfp4", pytest.param("nvfp4", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", [*MATRIX, *STACKED])
+@pytest.mark.sampled(8)
 def test_a_weight_stays_packed(name, scheme):
     fn, w = (MATRIX[name], W) if name in MATRIX else (STACKED[name], STACK)
     q = lp.quantize(w, scheme, axis=-2)
@@ -104,6 +105,7 @@ def test_weights_in_two_schemes_are_decoded_to_be_joined():
 
 
 @pytest.mark.parametrize("scheme", ["int8", "fp8_block", ASYMMETRIC], ids=str)
+@pytest.mark.sampled(1)
 def test_other_kinds_of_scheme(scheme):
     def fn(w, x):
         names = "left", "heads out", "rows", "lookups", "joined", "joined rows"
