@@ -25,7 +25,7 @@ def check_choice(what: str, name: object, choices: Iterable[Name]) -> Name:
     raise ValueError(f"Unknown {what} {name!r}.{hint} {listed}")
 
 
-def whole_number(what: str, value: object, low: int | None = None, high: int | None = None) -> int:
+def check_integer(what: str, value: object, low: int | None = None, high: int | None = None) -> int:
     """Returns `value` as an int, given that it is one and lies within the inclusive limits."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{what} must be an integer, not {value!r}.")
@@ -37,7 +37,7 @@ def whole_number(what: str, value: object, low: int | None = None, high: int | N
 
 
 @contextlib.contextmanager
-def blame(name: object) -> Iterator[None]:
+def prefix_errors(name: object) -> Iterator[None]:
     """Puts a leaf's or a file's name in front of the errors raised about it."""
     try:
         yield

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from jaxlowp._checks import check_choice, whole_number
+from jaxlowp._checks import check_choice, check_integer
 
 NanKind = Literal["ieee", "all_ones", "negative_zero"]
 
@@ -55,9 +55,9 @@ class FloatFormat:
         zero: bool = True,
         name: str | None = None,
     ) -> None:
-        e = whole_number("exponent_bits", exponent_bits, 1, 8)
-        m = whole_number("mantissa_bits", mantissa_bits, 0, 23)
-        bias = 2 ** (e - 1) - 1 if bias is None else whole_number("bias", bias, -256, 256)
+        e = check_integer("exponent_bits", exponent_bits, 1, 8)
+        m = check_integer("mantissa_bits", mantissa_bits, 0, 23)
+        bias = 2 ** (e - 1) - 1 if bias is None else check_integer("bias", bias, -256, 256)
         kind = None if nan is None else check_choice("nan", nan, get_args(NanKind))
         name = name or f"float{e + m + bool(signed)}_e{e}m{m}b{bias}"
         values = e, m, bias, bool(signed), bool(infinity), kind, bool(zero), name

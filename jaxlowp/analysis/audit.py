@@ -16,7 +16,7 @@ from jaxlowp._types import Tree
 from jaxlowp.analysis.layers import layer_scopes
 from jaxlowp.analysis.nonfinite import History
 from jaxlowp.formats import FloatFormat, FormatLike, get_format
-from jaxlowp.ops.hosts import gathered
+from jaxlowp.ops.hosts import gather_to_host
 from jaxlowp.quant.paths import leaves_with_paths
 from jaxlowp.transform.dataflow import Graph, Node
 from jaxlowp.transform.notes import Note, warn_of_opaque_calls
@@ -141,7 +141,7 @@ def audit(fn: Callable, fmt: FormatLike = "float16") -> Callable[..., AuditRepor
                 "as in audit(jax.grad(loss))."
             )
         warn_of_opaque_calls(program.notes, "audit", "it sees only their results", stacklevel=4)
-        report = _report(jax.tree.map(gathered, statistics), program, chosen)
+        report = _report(jax.tree.map(gather_to_host, statistics), program, chosen)
         if not report.rows:
             warnings.warn("audit found no operation on floats.", stacklevel=2)
         return report

@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from jaxlowp._types import Array
-from jaxlowp.ops.hosts import gathered
+from jaxlowp.ops.hosts import gather_to_host
 
 _MASK, _POSITIONS, _TABLE = "a mask", "position ids", "a rotary or sinusoidal table"
 # Each is searched in a path whose parts are joined by dots. Most look at the last part alone, as a
@@ -30,7 +30,7 @@ def buffer_kind(name: str, x: Array) -> str | None:
         return _MASK  # as GPT-2 and its descendants name it
     if not x.size:
         return None
-    values = gathered(x).squeeze()
+    values = gather_to_host(x).squeeze()
     if values.ndim == 1:
         return _POSITIONS if _starts_as(values, np.arange(_CORNER)) else None
     if values.ndim == 0:

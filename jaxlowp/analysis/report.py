@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlowp._checks import blame
+from jaxlowp._checks import prefix_errors
 from jaxlowp._display import Table, Tabular, grouped
 from jaxlowp._types import Array, Tree
 from jaxlowp.analysis.buffers import buffer_kind
 from jaxlowp.codec.number import MAX_FIELD, SIGN, binades, bits_of, exponent_field, float_of
 from jaxlowp.ops.convert import encode
-from jaxlowp.ops.hosts import gathered
+from jaxlowp.ops.hosts import gather_to_host
 from jaxlowp.ops.quantize import dequantize, quantize
 from jaxlowp.quant.array import QuantizedArray, is_quantized, scaling_of
 from jaxlowp.quant.blocks import Blocks
@@ -150,7 +150,7 @@ def compare_each(
         if name and (kind := buffer_kind(name, x)):
             reasons[name] = kind
             continue
-        with blame(name):
+        with prefix_errors(name):
             rows += [leaf_errors(name, x, quantize(x, scheme, axis=axis)) for scheme in schemes]
     if not rows:
         notes = "".join(f" {line}." for line in grouped("Left out", reasons.items()))
@@ -167,7 +167,7 @@ def total(rows: Sequence[Errors], scheme: str) -> Errors:
 
 
 def leaf_errors(name: str, x: Array, q: QuantizedArray) -> Errors:
-    unit, *by_row = (gathered(v).astype(np.float64) for v in _row_sums(x, q))
+    unit, *by_row = (gather_to_host(v).astype(np.float64) for v in _row_sums(x, q))
     signal, noise, error, flushed, clipped = by_row
     squares = float((signal * unit**2).sum()), float((noise * unit**2).sum())
     counts = int(flushed.sum()), int(clipped.sum())

@@ -22,7 +22,7 @@ from jaxlowp.quant.blocks import Blocks
 from jaxlowp.quant.contraction import Contraction, ProductConfig
 from jaxlowp.quant.elements import decoder, element_values, quick_decoder
 from jaxlowp.quant.request import Request, encode_blocks
-from jaxlowp.quant.scales import choose_tensor_scale, float_scale, measure
+from jaxlowp.quant.scales import block_extent, choose_tensor_scale, float_scale
 from jaxlowp.quant.schedule import Schedule
 from jaxlowp.quant.scheme import Scheme
 
@@ -91,7 +91,7 @@ class Xla(Schedule):
     def tensor_scale(self, x: Input, blocks: Blocks, scheme: Scheme) -> jax.Array:
         """Chooses the tensor scale from the blocks' extents, which XLA computes only once."""
         n = finite_part(to_number(jax.tree.map(blocks.split, x)))
-        sizes = measure(n, blocks.inner, scheme, self).size.magnitude
+        sizes = block_extent(n, blocks.inner, scheme, self).size.magnitude
         return choose_tensor_scale(positive(blocks.matrix_max(sizes)), scheme)
 
     def dequantize(self, q: QuantizedArray, dtype: np.dtype) -> jax.Array:

@@ -52,10 +52,10 @@ def choose_schemes(
     if not (batches := list(batches)):
         raise ValueError("batches is empty, and choosing needs at least one.")
     names, leaves, structure = named_leaves(params)
-    places = matrices(leaves)
-    notes = survey(trace(fn, (params, batches[0]), {}, is_quantized), places)
+    positions = matrices(leaves)
+    notes = survey(trace(fn, (params, batches[0]), {}, is_quantized), positions)
     options = {}
-    for i, usage in usages(notes, places).items():
+    for i, usage in usages(notes, positions).items():
         axes = [(s, choose_axis(usage, leaves[i], get_scheme(s))) for s in schemes]
         if own := [(s, axis) for s, axis in axes if axis is not None]:
             options[i] = own
@@ -83,7 +83,7 @@ def choose_schemes(
 def _spend(
     costs: dict[int, list[int]], errors: dict[int, list[float]], spare: float
 ) -> dict[int, int]:
-    """From the cheapest choices, keeps taking the step that gains most a bit and still fits."""
+    """Starts from the cheapest choices, and greedily takes the upgrade that gains most a bit."""
     picks = {i: int(np.lexsort((errors[i], costs[i]))[0]) for i in costs}
     while steps := [
         ((errors[i][now] - error) / extra, extra, i, option)

@@ -1,4 +1,4 @@
-"""A quantized array as a matrix with a column for each line along its axis, as GPTQ takes it."""
+"""Views a quantized array as GPTQ does: a matrix with its blocked axis down the columns."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from jaxlowp.quant.leaves import Scaling
 
 
 class Columns(NamedTuple):
-    """A quantized array's unpacked leaves, with a column for each line along its axis."""
+    """A quantized array's unpacked leaves as matrices, with its blocked axis down the columns."""
 
     codes: jax.Array
     scaling: Scaling

@@ -15,8 +15,8 @@ from jaxlowp.quant.paths import is_float_array
 from jaxlowp.quant.scheme import Scheme
 from jaxlowp.transform.models import packed_if_quantized
 
-_PROBES = 8  # at least, over all batches
-Arrays = dict[int, jax.Array]  # by their places among the leaves
+_PROBES = 8  # The least number of random projections, over all batches.
+Arrays = dict[int, jax.Array]  # Arrays by their index among the leaves.
 
 
 class Model(NamedTuple):
@@ -28,11 +28,11 @@ class Model(NamedTuple):
 
 
 def as_model(
-    fn: Callable, leaves: list[Leaf], structure: PyTreeDef, places: Iterable[int]
+    fn: Callable, leaves: list[Leaf], structure: PyTreeDef, positions: Iterable[int]
 ) -> Model:
-    """`fn(params, batch)`, with the leaves at some places as its weights."""
+    """Restates `fn(params, batch)` with the leaves at `positions` as its weights."""
     others = {i: x for i, x in enumerate(leaves) if hasattr(x, "dtype")}
-    weights, run = {i: jnp.asarray(others.pop(i)) for i in places}, packed_if_quantized(fn)
+    weights, run = {i: jnp.asarray(others.pop(i)) for i in positions}, packed_if_quantized(fn)
 
     def outputs(weights: Arrays, others: Arrays, batch: Tree) -> list[jax.Array]:
         given = weights | others
@@ -72,6 +72,6 @@ def effects(model: Model, batches: list[Tree]) -> Arrays:
 
 @functools.partial(jax.jit, static_argnames=("scheme", "axis"))
 def squared_error(w: jax.Array, effect: jax.Array, scheme: Scheme, axis: int) -> jax.Array:
-    """That of the outputs, to first order, if the errors of the weight's values are independent."""
+    """The first-order squared error of the outputs, if the weight's errors are independent."""
     rounded = dequantize(quantize(w, scheme, axis=axis))
     return (effect * jnp.square(rounded.astype(jnp.float32) - w.astype(jnp.float32))).sum()

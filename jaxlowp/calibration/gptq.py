@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxlowp._checks import whole_number
+from jaxlowp._checks import check_integer
 from jaxlowp._jax.compat import scan
 from jaxlowp._types import ArrayLike
 from jaxlowp.calibration.columns import Columns, as_matrix, from_columns, to_columns
@@ -23,13 +23,13 @@ from jaxlowp.quant.array import QuantizedArray
 from jaxlowp.quant.blocks import Blocks, spans_matrix
 from jaxlowp.quant.elements import decoder, encoder
 from jaxlowp.quant.leaves import Scaling
-from jaxlowp.quant.scales import measure
+from jaxlowp.quant.scales import block_extent
 from jaxlowp.quant.schedule import Schedule
 from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme
 from jaxlowp.quant.search import candidates, search
 
-_RUN = 32  # rows rounded between two matrix products, where the scheme's blocks do not say
-dot = functools.partial(jnp.matmul, precision="highest")
+_RUN = 32  # How many rows are rounded between two matmuls, unless the scheme's block decides that.
+precise_matmul = functools.partial(jnp.matmul, precision="highest")
 
 
 def gptq(
@@ -67,7 +67,7 @@ def gptq(
     if not nearest.size:
         return nearest
     if samples is not None:
-        gram = discounted(gram, whole_number("samples", samples, 1))[0]
+        gram = discounted(gram, check_integer("samples", samples, 1))[0]
     return _gptq(jnp.asarray(w), gram, nearest)
 
 
@@ -90,7 +90,7 @@ def _gptq(w: jax.Array, gram: jax.Array, nearest: QuantizedArray) -> QuantizedAr
 def improve(
     w: jax.Array, gram: jax.Array, nearest: Columns, scheme: Scheme, dtype: np.dtype
 ) -> tuple[Columns, jax.Array]:
-    """Each column of `w` by GPTQ or as in `nearest`, whichever is better, and its values."""
+    """Quantizes each column by GPTQ, or keeps `nearest` if that is better. Also decodes them."""
     return dispatch_to_backend(
         functools.partial(_improve, scheme=scheme, dtype=dtype), w, gram, nearest
     )
@@ -114,7 +114,7 @@ def _improve(
 
     def loss(values: jax.Array) -> jax.Array:
         error = (w - values) / unit
-        return (error * dot(gram / mean, error)).sum(0)
+        return (error * precise_matmul(gram / mean, error)).sum(0)
 
     fed_back = _feed_back(w, hessian, unit, nearest, scheme, dtype, schedule)
     new, old = decode(fed_back), decode(nearest)
@@ -123,7 +123,7 @@ def _improve(
 
 
 def _order(hessian: jax.Array, run: int, keep_runs: bool) -> tuple[jax.Array, jax.Array]:
-    """Rows from the largest input down, with each run kept together if it shares a scale."""
+    """Orders rows from the largest input down, keeping runs together if they share a scale."""
     size = jnp.diagonal(hessian).reshape(-1, run)
     runs = jnp.argsort(-size.max(1))
     if not keep_runs:
@@ -158,21 +158,22 @@ def _feed_back(
 
     def best_scaling(target: jax.Array, root: jax.Array) -> Scaling:
         n = from_float32(target)
-        extent = measure(n, (0,), scheme, schedule)
+        extent = block_extent(n, (0,), scheme, schedule)
         if len(target) <= _RUN:
-            # Short enough to try the feedback itself. With the scales side by side, one loop does.
+            # The run is short enough to try GPTQ itself under each candidate scale. With the
+            # candidates side by side, that takes one loop.
             tried = candidates(extent, tensor_scale, scheme)
             count, flat = len(tried.scales), jax.tree.map(jnp.ravel, tried)
             targets = jnp.tile(target, (1, count))
             errors = targets - _round_run(targets, root, *coders(flat))[1]
-            losses = jnp.square(dot(root, errors / jnp.tile(unit, count)[None])).sum(0)
+            losses = jnp.square(precise_matmul(root, errors / jnp.tile(unit, count)[None])).sum(0)
             best = jnp.where(losses >= 0, losses, np.inf).reshape(count, -1).argmin(0)
             return jax.tree.map(lambda x: jnp.take_along_axis(x, best[None], 0)[0], tried)
 
         def error(scaling: Scaling, _: bool) -> jax.Array:
             encode, decode = coders(scaling)
             errors = (target - decode(encode(n, NEAREST)).astype(jnp.float32)) / unit
-            return dot(jnp.square(jnp.diagonal(root)), jnp.square(errors))
+            return precise_matmul(jnp.square(jnp.diagonal(root)), jnp.square(errors))
 
         return search(extent, tensor_scale, scheme, error, schedule)
 
@@ -181,7 +182,9 @@ def _feed_back(
     def step(errors: jax.Array, start: jax.Array) -> tuple[jax.Array, tuple[jax.Array, Scaling]]:
         band, original = (lax.dynamic_slice_in_dim(x, start, run) for x in (root, w))
         own = lax.dynamic_slice_in_dim(band, start, run, axis=1)
-        target = original + jax.scipy.linalg.solve_triangular(own, dot(band, errors), lower=True)
+        target = original + jax.scipy.linalg.solve_triangular(
+            own, precise_matmul(band, errors), lower=True
+        )
         scaling = fixed or best_scaling(target, own)
         codes, values = _round_run(target, own, *coders(scaling))
         errors = lax.dynamic_update_slice_in_dim(errors, original - values, start, axis=0)
@@ -197,11 +200,11 @@ def _feed_back(
 def _round_run(
     target: jax.Array, root: jax.Array, encode: Callable, decode: Callable
 ) -> tuple[jax.Array, jax.Array]:
-    """The codes and values of a run of rows, each row taking up the errors of those above it."""
+    """Rounds a run of rows, each compensating for those above it. Returns codes and values."""
     feedback = root / jnp.diagonal(root)[:, None]
 
     def step(errors: jax.Array, i: jax.Array) -> tuple:
-        codes = encode(from_float32(target[i] + dot(feedback[i], errors)[None]), NEAREST)
+        codes = encode(from_float32(target[i] + precise_matmul(feedback[i], errors)[None]), NEAREST)
         values = decode(codes).astype(jnp.float32)[0]
         return errors.at[i].set(target[i] - values), (codes[0], values)
 

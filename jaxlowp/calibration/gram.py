@@ -1,4 +1,4 @@
-"""What is done to a Gram matrix before it is trusted, or inverted."""
+"""Regularizes a Gram matrix before it is inverted."""
 
 import jax
 import jax.numpy as jnp
@@ -6,12 +6,14 @@ from jax import lax
 
 DAMPING = 0.01
 NEAR_ZERO = 2.0**-100  # stands in for a divisor of zero
-_PRIOR = 16  # samples that it takes to believe, by half, that inputs differ in size
+_PRIOR = 16  # With this many samples, differences in the inputs' sizes are trusted by half.
 
 
 @jax.jit
 def discounted(gram: jax.Array, samples: int | jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The Gram matrix that a number of samples can vouch for, and the share that is trusted.
+    """Shrinks a Gram matrix toward the identity, by how few samples it has.
+
+    Also returns the share of the correlations that is kept.
 
     Unrelated inputs show a squared correlation of 1 / samples. All correlations shrink by the part
     of their total that this explains, so the damping follows the evidence.
@@ -35,6 +37,6 @@ def discounted(gram: jax.Array, samples: int | jax.Array) -> tuple[jax.Array, ja
 
 
 def damped(gram: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The Gram matrix made definite, over its mean diagonal, and that mean."""
+    """Divides a Gram matrix by its mean diagonal and makes it definite. Also returns that mean."""
     mean = jnp.maximum(jnp.diagonal(gram).mean(), NEAR_ZERO)
     return gram / mean + DAMPING * jnp.eye(len(gram), dtype=jnp.float32), mean

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from jaxlowp._checks import blame
+from jaxlowp._checks import prefix_errors
 from jaxlowp._display import progress_bar
 from jaxlowp._types import Array, ArrayLike, Leaf, Tree
 from jaxlowp.calibration.moments import Moments, combined, observe
-from jaxlowp.calibration.uses import Use, find_uses
-from jaxlowp.calibration.weights import Weight
+from jaxlowp.calibration.uses import ProductUse, find_uses
+from jaxlowp.calibration.weights import CalibratedWeight
 from jaxlowp.ops.trees import quantize_leaves
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.quant.blocks import check_axis, spans_matrix
@@ -84,7 +84,7 @@ T = TypeVar("T")
 
 
 class Sample(NamedTuple, Generic[T]):
-    """A batch, a run on it or its operands: in the float model, and in the quantized one.
+    """A pair of batches, runs or operands: from the float model, and from the quantized one.
 
     `gradients` has those that `observe` takes, by the names of the weights.
     """
@@ -108,14 +108,14 @@ class Calibrator:
     """Calibrates the parts of a model that `fn` runs, and compiles once for all that are alike.
 
     If it `chains`, `fn` returns one array, which is the next part's batch. A call's
-    `output_grams` are as in `Weight`, by the names of the weights.
+    `output_grams` are as in `CalibratedWeight`, by the names of the weights.
     """
 
     fn: Callable
     shares: bool  # tensor scales, between fused siblings
     chains: bool = False
     progress: bool = False
-    _plans: dict[Hashable, tuple[list[Use], Plan]] = dataclasses.field(default_factory=dict)
+    _plans: dict[Hashable, tuple[list[ProductUse], Plan]] = dataclasses.field(default_factory=dict)
 
     def __call__(
         self,
@@ -130,7 +130,7 @@ class Calibrator:
         followed = {}
         for i, choice in enumerate(choices):
             if choice is not None:
-                with blame(names[i]):
+                with prefix_errors(names[i]):
                     shape = leaves[i].shape
                     axis = check_axis(choice.axis_for(names[i], shape), shape, choice.scheme)
                 if not spans_matrix(choice.scheme):
@@ -144,7 +144,9 @@ class Calibrator:
         )
         choices = [c and c._replace(axis=found.get(i, c.axis)) for i, c in enumerate(choices)]
         new = quantize_leaves(names, leaves, choices, "nearest_even", None, self.shares)
-        weights = {i: Weight(leaves[i], new[i], (output_grams or {}).get(keys[i])) for i in found}
+        weights = {
+            i: CalibratedWeight(leaves[i], new[i], (output_grams or {}).get(keys[i])) for i in found
+        }
         with progress_bar("Calibrating", len(uses), self.progress) as advance:
             _calibrate(weights, uses, runs, keys, advance)
         for fault, message in _FAULTS.items():
@@ -161,7 +163,7 @@ class Calibrator:
         structure: PyTreeDef,
         samples: Sequence[Sample[Tree]],
         axes: dict[int, int | None],
-    ) -> tuple[list[Use], list[Sample[Run]]]:
+    ) -> tuple[list[ProductUse], list[Sample[Run]]]:
         """The uses of the leaves in `axes`, and each sample with runs in place of its batches."""
         arrays = {
             i: jax.tree.map(jnp.asarray, x)
@@ -208,13 +210,16 @@ def _warn(names: list[str], message: str) -> None:
 
 
 def _calibrate(
-    weights: dict[int, Weight],
-    uses: list[Use],
+    weights: dict[int, CalibratedWeight],
+    uses: list[ProductUse],
     runs: list[Sample[Run]],
     names: list[str],
     advance: Callable,
 ) -> None:
-    """Of each pair of runs, the first keeps the float weights and the second gets the new ones."""
+    """Quantizes the weights in the order of their uses.
+
+    Of each pair of runs, the first keeps the float weights and the second gets the new ones.
+    """
     last_of_group = {group: n for n, use in enumerate(uses) for group in use.groups}
     last_of_leaf = {use.product.leaf: n for n, use in enumerate(uses)}
     sums: dict[tuple[int, bytes], Moments] = {}
@@ -224,7 +229,7 @@ def _calibrate(
         name = names[use.product.leaf]
         operands = [(a.advance(), b.advance(), mask, given.get(name)) for a, b, mask, given in runs]
         # Siblings, such as the query, key and value, read the same inputs unless gradients differ.
-        reading = use.inputs, use.form.windows, list(map(id, jax.tree.leaves(operands)))
+        reading = use.inputs, use.view.windows, list(map(id, jax.tree.leaves(operands)))
         if before is None or before[0] != reading:
             seen = (observe(use, *sample) for sample in operands)
             before = reading, functools.reduce(_combined_lists, seen), operands
@@ -237,7 +242,7 @@ def _calibrate(
             if last_of_group[group] == n
         }
         if set(values) == set(groups):
-            operand = use.weight.undo([values[g] for g in groups], use.form.coordinates[0].shape)
+            operand = use.weight.undo([values[g] for g in groups], use.view.coordinates[0].shape)
             for run in runs:
                 run.noisy.replace_weight(operand)
         if last_of_leaf[use.product.leaf] == n:

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlowp._types import Array
-from jaxlowp.calibration.gptq import dot
+from jaxlowp.calibration.gptq import precise_matmul
 from jaxlowp.calibration.gram import NEAR_ZERO
-from jaxlowp.calibration.uses import Arrangement, Use, Windows
-from jaxlowp.ops.hosts import gathered
+from jaxlowp.calibration.uses import Arrangement, ProductUse, Windows
+from jaxlowp.ops.hosts import gather_to_host
 
-_LARGEST = 2.0**48  # of an input. Sums of the squares of larger ones could overflow
+_LARGEST = 2.0**48  # The limit for an input. Sums of the squares of larger ones could overflow.
 _LEAST_GRADIENT = 2.0**-40  # so that rows count by their own lengths if none has a gradient
 
 
@@ -23,10 +23,10 @@ class Moments(NamedTuple):
 
     Attributes:
         gram: Their Gram matrix.
-        drift: Their product with what they lack of the float model's rows.
+        drift: Their product with their difference from the float model's rows.
         samples: How many there were. Rows of zeros and padding do not count.
         spoiled: How many were left out for NaN, infinity or overflow.
-        unmasked: How many the mask could not be laid on.
+        unmasked: How many the mask could not be applied to.
         peak: Their largest magnitude.
     """
 
@@ -44,23 +44,25 @@ def combined(a: Moments, b: Moments) -> Moments:
 
 
 def observe(
-    use: Use,
+    use: ProductUse,
     exact: list[Array],
     noisy: list[Array],
     mask: jax.Array | None,
     gradients: Array | None,
 ) -> list[Moments]:
-    """For each of the weight's matrices, from the product's other operands in the two runs.
+    """Computes each matrix's moments, from the product's other operands in the two runs.
 
-    `gradients` has the length of the loss's gradient at each row's output. A row then counts by
-    that times its own length. The loss itself goes by the square of this, but then a few rows
-    would take up all the care.
+    `gradients` has the norm of the loss's gradient at each row's output. A row is then weighted by
+    that times its own norm. The loss itself depends on the square of this, but with that weight a
+    few rows would dominate.
     """
-    summed = tuple(use.form.dimensions[0][1 - use.product.side])
-    if not use.form.routed:
-        return _moments(exact[0], noisy[0], mask, use.inputs, use.form.windows, summed, gradients)
+    contracting = tuple(use.view.dimensions[0][1 - use.product.side])
+    if not use.view.routed:
+        return _moments(
+            exact[0], noisy[0], mask, use.inputs, use.view.windows, contracting, gradients
+        )
     # The two runs may route a row differently, so only the quantized one is read.
-    rows, sizes = np.moveaxis(gathered(noisy[0]), summed[0], 1), gathered(noisy[1])
+    rows, sizes = np.moveaxis(gather_to_host(noisy[0]), contracting[0], 1), gather_to_host(noisy[1])
     results = []
     for part in np.split(rows, np.cumsum(sizes))[:-1]:
         length = max(1 << len(part).bit_length(), 64)  # few lengths, so few compilations
@@ -70,40 +72,43 @@ def observe(
     return results
 
 
-@functools.partial(jax.jit, static_argnames=("arrangement", "windows", "summed"))
+@functools.partial(jax.jit, static_argnames=("arrangement", "windows", "contracting"))
 def _moments(
     exact: jax.Array,
     noisy: jax.Array,
     mask: jax.Array | None,
     arrangement: Arrangement,
     windows: Windows | None,
-    summed: tuple[int, ...],
+    contracting: tuple[int, ...],
     gradients: jax.Array | None,
 ) -> list[Moments]:
     exact, noisy = exact.astype(jnp.float32), noisy.astype(jnp.float32)
     if windows:
         exact, noisy = windows.apply(exact), windows.apply(noisy)
-    laid = None if mask is None else _laid_on(mask, noisy.shape, summed)
+    shaped_mask = None if mask is None else _broadcastable_mask(mask, noisy.shape, contracting)
     exact, noisy = (
-        arrangement.apply(x if laid is None else jnp.where(laid, x, 0)) for x in (exact, noisy)
+        arrangement.apply(x if shaped_mask is None else jnp.where(shaped_mask, x, 0))
+        for x in (exact, noisy)
     )
     sound = ((jnp.abs(exact) < _LARGEST) & (jnp.abs(noisy) < _LARGEST)).all(1, keepdims=True)
     exact, noisy = jnp.where(sound, exact, 0), jnp.where(sound, noisy, 0)
     sizes = jnp.abs(noisy).max(1, initial=0)
     samples, spoiled = (x.sum(-1, jnp.float32) for x in (sizes > 0, ~sound[:, 0]))
-    unmasked = samples * float(mask is not None and laid is None)
+    unmasked = samples * float(mask is not None and shaped_mask is None)
     if gradients is not None:
         gradients = jnp.where(gradients < _LARGEST, gradients, 0).reshape(1, 1, -1)
         lengths = jnp.maximum(jnp.linalg.norm(noisy, axis=1, keepdims=True), NEAR_ZERO)
         factors = jnp.sqrt(gradients + _LEAST_GRADIENT) * jax.lax.rsqrt(lengths)
         exact, noisy = exact * factors, noisy * factors
-    sums = dot(noisy, noisy.mT), dot(noisy, (exact - noisy).mT)
+    sums = precise_matmul(noisy, noisy.mT), precise_matmul(noisy, (exact - noisy).mT)
     return list(map(Moments, *sums, samples, spoiled, unmasked, sizes.max(1, initial=0)))
 
 
-def _laid_on(mask: jax.Array, shape: tuple[int, ...], summed: tuple[int, ...]) -> jax.Array | None:
-    """The mask, shaped to broadcast against an operand that has its axes, or flattens them."""
-    free = [d for d, n in enumerate(shape) if d not in summed and n > 1]
+def _broadcastable_mask(
+    mask: jax.Array, shape: tuple[int, ...], contracting: tuple[int, ...]
+) -> jax.Array | None:
+    """Reshapes the mask to broadcast against an operand that has its axes, or None."""
+    free = [d for d, n in enumerate(shape) if d not in contracting and n > 1]
     for sizes in ([n for n in mask.shape if n > 1], [math.prod(mask.shape)]):
         for start in range(len(free) - len(sizes) + 1):
             own = free[start : start + len(sizes)]

@@ -9,14 +9,16 @@ from collections.abc import Callable
 
 import numpy as np
 
-_TURNS = 8  # more would gain little, and each is a call of GPTQ
+# How many groups of outputs are rounded in sequence. More would gain little, and each is a call of
+# GPTQ.
+_STAGES = 8
 _DAMPING = 0.05
 
 
-def in_turns(
+def quantize_in_stages(
     w: np.ndarray, grams: np.ndarray, quantize: Callable[[np.ndarray, np.ndarray], np.ndarray]
 ) -> np.ndarray:
-    """The quantized values of `w`, whose columns come in groups that each have one of the `grams`.
+    """Quantizes `w` in stages. Its columns come in groups that each have one of the `grams`.
 
     `quantize(ids, target)` rounds the columns with those numbers toward a target.
     """
@@ -26,13 +28,13 @@ def in_turns(
     roots = np.stack([_root(gram[own][:, own]) for gram, own in zip(grams, order, strict=True)])
     order += size * np.arange(groups)[:, None]
     errors = np.zeros((groups, size, len(w)), np.float32)
-    for turn in np.array_split(np.arange(size), min(_TURNS, size)):
-        band, ids = roots[:, turn], order[:, turn].ravel()
-        feedback = np.linalg.solve(band[:, :, turn], band).astype(np.float32)
+    for stage in np.array_split(np.arange(size), min(_STAGES, size)):
+        band, ids = roots[:, stage], order[:, stage].ravel()
+        feedback = np.linalg.solve(band[:, :, stage], band).astype(np.float32)
         values[:, ids] = quantize(ids, w[:, ids] + (feedback @ errors).reshape(len(ids), -1).T)
         with np.errstate(invalid="ignore"):  # a block with NaN or infinity spoils no other
             left = np.nan_to_num(w[:, ids] - values[:, ids], posinf=0, neginf=0)
-        errors[:, turn] = left.T.reshape(groups, len(turn), -1)
+        errors[:, stage] = left.T.reshape(groups, len(stage), -1)
     return values
 
 

@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlowp._checks import blame
+from jaxlowp._checks import prefix_errors
 from jaxlowp._display import Table, Tabular, grouped
 from jaxlowp._jax.compat import outermost_jit
 from jaxlowp._types import Tree
 from jaxlowp.calibration.effects import Arrays, Model, as_model, effects, squared_error
 from jaxlowp.codec.number import MAX_FIELD, SIGN, binades, bits_of, exponent_field, float_of
-from jaxlowp.ops.hosts import gathered
+from jaxlowp.ops.hosts import gather_to_host
 from jaxlowp.ops.quantize import dequantize, quantize
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.quant.paths import Choice, Rules, match, named_leaves
@@ -99,7 +99,7 @@ def sensitivity(
         )
     model, rounded = as_model(fn, leaves, structure, choices), {}
     for i, choice in choices.items():
-        with blame(names[i]):
+        with prefix_errors(names[i]):
             rounded[i] = _round_trip(model.weights[i], choice)
     estimates = _estimates(model, batches, choices) if len(choices) > _MEASURED else {}
     trusted = [i for i, size in estimates.items() if 0 < size < math.inf and _is_plain(found[i])]
@@ -140,7 +140,7 @@ def _round_trip(w: jax.Array, choice: Choice) -> jax.Array:
 def _estimates(model: Model, batches: list[Tree], choices: dict[int, Choice]) -> dict[int, float]:
     """The norm of the outputs' change with each leaf alone quantized."""
     return {
-        i: math.sqrt(gathered(squared_error(model.weights[i], effect, *choices[i])))
+        i: math.sqrt(gather_to_host(squared_error(model.weights[i], effect, *choices[i])))
         for i, effect in effects(model, batches).items()
     }
 
@@ -162,7 +162,7 @@ def _norms(model: Model, batches: list[Tree], variants: list[Arrays]) -> list[fl
 
 def _sum_of_squares(outputs: list[jax.Array], exact: list[jax.Array]) -> float:
     """Of the differences. It is infinite if any of them is NaN."""
-    parts = jax.tree.map(lambda x: float(gathered(x)), _scaled_squares(outputs, exact))
+    parts = jax.tree.map(lambda x: float(gather_to_host(x)), _scaled_squares(outputs, exact))
     total = sum(unit**2 * squares for unit, squares in parts)
     return math.inf if math.isnan(total) else total
 

@@ -1,4 +1,4 @@
-"""Reads a traced product as matrices: which lines of a weight meet which inputs."""
+"""Views a traced product as matrices, to find which columns of a weight meet which inputs."""
 
 import math
 from collections.abc import Sequence
@@ -58,11 +58,11 @@ class Windows(NamedTuple):
         return x.reshape(*x.shape[:-1], self.groups, -1, *self.size)
 
 
-class Form(NamedTuple):
-    """Any product, as a `dot_general`.
+class DotView(NamedTuple):
+    """A matmul, ragged matmul or convolution, restated as a `dot_general`.
 
     Attributes:
-        coordinates: The product's, for the weight as that `dot_general` reads it.
+        coordinates: The weight's coordinates, in the shape that this `dot_general` reads.
         dimensions: Its dimension numbers.
         windows: For a convolution, what makes the other operand.
         routed: Whether the other operand's rows are shared out among the weight's matrices.
@@ -74,49 +74,54 @@ class Form(NamedTuple):
     routed: bool = False
 
 
-def _form(product: CapturedProduct) -> Form | None:
+def _dot_view(product: CapturedProduct) -> DotView | None:
     name, params = product.eqn.primitive.name, product.eqn.params
     if name == "dot_general":
-        return Form(product.coordinates, params["dimension_numbers"])
+        return DotView(product.coordinates, params["dimension_numbers"])
     if product.side != 1:
         return None
     if name == "conv_general_dilated":
         return _convolution(product.coordinates, params)
     numbers = params["ragged_dot_dimension_numbers"]
-    summed, batch = numbers.dot_dimension_numbers
+    contracting, batch = numbers.dot_dimension_numbers
     if batch[0] or not numbers.rhs_group_dimensions or operand_types(product.eqn)[0].ndim != 2:
         return None
-    return Form(product.coordinates, (summed, ((), numbers.rhs_group_dimensions)), routed=True)
+    return DotView(
+        product.coordinates, (contracting, ((), numbers.rhs_group_dimensions)), routed=True
+    )
 
 
-def _convolution(coordinates: list[np.ndarray], params: dict[str, Any]) -> Form | None:
+def _convolution(coordinates: list[np.ndarray], params: dict[str, Any]) -> DotView | None:
     if params["batch_group_count"] != 1:
         return None
-    order, (outputs, *summed), _ = params["dimension_numbers"]
+    order, (outputs, *contracting), _ = params["dimension_numbers"]
     shape, groups = coordinates[0].shape, params["feature_group_count"]
-    size = tuple(shape[d] for d in summed[1:])
+    size = tuple(shape[d] for d in contracting[1:])
     dilations = params["lhs_dilation"], params["rhs_dilation"]
     windows = Windows(size, params["window_strides"], params["padding"], dilations, order, groups)
     grouped = [x.reshape(*shape[:outputs], groups, -1, *shape[outputs + 1 :]) for x in coordinates]
     first = len(size) + 2
-    sums = tuple(range(first, first + len(summed))), tuple(d + (d > outputs) for d in summed)
-    return Form(grouped, (sums, ((first - 1,), (outputs,))), windows)
+    sums = (
+        tuple(range(first, first + len(contracting))),
+        tuple(d + (d > outputs) for d in contracting),
+    )
+    return DotView(grouped, (sums, ((first - 1,), (outputs,))), windows)
 
 
-class Use(NamedTuple):
-    """A product that contracts a whole axis of a weight.
+class ProductUse(NamedTuple):
+    """A product that contracts one entire axis of a weight.
 
     Attributes:
         product: Where it happens.
-        form: How it reads its operands.
+        view: The same product as a `dot_general`.
         axis: The weight's contracted axis, from the end.
-        columns: For each matrix in the product, the numbers of the weight's lines along that axis.
+        columns: For each matrix in the product, the indices of the weight's columns in it.
         weight: How the weight's operand becomes those matrices.
         inputs: The same for the other operand.
     """
 
     product: CapturedProduct
-    form: Form
+    view: DotView
     axis: int
     columns: np.ndarray
     weight: Arrangement
@@ -130,47 +135,49 @@ class Use(NamedTuple):
 
 def find_uses(
     products: list[CapturedProduct], shapes: dict[int, tuple[int, ...]], given: dict[int, int]
-) -> list[Use]:
+) -> list[ProductUse]:
     """A weight's axis is the given one, or else that of its first product. Others are ignored."""
     axes, uses = dict(given), []
     for product in products:
-        if (form := _form(product)) is None:
+        if (view := _dot_view(product)) is None:
             continue
         shape = shapes[product.leaf]
         own = list(range(-1, -len(shape) - 1, -1))
-        if form.windows:  # the longest of the features and the window fills blocks best
+        if view.windows:  # the longest of the features and the window fills blocks best
             own.sort(key=lambda axis: -shape[axis])
         candidates = [axes[product.leaf]] if product.leaf in axes else own
-        if use := next(filter(None, (_use(product, form, shape, a) for a in candidates)), None):
+        if use := next(filter(None, (_use(product, view, shape, a) for a in candidates)), None):
             axes[product.leaf] = use.axis
             uses.append(use)
     return uses
 
 
-def _use(product: CapturedProduct, form: Form, shape: tuple[int, ...], axis: int) -> Use | None:
+def _use(
+    product: CapturedProduct, view: DotView, shape: tuple[int, ...], axis: int
+) -> ProductUse | None:
     """The product as a use of the weight along `axis`, if that is what it contracts."""
-    (summed, batch), side = form.dimensions, product.side
-    along, rows = form.coordinates[axis], shape[axis]
+    (contracting, batch), side = view.dimensions, product.side
+    along, rows = view.coordinates[axis], shape[axis]
     if not along.size or rows == 1:
         return None
     # Contracted dimensions that belong to other axes, such as heads, count as separate matrices.
-    strides = [_stride(along, d) for d in summed[side]]
+    strides = [_stride(along, d) for d in contracting[side]]
     pairs = sorted(range(len(strides)), key=lambda n: -strides[n] or -math.inf)
-    if math.prod(along.shape[summed[side][n]] for n in pairs if strides[n]) != rows:
+    if math.prod(along.shape[contracting[side][n]] for n in pairs if strides[n]) != rows:
         return None
-    count = math.prod(along.shape[d] for d in (*batch[side], *summed[side])) // rows
+    count = math.prod(along.shape[d] for d in (*batch[side], *contracting[side])) // rows
     weight, inputs = (
-        Arrangement((*batch[s], *(summed[s][n] for n in pairs)), count, rows)
+        Arrangement((*batch[s], *(contracting[s][n] for n in pairs)), count, rows)
         for s in (side, 1 - side)
     )
-    inputs = inputs._replace(matrices=1) if form.routed else inputs
-    grids = [weight.apply(x) for x in form.coordinates]
+    inputs = inputs._replace(matrices=1) if view.routed else inputs
+    grids = [weight.apply(x) for x in view.coordinates]
     if (grids.pop(axis) != np.arange(rows)[:, None]).any():
         return None
     if any((grid != grid[:, :1]).any() for grid in grids):
         return None
     columns = np.ravel_multi_index([grid[:, 0] for grid in grids], np.delete(shape, axis))
-    return Use(product, form, axis, columns, weight, inputs)
+    return ProductUse(product, view, axis, columns, weight, inputs)
 
 
 def _stride(x: np.ndarray, dimension: int) -> int:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import jax
 import numpy as np
 
-from jaxlowp._checks import blame
+from jaxlowp._checks import prefix_errors
 from jaxlowp._types import Leaf
 from jaxlowp.checkpoint import export
 from jaxlowp.checkpoint.architectures import TABLES
@@ -73,7 +73,7 @@ def quantized_weights(
         if name in schemes and calibrated and not re.search(TABLES, name):
             result = calibrated(name)
         elif name in schemes:
-            with blame(name):
+            with prefix_errors(name):
                 shared = shared_scale(siblings[name]) if name in siblings else None
                 result = quantize(x, schemes[name], tensor_scale=shared)
         observe(name, x, result)

@@ -5,7 +5,7 @@ import pathlib
 from collections.abc import Sequence
 from types import UnionType
 
-from jaxlowp._checks import blame
+from jaxlowp._checks import prefix_errors
 from jaxlowp._types import Json, Settings
 
 MAX_JSON_BYTES = 100_000_000  # the safetensors library's limit for a header
@@ -64,12 +64,12 @@ def _read(path: pathlib.Path) -> bytes:
 
 
 def read_json(path: pathlib.Path) -> Settings:
-    with blame(path):
+    with prefix_errors(path):
         return parse_json(_read(path))
 
 
 def read_text(path: pathlib.Path) -> str:
-    with blame(path):
+    with prefix_errors(path):
         return _read(path).decode("utf-8-sig")
 
 

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping
 import jax
 import numpy as np
 
-from jaxlowp._checks import blame
+from jaxlowp._checks import prefix_errors
 from jaxlowp._types import Json, Leaf
 from jaxlowp.checkpoint.companions import old_weights
 from jaxlowp.checkpoint.folder import INDEX, SINGLE
@@ -94,7 +94,7 @@ def write_model(
         pending.clear()
 
     for name, weight in weights:
-        with blame(name):
+        with prefix_errors(name):
             if is_quantized(weight):
                 q = jax.tree.map(on_host, validate(weight))
                 group, tensors = encode_weight(name, q, widths)
@@ -131,5 +131,5 @@ def write_model(
 
 
 def _write_json(path: pathlib.Path, value: Json) -> None:
-    with blame(path.name):
+    with prefix_errors(path.name):
         path.write_text(json.dumps(value, indent=2) + "\n")

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection
 from typing import NamedTuple
 
-from jaxlowp._checks import blame
+from jaxlowp._checks import prefix_errors
 from jaxlowp._types import Settings
 from jaxlowp.checkpoint.documents import expect, read_json
 from jaxlowp.checkpoint.reading import MOST_OPEN_FILES, Stored, open_file
@@ -98,7 +98,7 @@ def _open_tensors(path: pathlib.Path) -> tuple[dict[str, Stored], dict[str, str]
 def shards_of(index: pathlib.Path) -> dict[str, set[str]]:
     """The names of the tensors in each shard."""
     listed: dict[str, set[str]] = {}
-    with blame(index):
+    with prefix_errors(index):
         for name, shard in expect(read_json(index).get("weight_map"), dict, "weight_map").items():
             listed.setdefault(expect(shard, str, f"The shard of {name}"), set()).add(name)
         for shard in listed:
@@ -119,7 +119,7 @@ def _open_shards(index: pathlib.Path) -> dict[str, Stored]:
         if not (file := index.parent / shard).is_file():
             raise ValueError(f"{index}: The shard {shard} is missing.")
         part, _ = open_file(file, hold=count < MOST_OPEN_FILES)
-        with blame(file):
+        with prefix_errors(file):
             if absent := names - part.keys():
                 raise ValueError(f"The index lists {min(absent)} here, but it is missing.")
             if twice := [name for name in part if name in tensors]:

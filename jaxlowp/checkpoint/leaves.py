@@ -6,7 +6,7 @@ import jax
 import ml_dtypes
 import numpy as np
 
-from jaxlowp._checks import whole_number
+from jaxlowp._checks import check_integer
 from jaxlowp._types import Json, Leaf, Settings, Shaped
 from jaxlowp.checkpoint.documents import expect
 from jaxlowp.checkpoint.placing import is_key
@@ -127,7 +127,7 @@ def _check(stored: Stored, spec: Shaped, what: str) -> None:
 
 def _restore_quantized(entry: Settings, parts: dict[str, Stored]) -> Stored:
     scheme = scheme_from_json(expect(entry.get("scheme"), dict, "scheme"))
-    shape = tuple(whole_number("shape", n, 0) for n in expect(entry.get("shape"), list, "shape"))
+    shape = tuple(check_integer("shape", n, 0) for n in expect(entry.get("shape"), list, "shape"))
     if not is_float(dtype := _dtype(entry)):
         raise ValueError(f"A quantized array cannot stand for {dtype}.")
     spec = abstract(shape, scheme, entry.get("axis"), dtype)  # type: ignore[arg-type]

@@ -6,7 +6,7 @@ import pathlib
 
 import numpy as np
 
-from jaxlowp._checks import blame, whole_number
+from jaxlowp._checks import check_integer, prefix_errors
 from jaxlowp._types import Json, Leaf, Tree
 from jaxlowp.checkpoint.documents import expect, parse_json
 from jaxlowp.checkpoint.leaves import describe_leaf, restore, version_needed
@@ -34,7 +34,7 @@ def save(path: str | os.PathLike, tree: Tree) -> None:
     skeleton = skeleton_of(tree, 0)
     entries, tensors, version = [], dict[str, np.ndarray](), 1
     for keys, leaf in zip(*leaves_with_paths(tree)[:2], strict=True):
-        with blame("/".join(keys)):
+        with prefix_errors("/".join(keys)):
             entry, parts = describe_leaf(leaf)
         names, version = {}, max(version, version_needed(leaf))
         for part, tensor in parts.items():
@@ -65,7 +65,7 @@ def load(path: str | os.PathLike, like: Tree = None) -> Tree:
         [QuantizedArray(float32[2, 32], mxfp4, axis=-1, 4.25 bits a value), 7]
     """
     path = pathlib.Path(path)
-    with blame(path):
+    with prefix_errors(path):
         skeleton, stored = contents(*open_file(path))
         if like is not None:
             return load_like(stored, like)
@@ -84,7 +84,7 @@ def contents(
         raise ValueError("jaxlowp.save did not write this file; use load_pretrained.")
     description = parse_json(metadata[METADATA_KEY])
     try:
-        if (version := whole_number("version", description.get("version"), 1)) > VERSION:
+        if (version := check_integer("version", description.get("version"), 1)) > VERSION:
             raise ValueError(
                 f"The format version is {version}, and this jaxlowp reads up to {VERSION}. "
                 "Install a newer jaxlowp."
@@ -92,7 +92,7 @@ def contents(
         unused, stored = dict(tensors), {}
         for entry in expect(description.get("leaves"), list, "leaves"):
             keys = expect(expect(entry, dict, "A leaf").get("path"), list, "path")
-            with blame("/".join(keys)):
+            with prefix_errors("/".join(keys)):
                 names = expect(entry.get("tensors"), dict, "tensors")
                 if missing := [name for name in names.values() if name not in unused]:
                     raise ValueError(f"The tensor {missing[0]!r} is missing.")

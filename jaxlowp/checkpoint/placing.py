@@ -7,7 +7,7 @@ from jax.sharding import Sharding
 
 from jaxlowp._types import Leaf, Tree
 from jaxlowp.codec.dtypes import can_compute_in
-from jaxlowp.ops.hosts import spread
+from jaxlowp.ops.hosts import put_on_devices
 
 
 def is_key(x: Leaf) -> bool:
@@ -34,6 +34,6 @@ def _put(x: Leaf, sharding: Sharding | None) -> Leaf:
     if sharding is None:
         return x
     if is_key(x):
-        data = spread(jax.random.key_data(x), sharding)
+        data = put_on_devices(jax.random.key_data(x), sharding)
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
-    return spread(x, sharding)
+    return put_on_devices(x, sharding)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 from jax.sharding import NamedSharding, Sharding
 
-from jaxlowp._checks import blame
+from jaxlowp._checks import prefix_errors
 from jaxlowp._types import Leaf, Settings
 from jaxlowp.checkpoint import native
 from jaxlowp.checkpoint.folder import open_folder
@@ -71,11 +71,11 @@ def load_pretrained(
     choices = [None] * len(names) if rules is None else match(rules, names, specs, None)
     steps = {}
     for name, choice, given in zip(names, choices, _for_each(shardings, names), strict=True):
-        with blame(name):  # all is checked before anything is read
+        with prefix_errors(name):  # all is checked before anything is read
             steps[name] = _loader(name, weights[name], choice, given)
     loaded = {}
     for name, step in steps.items():
-        with blame(name):
+        with prefix_errors(name):
             loaded[name] = jax.block_until_ready(step())  # or reads would run ahead, and pile up
     return loaded
 
@@ -127,7 +127,7 @@ def open_model(path: pathlib.Path) -> Checkpoint:
         weights, config, documents = open_gguf(file)
         return Checkpoint(file, _in_natural_order(weights), config, documents)
     tensors, metadata, settings = open_folder(path, native.METADATA_KEY)
-    with blame(path):
+    with prefix_errors(path):
         if native.METADATA_KEY not in metadata:
             weights = _in_natural_order(read_layout(tensors, settings))
         else:

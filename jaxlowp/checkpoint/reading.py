@@ -14,7 +14,7 @@ import jax
 import ml_dtypes
 import numpy as np
 
-from jaxlowp._checks import blame
+from jaxlowp._checks import prefix_errors
 from jaxlowp._types import Json, Leaf
 from jaxlowp.checkpoint.documents import MAX_JSON_BYTES, expect, parse_json, refuse_lfs_pointer
 
@@ -82,7 +82,7 @@ def open_file(path: pathlib.Path, hold: bool = True) -> tuple[dict[str, Stored],
     import safetensors
 
     source = OpenFile(path, hold)
-    with blame(path), source.at(0) as file:
+    with prefix_errors(path), source.at(0) as file:
         refuse_lfs_pointer(start := file.read(64))
         length = int.from_bytes(start[:8], "little")
         if length > MAX_JSON_BYTES:
@@ -111,7 +111,7 @@ def _tensor(source: OpenFile, base: int, name: str, entry: Json) -> Stored:
     shape, (start, end) = entry["shape"], entry["data_offsets"]
 
     def data() -> np.ndarray:
-        with blame(source.path), blame(name), source.at(base + start) as file:
+        with prefix_errors(source.path), prefix_errors(name), source.at(base + start) as file:
             return np.fromfile(file, np.uint8, end - start)
 
     def nibbles() -> np.ndarray:

@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Sequence
 
-from jaxlowp._checks import blame
+from jaxlowp._checks import prefix_errors
 from jaxlowp.checkpoint import plan as folders
 from jaxlowp.checkpoint.gguf import plan as files
 from jaxlowp.checkpoint.gguf.blocks import kind_of
@@ -43,7 +43,7 @@ def named_schemes(
             raise ValueError(f"--bits has no scheme wider than {scheme} to mix it with.")
     if embedding is None:
         embedding = "q8_0" if is_gguf and choices else FLOAT
-    with blame(f"--embedding takes {FLOAT} or a scheme"):
+    with prefix_errors(f"--embedding takes {FLOAT} or a scheme"):
         table = None if embedding == FLOAT else get_scheme(embedding)
     for each in filter(None, [*choices, table]):
         (kind_of if is_gguf else layout_of)(each)

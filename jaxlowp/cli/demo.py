@@ -8,7 +8,7 @@ import jax
 import optax
 
 import jaxlowp as lp
-from jaxlowp._checks import whole_number
+from jaxlowp._checks import check_integer
 from jaxlowp._display import Table, progress_bar
 from jaxlowp._types import Tree
 from jaxlowp.analysis.verify import device_name
@@ -39,7 +39,7 @@ def training(steps: int, dtype: str = "float16") -> tuple[optax.GradientTransfor
 
 
 def run(args: argparse.Namespace) -> None:
-    steps = whole_number("--steps", args.steps, 1)
+    steps = check_integer("--steps", args.steps, 1)
     train, held_out = byte_model.read_text(args.text)
     tx, step = training(steps)
     step, params = jax.jit(step, donate_argnames=("params", "state")), byte_model.init()

@@ -4,7 +4,7 @@ import argparse
 import math
 import pathlib
 
-from jaxlowp._checks import whole_number
+from jaxlowp._checks import check_integer
 from jaxlowp._display import Table, progress_bar
 from jaxlowp.checkpoint.hub import locate
 from jaxlowp.checkpoint.pretrained import open_model
@@ -32,11 +32,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    most = whole_number("--windows", args.windows, 1, 1 << 20)
+    most = check_integer("--windows", args.windows, 1, 1 << 20)
     model = language_model(open_argument(args, with_companions=True))
     tokenizer, context, other = Tokenizer(model), model.config.context, None
     length = min(WINDOW, context) if args.length is None else args.length
-    windows = tokenizer.windows(args.text, whole_number("--length", length, 2, context), 1, most)
+    windows = tokenizer.windows(args.text, check_integer("--length", length, 2, context), 1, most)
     if args.against is not None:
         other = language_model(open_model(locate(args.against, with_companions=True)))
         tokenizer.check_shared(other, windows.ravel().tolist())

@@ -10,7 +10,7 @@ import warnings
 
 import numpy as np
 
-from jaxlowp._checks import whole_number
+from jaxlowp._checks import check_integer
 from jaxlowp._display import printable
 from jaxlowp.cli._options import add_model, open_argument, print_json
 from jaxlowp.models.generation import continuation
@@ -33,8 +33,8 @@ def run(args: argparse.Namespace) -> None:
     if not 0 <= args.temperature < math.inf:
         raise ValueError(f"--temperature must be 0 or more, not {args.temperature}.")
     count, seed = (
-        whole_number("--tokens", args.tokens, 1),
-        whole_number("--seed", args.seed, 0, 2**31 - 1),
+        check_integer("--tokens", args.tokens, 1),
+        check_integer("--seed", args.seed, 0, 2**31 - 1),
     )
     model = language_model(open_argument(args, with_companions=True), resident=True)
     tokenizer = Tokenizer(model)

@@ -6,7 +6,7 @@ import re
 
 import numpy as np
 
-from jaxlowp._checks import blame, whole_number
+from jaxlowp._checks import check_integer, prefix_errors
 from jaxlowp._display import Table, byte_size, printable, progress_bar
 from jaxlowp._types import Leaf
 from jaxlowp.analysis import report
@@ -78,7 +78,7 @@ def _check(args: argparse.Namespace, schemes: list[Scheme], embedding: Scheme | 
         if args.calibrate:
             check_scheme(scheme)
     if args.tokens is not None:
-        whole_number("--tokens", args.tokens, 1)
+        check_integer("--tokens", args.tokens, 1)
         if not args.calibrate:
             raise ValueError("--tokens needs --calibrate.")
 
@@ -98,7 +98,7 @@ def run(args: argparse.Namespace) -> None:
         model = model._replace(weights=shipping.shipped_weights(original))
     elif original and embedding:
         model = _planning.for_folder_tables(model, original, embedding)
-    with blame(model.path):
+    with prefix_errors(model.path):
         tables, kept = _planning.plan_tables(model, embedding, args.skip, is_gguf)
         plans, others = _planning.plan_layers(model, choices, args.bits, args.skip, is_gguf)
     schemes = tables | plans[0]

@@ -40,7 +40,7 @@ def samples(
 
 
 def _written(model: LanguageModel, start: list[int], count: int, length: int) -> np.ndarray:
-    """Each sample starts from a random token, which spreads them over topics and kinds of text."""
+    """Samples text from the model. Each starts from a random token, which varies the topics."""
     firsts = np.random.default_rng(0).integers(model.config.vocabulary, size=count)
     prompts = np.array([[*start, first] for first in firsts], np.int32)
     steps, columns = length - prompts.shape[1], [prompts]

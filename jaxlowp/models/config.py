@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from jaxlowp._checks import whole_number
+from jaxlowp._checks import check_integer
 from jaxlowp._types import Json, Settings
 from jaxlowp.checkpoint.documents import expect, setting
 
@@ -135,7 +135,7 @@ def _check_rope(rope: Settings) -> None:
 def _read(family: str, settings: Settings) -> Config:
     def size(name: str, if_null: int | None = None, most: int = _LONGEST) -> int:
         value = settings.get(name)
-        return whole_number(name, if_null if value is None else value, 1, most)
+        return check_integer(name, if_null if value is None else value, 1, most)
 
     def flag(name: str) -> bool:
         return bool(setting(settings, name, [False, True, None]))

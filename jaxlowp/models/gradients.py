@@ -20,12 +20,12 @@ from jaxlowp.models.config import Config
 from jaxlowp.models.loading import LanguageModel
 from jaxlowp.transform.models import packed_if_quantized
 
-# Only these have gradients that are much alike among their outputs, and mostly within a head.
+# Only these weights have strongly correlated gradients among their outputs, mostly within a head.
 _BY_HEAD = "self_attn.q_proj.weight", "self_attn.k_proj.weight"
 
 
 class Gradients(NamedTuple):
-    """Of one layer, by the names of its weights.
+    """The gradient statistics of one layer, by the names of its weights.
 
     Attributes:
         lengths: For each batch, the length of the gradient at each token's output.
@@ -37,7 +37,7 @@ class Gradients(NamedTuple):
 
 
 def gradients(model: LanguageModel, batches: list[np.ndarray]) -> list[Gradients]:
-    """For each layer. It holds one layer's weights, and each layer's input for one batch."""
+    """Computes each layer's `Gradients`, holding one layer's weights and one batch's inputs."""
     config = model.config
     found = [Gradients([], {}) for _ in range(config.layers)]
     with progress_bar("Taking gradients", len(batches)) as advance:
@@ -71,7 +71,7 @@ def _through_layer(
     config: Config, weights: llama.Weights, x: jax.Array, gradient: jax.Array
 ) -> tuple[jax.Array, tuple[dict[str, jax.Array], dict[str, jax.Array]]]:
     def run(x: jax.Array, nudges: dict[str, jax.Array]) -> jax.Array:
-        """A bias for each token has the gradient of the product's output."""
+        """Adds a zero bias for each token, whose gradient is that of the product's output."""
         biases = {name.replace(".weight", ".bias"): nudge for name, nudge in nudges.items()}
         biases = {n: b + weights[n][None, None] if n in weights else b for n, b in biases.items()}
         return packed_if_quantized(llama.layer)(config, {**weights, **biases}, x)[0]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxlowp._checks import blame
+from jaxlowp._checks import prefix_errors
 from jaxlowp._jax.compat import outermost_jit
 from jaxlowp._types import Index, Leaf, Settings
 from jaxlowp.backends import cpu_vectors
@@ -78,7 +78,7 @@ def _for_many_uses(w: Leaf) -> Leaf:
 
 def language_model(model: Checkpoint, resident: bool = False) -> LanguageModel:
     """Checks that the config and the tensors are just those that the forward pass reads."""
-    with blame(model.path):
+    with prefix_errors(model.path):
         config = read_config(model.config)
         stored = {n: s for n, s in model.weights.items() if not n.endswith("rotary_emb.inv_freq")}
         if config.tied and llama.EMBEDDING not in stored and llama.HEAD in stored:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxlowp._checks import blame, whole_number
+from jaxlowp._checks import check_integer, prefix_errors
 from jaxlowp._types import Settings
 from jaxlowp.checkpoint.gguf.config import KEYS
 from jaxlowp.checkpoint.gguf.names import ARCHITECTURES, ROPE_DIVISORS
@@ -30,9 +30,9 @@ def describe_model(model: LanguageModel, settings: Settings, context: int | None
     """Builds a GGUF file's metadata from `config.json`, whose length `context` may shorten."""
     config, family = model.config, ARCHITECTURES[settings["model_type"]]
     tokenizer = Tokenizer(model)
-    with blame(model.path):
+    with prefix_errors(model.path):
         context = config.context if context is None else context
-        _check(config, family, whole_number("--context", context, 1, config.context))
+        _check(config, family, check_integer("--context", context, 1, config.context))
         rope = rope_settings(settings, config.context)
         values = {
             "vocab_size": config.vocabulary,

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from jaxlowp._checks import blame, import_extra
+from jaxlowp._checks import import_extra, prefix_errors
 from jaxlowp._types import Json, Settings
 from jaxlowp.checkpoint.documents import read_json, read_text
 from jaxlowp.checkpoint.folder import folder_of
@@ -63,7 +63,7 @@ class Tokenizer:
 
     def encode_chat(self, message: str) -> list[int]:
         """A user's message in the chat template, which writes any first token itself."""
-        with blame(self.model.path):
+        with prefix_errors(self.model.path):
             if not (template := self.chat_template()):
                 raise ValueError("It has no chat template, so leave out --chat.")
             text = chat_prompt(default_template(template), message, self._named_tokens())
@@ -129,7 +129,7 @@ class Tokenizer:
     def windows(self, path: pathlib.Path, length: int, least: int, most: int) -> np.ndarray:
         """The start of a UTF-8 file, as up to `most` rows of `length` tokens."""
         start = self.encode("")[:1]
-        with blame(path):
+        with prefix_errors(path):
             ids = self.encode(_start_of(path, _CHARACTERS * length * most), starts=False)
             if len(ids) < least * (step := length - len(start)):
                 raise ValueError(

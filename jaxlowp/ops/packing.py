@@ -4,7 +4,7 @@ import functools
 
 import jax
 
-from jaxlowp._checks import whole_number
+from jaxlowp._checks import check_integer
 from jaxlowp._types import Array, ArrayLike
 from jaxlowp.codec.inputs import integer_array
 from jaxlowp.codec.packing import packed_size
@@ -20,7 +20,7 @@ def pack(codes: ArrayLike, bits: int) -> jax.Array:
         >>> lp.pack(jnp.uint8([1, 7, 2]), 4).tolist() == [0x71, 0x02]
         True
     """
-    return pack_along(_rows(codes, "codes"), whole_number("bits", bits, 1, 32), -1)
+    return pack_along(_rows(codes, "codes"), check_integer("bits", bits, 1, 32), -1)
 
 
 def unpack(packed: ArrayLike, bits: int, size: int) -> jax.Array:
@@ -33,7 +33,7 @@ def unpack(packed: ArrayLike, bits: int, size: int) -> jax.Array:
     packed = _rows(packed, "packed")
     if packed.dtype.itemsize != 1:
         raise TypeError(f"packed must hold bytes (uint8), not {packed.dtype}.")
-    bits, size = whole_number("bits", bits, 1, 32), whole_number("size", size, 0)
+    bits, size = check_integer("bits", bits, 1, 32), check_integer("size", size, 0)
     if packed_size(size, bits) > packed.shape[-1]:
         raise ValueError(
             f"size={size} codes of {bits} bits take {packed_size(size, bits)} bytes, "

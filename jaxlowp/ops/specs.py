@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxlowp._checks import blame
+from jaxlowp._checks import prefix_errors
 from jaxlowp._types import AxisNames, Leaf, Tree
 from jaxlowp.quant.array import QuantizedArray, is_quantized, stored_scaling, with_leaves
 from jaxlowp.quant.blocks import Blocks
@@ -36,7 +36,7 @@ def partition_specs(tree: Tree, specs: Tree) -> Tree:
     )
     for i, leaf in enumerate(leaves):
         if is_quantized(leaf) and flat[i] is not None:
-            with blame(names[i]):
+            with prefix_errors(names[i]):
                 flat[i] = _leaf_specs(leaf, flat[i])
     return structure.unflatten(flat)
 

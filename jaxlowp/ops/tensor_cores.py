@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlowp._checks import check_choice, whole_number
+from jaxlowp._checks import check_choice, check_integer
 from jaxlowp._jax.compat import manual_axes, scan, vary
 from jaxlowp._types import ArrayLike
 from jaxlowp.backends.xla import Xla
@@ -70,11 +70,11 @@ class Chip:
                 continue
             if not isinstance(pair, tuple | list) or len(pair) != 2:
                 raise TypeError(f"{mode} must be (products, fraction_bits) or None, not {pair!r}.")
-            products = whole_number(f"The products of {mode}", pair[0], 1, _MOST_PRODUCTS)
-            bits = whole_number(f"The fraction bits of {mode}", pair[1], 0, MOST_FRACTION_BITS)
+            products = check_integer(f"The products of {mode}", pair[0], 1, _MOST_PRODUCTS)
+            bits = check_integer(f"The fraction bits of {mode}", pair[1], 0, MOST_FRACTION_BITS)
             object.__setattr__(self, mode, (products, bits))
         if self.least_exponent is not None:
-            whole_number("least_exponent", self.least_exponent, -300, 127)
+            check_integer("least_exponent", self.least_exponent, -300, 127)
 
 
 # As Khattak and Mikaitis measured them. The B200's FP8 results do not fit the model.

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxlowp._checks import blame
+from jaxlowp._checks import prefix_errors
 from jaxlowp._types import Array, DTypeLike, Key, Leaf, Tree
 from jaxlowp.codec.rounding import Mode
 from jaxlowp.codec.stochastic import check_mode
@@ -80,7 +80,7 @@ def quantize_leaves(
     leaves = list(leaves)
     for i, choice in enumerate(choices):
         if choice is not None:
-            with blame(names[i]):
+            with prefix_errors(names[i]):
                 leaves[i] = quantize(
                     leaves[i],
                     choice.scheme,
@@ -107,7 +107,7 @@ def _shared_scales(
     }
     shared: dict[str, jax.Array] = {}
     for group in fused_groups(scaled):
-        with blame(" and ".join(group)):
+        with prefix_errors(" and ".join(group)):
             kinds = {(x.shape[:-2], s.tensor_scale) for x, s, _ in map(scaled.__getitem__, group)}
             if len(kinds) > 1:
                 raise ValueError("To share a tensor scale, they must be stacked and scaled alike.")

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxlowp._checks import whole_number
+from jaxlowp._checks import check_integer
 from jaxlowp._types import Mesh
 from jaxlowp.codec.number import ZERO
 from jaxlowp.codec.packing import group_size, merge_axis, split_axis
@@ -18,7 +18,7 @@ def check_axis(axis: int, shape: tuple[int, ...], scheme: Scheme) -> int:
     """Returns the axis counted from the end, where vmap and scan leave it alone."""
     if not shape:
         raise ValueError("A scalar has no axis to quantize along; give it shape (1,).")
-    axis = whole_number(f"axis, for shape {shape},", axis, -len(shape), len(shape) - 1)
+    axis = check_integer(f"axis, for shape {shape},", axis, -len(shape), len(shape) - 1)
     axis = axis % len(shape) - len(shape)
     if axis < -2 and spans_matrix(scheme):
         raise ValueError(f"block={scheme.block!r} covers the last two axes, so axis must be one.")

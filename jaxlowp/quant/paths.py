@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from jaxlowp._checks import blame, whole_number
+from jaxlowp._checks import check_integer, prefix_errors
 from jaxlowp._types import Leaf, Tree
 from jaxlowp.codec.dtypes import is_float
 from jaxlowp.quant.array import is_quantized
@@ -78,7 +78,7 @@ def match(
     rules: Rules, names: list[str], leaves: list[Leaf], axis: int | None
 ) -> list[Choice | None]:
     """The first matching rule's choice for each leaf that is a float matrix, and else None."""
-    axis = axis if axis is None else whole_number("axis", axis)
+    axis = axis if axis is None else check_integer("axis", axis)
     listed = rules if isinstance(rules, Mapping) else {"": get_scheme(rules)}
     choices = first_matches(
         {text: _choice(text, rule, axis) for text, rule in listed.items()}, names
@@ -113,7 +113,7 @@ def first_matches(rules: Mapping, names: list[str]) -> list[Any]:
 
 
 def _choice(text: str | re.Pattern, rule: Rule, axis: int | None) -> Choice | None:
-    with blame(f"Rule {text!r}"):
+    with prefix_errors(f"Rule {text!r}"):
         if isinstance(rule, tuple | list) and len(rule) == 2:
-            return Choice(get_scheme(rule[0]), whole_number("axis", rule[1]))
+            return Choice(get_scheme(rule[0]), check_integer("axis", rule[1]))
         return None if rule is None else Choice(get_scheme(rule), axis)

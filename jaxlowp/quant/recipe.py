@@ -5,7 +5,7 @@ import difflib
 import warnings
 from typing import NamedTuple
 
-from jaxlowp._checks import blame, check_choice
+from jaxlowp._checks import check_choice, prefix_errors
 from jaxlowp.codec.rounding import MODES, Mode
 from jaxlowp.quant.scheme import SCHEME_NAMES, Scheme, SchemeLike, get_scheme
 
@@ -51,7 +51,7 @@ class Recipe:
     ) -> None:
         given = {"weights": weights, "activations": activations, "gradients": gradients}
         for name, spec in given.items():
-            with blame(name):
+            with prefix_errors(name):
                 object.__setattr__(self, name, _operand(spec))
         if hadamard and gradients is None:
             raise ValueError("hadamard only serves quantized gradients, and there are none.")

@@ -13,7 +13,7 @@ from jaxlowp.codec.rounding import Mode, Rounding
 from jaxlowp.codec.stochastic import Noise
 from jaxlowp.quant.elements import encoder
 from jaxlowp.quant.leaves import Scaling
-from jaxlowp.quant.scales import measure
+from jaxlowp.quant.scales import block_extent
 from jaxlowp.quant.schedule import Schedule
 from jaxlowp.quant.scheme import Scheme
 from jaxlowp.quant.search import choose_scaling
@@ -56,7 +56,7 @@ def encode_blocks(
     """
     dtype = np.dtype(jax.dtypes.canonicalize_dtype(x.dtype))
     n, rounding, scheme = to_number(x), Rounding(request.mode, random), request.scheme
-    extent = measure(n, axes, scheme, schedule, signs=request.keeps_positive)
+    extent = block_extent(n, axes, scheme, schedule, signs=request.keeps_positive)
     scaling = choose_scaling(n, axes, extent, tensor_scale, scheme, dtype, rounding, schedule)
     codes = encoder(scaling, axes, scheme, dtype, schedule)(n, rounding)
     if request.keeps_positive:

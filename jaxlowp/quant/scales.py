@@ -52,7 +52,7 @@ class Extent(NamedTuple):
     below: Number | None = None
 
 
-def measure(
+def block_extent(
     n: Number, axes: Axes, scheme: Scheme, schedule: Schedule, signs: bool = False
 ) -> Extent:
     """Measures each block. `below` is only found for zero points, signed scales or `signs`."""

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, Literal, get_args
 
-from jaxlowp._checks import check_choice, whole_number
+from jaxlowp._checks import check_choice, check_integer
 from jaxlowp.formats import (
     E8M0,
     FLOAT32,
@@ -159,10 +159,10 @@ def _block(block: object) -> Block:
     if isinstance(block, str):
         return check_choice("block", block, get_args(NamedBlock))
     if not isinstance(block, tuple | list):
-        return whole_number("block", block, 1)
+        return check_integer("block", block, 1)
     if len(block) != 2:
         raise ValueError(f"A tile is (rows, columns), but block is {block!r}.")
-    return whole_number("block", block[0], 1), whole_number("block", block[1], 1)
+    return check_integer("block", block[0], 1), check_integer("block", block[1], 1)
 
 
 PRESETS = {

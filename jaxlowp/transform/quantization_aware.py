@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from jaxlowp._checks import blame
+from jaxlowp._checks import prefix_errors
 from jaxlowp._jax.calls import equations
 from jaxlowp._jax.jaxprs import is_backward
 from jaxlowp._types import Tree
@@ -47,7 +47,7 @@ def quantization_aware(
     listed = rules if isinstance(rules, Mapping) else {"": get_recipe(rules)}
     recipes = {}
     for text, rule in listed.items():
-        with blame(f"Rule {text!r}"):
+        with prefix_errors(f"Rule {text!r}"):
             recipes[text] = None if rule is None else get_recipe(rule)
     for recipe in set(filter(None, recipes.values())):
         warn_of_shared_scales(recipe)
@@ -62,7 +62,7 @@ def quantization_aware(
         returned = {aval.shape for aval in traced.jaxpr.out_avals if differentiates}
         trained = {}
         for i, recipe in chosen.items():
-            with blame(names[i]):
+            with prefix_errors(names[i]):
                 if weight := _trained_weight(i, jax.numpy.asarray(leaves[i]), matched[i], recipe):
                     updated = i in traced.changed or leaves[i].shape in returned
                     trained[i] = weight.replace(updated=updated)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxlowp.calibration.model import Calibrator, Sample
-from jaxlowp.calibration.outputs import in_turns
+from jaxlowp.calibration.outputs import quantize_in_stages
 from jaxlowp.checkpoint.pretrained import open_model
 from jaxlowp.models import llama
 from jaxlowp.models.gradients import gradients
@@ -28,20 +28,24 @@ def test_later_outputs_cancel_the_errors_of_earlier_ones():
     def loss(values):
         return np.square(np.einsum("hti,khi->hkt", GRADIENTS, (W - values).reshape(64, 2, 16)))
 
-    values = in_turns(W, GRAMS, whole_numbers)
+    values = quantize_in_stages(W, GRAMS, whole_numbers)
     assert (values == np.rint(values)).all()
     assert loss(values).sum() < 0.4 * loss(np.rint(W)).sum()
 
 
 @pytest.mark.parametrize("gram", [0, np.nan, np.eye(16)], ids=["zero", "NaN", "unrelated"])
 def test_outputs_stand_alone_without_related_gradients(gram):
-    np.testing.assert_array_equal(in_turns(W, 0 * GRAMS + gram, whole_numbers), np.rint(W))
+    np.testing.assert_array_equal(
+        quantize_in_stages(W, 0 * GRAMS + gram, whole_numbers), np.rint(W)
+    )
 
 
 def test_a_bad_weight_spoils_no_other_output():
     w = W.copy()
     w[0, :16:2], w[1, 16::2] = np.nan, np.inf
-    np.testing.assert_array_equal(np.isfinite(in_turns(w, GRAMS, whole_numbers)), np.isfinite(w))
+    np.testing.assert_array_equal(
+        np.isfinite(quantize_in_stages(w, GRAMS, whole_numbers)), np.isfinite(w)
+    )
 
 
 @pytest.mark.slow

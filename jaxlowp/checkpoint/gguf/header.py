@@ -12,7 +12,7 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from jaxlowp._checks import blame, import_extra
+from jaxlowp._checks import import_extra, prefix_errors
 from jaxlowp._types import Json, Settings
 from jaxlowp.checkpoint.documents import expect, refuse_lfs_pointer
 from jaxlowp.checkpoint.reading import OpenFile
@@ -36,7 +36,7 @@ class Tensor(NamedTuple):
 
     def rows(self) -> np.ndarray:
         """The bytes, with a last axis for those of one row."""
-        with blame(self.source.path), self.source.at(self.start) as file:
+        with prefix_errors(self.source.path), self.source.at(self.start) as file:
             data = np.fromfile(file, np.uint8, stored_bytes(self.kind, self.shape))
         return data.reshape(*self.shape[:-1], -1)
 
@@ -99,7 +99,7 @@ class _Cursor:
 def read_header(path: pathlib.Path, hold: bool = True) -> tuple[Settings, dict[str, Tensor]]:
     """The metadata, and where each tensor is."""
     source = OpenFile(path, hold)
-    with blame(path), source.at(0) as file:
+    with prefix_errors(path), source.at(0) as file:
         refuse_lfs_pointer(start := file.read(64))
         if not start.startswith(MAGIC):
             raise ValueError("This is not a GGUF file, which starts with those four letters.")
@@ -141,7 +141,7 @@ def _check_places(tensors: dict[str, Tensor], size: int) -> None:
     """Tensors that shared their bytes could make a small file fill any memory."""
     end = 0
     for name, tensor in sorted(tensors.items(), key=lambda item: item[1].start):
-        with blame(name[:80]):
+        with prefix_errors(name[:80]):
             if not all(tensor.shape):
                 raise ValueError(f"Its shape {tensor.shape} is empty.")
             if tensor.start < end:

@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 
-from jaxlowp._checks import whole_number
+from jaxlowp._checks import check_integer
 from jaxlowp._types import Settings
 from jaxlowp.checkpoint.gguf.header import gguf_package
 
@@ -57,6 +57,6 @@ def row_order(name: str, count: int, metadata: Settings) -> np.ndarray | None:
         return None
     key = "llama.attention.head_count"
     key += "_kv" if found[1] == "k" and f"{key}_kv" in metadata else ""
-    if count % (2 * (heads := whole_number(key, metadata.get(key), 1))):
+    if count % (2 * (heads := check_integer(key, metadata.get(key), 1))):
         raise ValueError(f"Its {count} rows are not {heads} heads of an even width.")
     return np.arange(count).reshape(heads, 2, -1).swapaxes(1, 2).ravel()

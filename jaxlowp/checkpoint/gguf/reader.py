@@ -9,7 +9,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from jaxlowp._checks import blame
+from jaxlowp._checks import prefix_errors
 from jaxlowp._types import Leaf, Settings
 from jaxlowp.checkpoint.documents import expect
 from jaxlowp.checkpoint.gguf import blocks, names
@@ -32,7 +32,7 @@ def open_gguf(path: pathlib.Path) -> tuple[dict[str, Stored], Settings, Document
     It is a function because the weights are of use even with a tokenizer that we cannot build.
     """
     metadata, tensors = _read_parts(path)
-    with blame(path):
+    with prefix_errors(path):
         family = expect(metadata.get("general.architecture"), str, "general.architecture")
         _warn_of_decoding(path, {tensor.kind for tensor in tensors.values()})
         weights = _weights(metadata, tensors)
@@ -54,7 +54,7 @@ def open_gguf(path: pathlib.Path) -> tuple[dict[str, Stored], Settings, Document
 
     @functools.cache
     def documents() -> dict[str, Settings]:
-        with blame(path):
+        with prefix_errors(path):
             return {CONFIG: config} | tokenizer_documents(metadata)
 
     return weights, config, documents
@@ -103,7 +103,7 @@ def _weights(metadata: Settings, tensors: dict[str, Tensor]) -> dict[str, Stored
         # An `input_scale` says how an engine may round activations, and is no weight.
         if end in ("scale", "input_scale") and f"{module}.weight" in tensors:
             continue
-        with blame(name):
+        with prefix_errors(name):
             scale = tensors.get(f"{module}.scale") if end == "weight" else None
             order = names.row_order(name, tensor.shape[0], metadata)
             weights[name] = _stored(tensor, scale, order)

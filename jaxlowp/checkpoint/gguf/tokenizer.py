@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Collection, Iterator
 from types import UnionType
 
-from jaxlowp._checks import whole_number
+from jaxlowp._checks import check_integer
 from jaxlowp._types import Json, Settings
 from jaxlowp.checkpoint.documents import expect, setting
 from jaxlowp.checkpoint.gguf.header import gguf_package
@@ -45,7 +45,7 @@ def tokenizer_documents(metadata: Settings) -> dict[str, Settings]:
         tokenizer = _byte_level(own, vocabulary, splitting.patterns, splitting.ignore_merges)
 
     # llama.cpp passes over an id that is out of range.
-    ids = {k: whole_number(PREFIX + k, i, 0) for k, i in own.items() if k.endswith("_token_id")}
+    ids = {k: check_integer(PREFIX + k, i, 0) for k, i in own.items() if k.endswith("_token_id")}
     ids = {key: i for key, i in ids.items() if i < len(tokens)}
     roles = {r: tokens[ids[k]] for r, name in ROLES.items() if (k := f"{name}_token_id") in ids}
     known = [vocabulary[token] for token in KNOWN_ENDS if token in vocabulary]

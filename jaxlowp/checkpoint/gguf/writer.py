@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlowp._checks import blame
+from jaxlowp._checks import prefix_errors
 from jaxlowp._types import Leaf, Settings
 from jaxlowp.checkpoint.gguf import blocks, names
 from jaxlowp.checkpoint.gguf.header import gguf_package, stored_bytes
@@ -58,7 +58,7 @@ def write_gguf(
         for vector in vectors.values():
             writer.write_tensor_data(vector)
         for name, x in weights:
-            with blame(name):
+            with prefix_errors(name):
                 rows = (
                     blocks.to_rows(x)
                     if is_quantized(x)

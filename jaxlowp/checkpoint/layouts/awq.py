@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxlowp._checks import blame
+from jaxlowp._checks import prefix_errors
 from jaxlowp._types import Json, Settings
 from jaxlowp.checkpoint.documents import setting
 from jaxlowp.checkpoint.layouts.common import Tensors, fields, stored_weight
@@ -33,7 +33,7 @@ def read(tensors: Tensors, settings: Settings, dtype: np.dtype) -> dict[str, Sto
         setting(settings, name, [4])
     size, weights = settings.get("group_size", settings.get("q_group_size", 128)), {}
     for module in tensors.stems(".qweight"):
-        with blame(module):
+        with prefix_errors(module):
             weights[f"{module}.weight"] = _weight(tensors, module, size)
     return weights
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jaxlowp._checks import blame, whole_number
+from jaxlowp._checks import check_integer, prefix_errors
 from jaxlowp._types import Settings
 from jaxlowp.checkpoint.documents import expect, parse_json, setting
 from jaxlowp.checkpoint.layouts.common import (
@@ -40,7 +40,7 @@ def read(tensors: Tensors, settings: Settings, dtype: np.dtype) -> dict[str, Sto
     setting(settings, "bnb_4bit_quant_type", ["nf4"])
     weights = {}
     for name in tensors.stems(_STATE):
-        with blame(name):
+        with prefix_errors(name):
             weights[name] = _weight(tensors, name)
     return weights
 
@@ -49,8 +49,8 @@ def _weight(tensors: Tensors, name: str) -> Stored:
     state = parse_json(tensors.pop(name + _STATE).read().tobytes())
     refuse_unknown(state, _OF_A_WEIGHT)
     setting(state, "quant_type", ["nf4"])
-    shape = tuple(whole_number("shape", n, 1) for n in expect(state.get("shape"), list, "shape"))
-    size, block = math.prod(shape), whole_number("blocksize", state.get("blocksize"), 1)
+    shape = tuple(check_integer("shape", n, 1) for n in expect(state.get("shape"), list, "shape"))
+    size, block = math.prod(shape), check_integer("blocksize", state.get("blocksize"), 1)
     table = tensors.take(f"{name}.quant_map", (16,), "F32")()
     if not np.allclose(table, decode(np.arange(16, dtype=np.uint8), "nf4"), rtol=0, atol=1e-7):
         raise ValueError("Its quant_map is not NF4's.")
@@ -80,7 +80,7 @@ def _weight(tensors: Tensors, name: str) -> Stored:
 def _scales(tensors: Tensors, name: str, count: int, state: Settings) -> Callable:
     if "nested_blocksize" not in state:
         return tensors.take(f"{name}.absmax", (count,), "F32")
-    block = whole_number("nested_blocksize", state["nested_blocksize"], 1)
+    block = check_integer("nested_blocksize", state["nested_blocksize"], 1)
     offset = np.float32(expect(state.get("nested_offset"), int | float, "nested_offset"))
     codes = tensors.take(f"{name}.absmax", (count,), "U8")
     table = tensors.take(f"{name}.nested_quant_map", (256,), "F32")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 
-from jaxlowp._checks import blame, whole_number
+from jaxlowp._checks import check_integer, prefix_errors
 from jaxlowp._types import Array, Settings
 from jaxlowp.checkpoint.documents import expect, setting
 from jaxlowp.checkpoint.layouts.common import FLOAT_SCALES, Tensors, stored_weight
@@ -36,7 +36,7 @@ def config_groups(settings: Settings, more: Collection[str] = ()) -> list[Settin
     """The config groups that quantize weights. `more` lists other options that they may have."""
     groups = []
     for name, group in expect(settings.get("config_groups") or {}, dict, "config_groups").items():
-        with blame(name):
+        with prefix_errors(name):
             refuse_unknown(expect(group, dict, "A config group"), ["weights", "format", *more])
             if group.get("weights"):
                 refuse_unknown(expect(group["weights"], dict, "weights"), _OF_WEIGHTS)
@@ -49,14 +49,14 @@ def read(tensors: Tensors, settings: Settings, dtype: np.dtype) -> dict[str, Sto
     setting(settings, "quantization_status", ["compressed", "frozen"])
     setting(settings, "transform_config", [None, {}])
     for name in ("sparsity_config", "moe_sparsity_config"):
-        with blame(name):
+        with prefix_errors(name):
             setting(expect(settings.get(name) or {}, dict, name), "format", ["dense"])
     groups = [{"format": settings.get("format")} | group for group in config_groups(settings)]
     for group in groups:
         setting(group, "format", _FORMATS)
     weights, targets = {}, Groups(groups)
     for module in dict.fromkeys(tensors.stems(".weight_packed") + tensors.stems(".weight_scale")):
-        with blame(module):
+        with prefix_errors(module):
             weights[f"{module}.weight"] = _weight(tensors, module, targets.group(module), dtype)
     return weights
 
@@ -72,7 +72,7 @@ def _block(args: Settings) -> Block:
             return "axis"
         case "block":
             return expect(args.get("block_structure"), list, "block_structure")
-    return whole_number("group_size", size, 1)
+    return check_integer("group_size", size, 1)
 
 
 def _weight(tensors: Tensors, module: str, group: Settings, dtype: np.dtype) -> Stored:
@@ -99,7 +99,9 @@ def _weight(tensors: Tensors, module: str, group: Settings, dtype: np.dtype) -> 
 
     if layout == "pack-quantized":
         shape = tensors.take(f"{name}_shape", (2,), "I64", "I32")().tolist()
-        spec = abstract(tuple(whole_number("weight_shape", n, 0) for n in shape), scheme, -1, dtype)
+        spec = abstract(
+            tuple(check_integer("weight_shape", n, 0) for n in shape), scheme, -1, dtype
+        )
         readers = {"data": _take_words(tensors, f"{name}_packed", spec.shape, scheme.element.bits)}
     else:
         per_byte = 8 // scheme.element.bits

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from jaxlowp._checks import blame
+from jaxlowp._checks import prefix_errors
 from jaxlowp._types import Json, Settings
 from jaxlowp.checkpoint.documents import expect, setting
 from jaxlowp.checkpoint.layouts.common import FLOAT_SCALES, Tensors, stored_weight
@@ -85,7 +85,7 @@ def weight(
         raise ValueError(f"{name} has shape {codes.shape}, but only matrices are supported.")
     kinds = *FLOAT_SCALES, "F8_E8M0", *["U8"] * powers
     found = tensors.peek(scale, *kinds)
-    with blame(name):
+    with prefix_errors(name):
         block, axis, stored = _blocks(codes.shape, found.shape, tile)
     fmt = "e8m0" if found.dtype == np.uint8 else found.dtype
     spec = abstract(codes.shape, Scheme(codes.dtype, block, scale_format=fmt), axis, dtype)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from jaxlowp._checks import blame, whole_number
+from jaxlowp._checks import check_integer, prefix_errors
 from jaxlowp._types import Json, Settings
 from jaxlowp.checkpoint.documents import setting
 from jaxlowp.checkpoint.layouts.common import FLOAT_SCALES, Tensors, fields, stored_weight
@@ -40,7 +40,7 @@ def read(tensors: Tensors, settings: Settings, dtype: np.dtype) -> dict[str, Sto
     refuse_unknown_overrides(settings, "extra_config", _OF_A_MODULE)
     weights, scattered = {}, []
     for module in tensors.stems(".qweight"):
-        with blame(module):
+        with prefix_errors(module):
             own = _own_settings(tensors, module) if varied else {}
             weights[f"{module}.weight"] = stored = _weight(tensors, module, settings | own, offset)
         scattered += [module] * (not isinstance(stored.spec, QuantizedArray))
@@ -58,7 +58,7 @@ def grouped_spec(
 ) -> tuple[QuantizedArray, Callable[[], np.ndarray]]:
     """What the weight will be, as (out, in), and the reader of its scales."""
     dtype = tensors.peek(f"{module}.scales", *FLOAT_SCALES).dtype  # the libraries compute in it
-    block: Block = "axis" if size == -1 else whole_number("group_size", size, 1)
+    block: Block = "axis" if size == -1 else check_integer("group_size", size, 1)
     scheme = Scheme(f"uint{bits}", block, scale_format=dtype, zero_point=True)
     spec = abstract(shape, scheme, -1, dtype)
     scales = tensors.take(f"{module}.scales", spec.scales.shape[::-1], *FLOAT_SCALES)

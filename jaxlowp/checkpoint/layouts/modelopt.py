@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxlowp._checks import blame
+from jaxlowp._checks import prefix_errors
 from jaxlowp._types import Settings
 from jaxlowp.checkpoint.documents import expect, setting
 from jaxlowp.checkpoint.layouts import fp8
@@ -51,7 +51,7 @@ def _algorithms(settings: Settings) -> set[str]:
     found = set()
     layers = expect(settings.get("quantized_layers") or {}, dict, "quantized_layers")
     for name, layer in layers.items():
-        with blame(name):
+        with prefix_errors(name):
             found.add(checked(expect(layer, dict, "A layer's settings")))
     return found or {*_NVFP4, *_TILES}
 

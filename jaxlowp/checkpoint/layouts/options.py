@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from jaxlowp._checks import blame
+from jaxlowp._checks import prefix_errors
 from jaxlowp._types import Settings
 from jaxlowp.checkpoint.documents import expect
 
@@ -57,7 +57,7 @@ def refuse_unknown_overrides(settings: Settings, key: str, known: Collection[str
     """Checks the per-module options in `settings[key]`, and returns whether there are any."""
     overrides = expect(settings.get(key) or {}, dict, key)
     for pattern, own in overrides.items():
-        with blame(f"{key}[{pattern!r:.80}]"):
+        with prefix_errors(f"{key}[{pattern!r:.80}]"):
             if not isinstance(own, bool | None):  # which only leave modules out
                 refuse_unknown(expect(own, dict, "The entry"), known)
     return bool(overrides)
