@@ -50,7 +50,7 @@ def smollm(n, change=lambda model: model):
 def quantizing(n):
     pack, model, packed = smollm(n)
     yield pack, model
-    yield n["perplexity"], packed, array(8, 128)
+    yield lp.quantized(n["perplexity"]), packed, array(8, 128)
     yield n["next_tokens"], packed, array(1, 40), array()
     # Calibration is a loop on the host. This is the largest of its steps.
     w, gram = (array(n["HIDDEN"], n[name], dtype=jnp.float32) for name in ("WIDTH", "HIDDEN"))
