@@ -32,6 +32,12 @@ class Target(NamedTuple):
     def is_short(self) -> bool:
         return self.mode == "nearest_even" and short_floats.is_short(self.format)
 
+    def is_short_for(self, name: str) -> bool:
+        """Whether `short_floats` also computes this one of the `OPERATORS`."""
+        if not self.is_short or name == "sqrt":
+            return False
+        return name != "div" or short_floats.has_safe_range(cast(FloatFormat, self.format))
+
 
 def dtype_holds(dtype: np.dtype, fmt: Format) -> bool:
     """Whether a float dtype has every value of the format."""
@@ -63,8 +69,8 @@ def compute(
 ) -> jax.Array:
     """One of `OPERATORS`, on values of the format."""
     a, b, dtype = operands[0], operands[-1], operands[0].dtype
-    if target.is_short and (result := _short(name, _float32(a), _float32(b), target)) is not None:
-        return round_array(result, target, seed, dtype)
+    if target.is_short_for(name):
+        return round_array(_short(name, _float32(a), _float32(b), target), target, seed, dtype)
     x, y = (to_number(v)._replace(tail=None) for v in (a, b))
     return round_number(exact_result(name, x, y, target.mode), target, seed, dtype)
 
@@ -81,16 +87,14 @@ def exact_result(name: str, x: Number, y: Number, mode: Mode) -> Number:
     return arithmetic.square_root(x)
 
 
-def _short(name: str, a: jax.Array, b: jax.Array, target: Target) -> jax.Array | None:
+def _short(name: str, a: jax.Array, b: jax.Array, target: Target) -> jax.Array:
     fmt = cast(FloatFormat, target.format)
     match name:
         case "add" | "sub":
             return short_floats.add(a, -b if name == "sub" else b, fmt)
         case "mul":
             return short_floats.multiply(a, b, fmt)
-        case "div" if short_floats.has_safe_range(fmt):
-            return short_floats.divide(a, b, fmt)
-    return None
+    return short_floats.divide(a, b, fmt)
 
 
 def compare_floats(name: str, a: jax.Array, b: jax.Array) -> jax.Array:

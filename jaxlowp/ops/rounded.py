@@ -30,9 +30,8 @@ def round_to_target(x: jax.Array, target: Target, seed: Seed | None, dtype: np.d
     value = operations.round_array(
         lax.stop_gradient(x), target, seed and for_each_shard(seed, x), dtype
     )
-    return (
-        straight_through(x, _computed_once_if_long(value, target)) if is_float(x.dtype) else value
-    )
+    value = value if target.is_short else _stored(value)
+    return straight_through(x, value) if is_float(x.dtype) else value
 
 
 def convert_exactly(x: jax.Array, dtype: np.dtype) -> jax.Array:
@@ -53,18 +52,18 @@ def apply_operator(
     plain, operands = getattr(lax, name)(*operands), lax.stop_gradient(operands)
     if name in operations.OPERATORS:
         value = operations.compute(name, operands, target, seed and for_each_shard(seed, plain))
-        value = _computed_once_if_long(value, target)
+        value = value if target.is_short_for(name) else _stored(value)
     else:
         value = operations.compare_floats(name, *operands)
     return straight_through(plain, value) if is_float(plain.dtype) else value
 
 
-def _computed_once_if_long(value: jax.Array, target: Target) -> jax.Array:
+def _stored(value: jax.Array) -> jax.Array:
     """Keeps XLA from recomputing a value that the general rounding code produced.
 
     That code is long, and a residual stream would repeat it in every later layer.
     """
-    return value if target.is_short or not value.ndim else computed_once(value)
+    return computed_once(value) if value.ndim else value
 
 
 def add_term(
