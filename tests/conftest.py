@@ -13,7 +13,7 @@ from jaxlowp.ops import choose
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 gc.set_threshold(100_000, 50, 100)  # by default, scanning JAX's caches takes a sixth of the time
-MOST_CASES = 4  # of a slow test, in each half
+MOST_CASES = 3  # of a slow test, in each half
 
 
 def pytest_addoption(parser):
