@@ -65,6 +65,7 @@ LOOPS = {
 
 
 @pytest.mark.parametrize("name", LOOPS)
+@pytest.mark.sampled(1)
 def test_a_row_covers_all_turns(name, make_mesh):
     (row,) = (r for r in lp.audit(LOOPS[name])(np.ones(2, "f4")).rows if is_at(r, square, "x * x"))
     assert (row["smallest"], row["largest"], row["overflow"]) == (1, 1e6, 0.25)
@@ -168,6 +169,7 @@ def masked_and_real(x):
         *(late_in_a_loop, all_masked, masked_and_real),
     ],
 )
+@pytest.mark.sampled(1)
 def test_where_it_began(fn):
     report = lp.audit(fn)(np.float32([-1, 1]))
     assert is_at(report.first_nonfinite, fn, "# origin")
@@ -189,6 +191,7 @@ def test_a_nan_in_an_argument():
     assert report.first_nonfinite["where"] == "argument 0/w"
 
 
+@pytest.mark.slow
 def test_the_loss_scale_is_the_largest_that_fits():
     def loss(w):
         return jax.checkpoint(lambda w: jnp.sin(w * 1e4 + 1) * 1e-7)(w).sum()

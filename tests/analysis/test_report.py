@@ -12,6 +12,7 @@ from helpers import normal, round_trip, sqnr
 matplotlib.use("Agg")
 
 
+@pytest.mark.slow
 def test_figures_equal_numpys():
     params = {
         "kernel": normal(64, 8) * 1e30,

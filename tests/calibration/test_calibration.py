@@ -86,6 +86,7 @@ def test_batches_of_any_shape_add_up():
     ],
     ids=["scan", "fori_loop", "unrolled", "vmap"],
 )
+@pytest.mark.sampled(1)
 def test_each_stacked_layer_gets_its_own_gram_matrix(fn):
     w = np.stack([W, W.T])
     want = jax.tree.map(lambda *x: jnp.stack(x), *(by_gptq(w[i], X[i], 0) for i in range(2)))

@@ -41,6 +41,7 @@ def test_error_feedback_equals_the_textbook_form():
 
 
 @pytest.mark.parametrize("kind", ["rank one", "dead", "zero", "huge", "tiny"])
+@pytest.mark.sampled(1)
 def test_poor_statistics_do_no_harm(kind):
     x = {"rank one": X[:1], "dead": X * (np.arange(70) % 3 == 0), "zero": 0 * X}.get(kind, X)
     gram = x.T @ x * np.float32({"huge": 1e30, "tiny": 1e-30}.get(kind, 1))

@@ -67,6 +67,7 @@ def test_stock_models(name):
 
 
 @pytest.mark.usefixtures("standard_promotion")
+@pytest.mark.slow
 def test_dropout_draws_alike_in_each_run_and_keeps_its_state():
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(nnx.Dropout(0.5, rngs=rngs), nnx.Linear(32, 32, rngs=rngs))

@@ -163,6 +163,7 @@ def test_what_is_unsupported_or_missing_is_named(tmp_path, change, cause):
 
 
 @pytest.mark.parametrize("name", ["ct int4 offset", "ct nvfp4", "ct fp8 block", "deepseek"])
+@pytest.mark.sampled(1)
 def test_fuzzed_settings_give_the_right_values_or_an_error(tmp_path, name):
     settings, tensors, want = LAYOUTS[name]
     refusals = []
@@ -364,6 +365,7 @@ def test_a_module_in_two_groups_goes_where_the_library_puts_it(tmp_path, winner,
     ("pattern", "cause"),
     [("(m|mm)+$", "time limit"), ("(m{9999}){9999}", "limit of size"), ("(", "not a regular")],
 )
+@pytest.mark.sampled(1)
 def test_a_regular_expression_cannot_hang_the_reader(tmp_path, pattern, cause):
     settings = ct("float-quantized", type="float")
     settings["config_groups"]["h"] = settings["config_groups"]["g"] | {"targets": [f"re:{pattern}"]}

@@ -63,6 +63,7 @@ def test_version_1_still_opens():
 
 
 @pytest.mark.usefixtures("standard_promotion")
+@pytest.mark.slow
 def test_like_restores_other_pytrees(path):
     state = nnx.state(nnx.Linear(32, 4, rngs=nnx.Rngs(0)))
     tx = lp.dynamic_loss_scale(lp.quantize_state(optax.adam(0.1), "mxfp8"))
@@ -145,6 +146,7 @@ def test_damage_is_named(path, damage, cause):
         lp.load(path)
 
 
+@pytest.mark.slow
 def test_fuzzed_files_load_whole_or_are_refused(path, tree):
     lp.save(path, [tree, jax.random.key(0)])
     header, data = read_header(path)

@@ -27,6 +27,7 @@ def sharded(tmp_path, monkeypatch):
     return weights
 
 
+@pytest.mark.slow
 def test_shards_and_mixed_schemes(tmp_path, sharded):
     loaded = lp.load_pretrained(tmp_path)
     assert list(loaded) == list(sharded)
@@ -53,6 +54,7 @@ def test_a_wrong_index(tmp_path, sharded, shard, cause):
         lp.load_pretrained(tmp_path)
 
 
+@pytest.mark.slow
 def test_what_the_layout_cannot_hold_is_refused(tmp_path):
     w = normal(4, 48)
     for q, cause in [
@@ -98,6 +100,7 @@ def test_the_config_declares_exactly_what_is_quantized(tmp_path, seed):
         assert_trees_equal(loaded, weights[name])
 
 
+@pytest.mark.slow
 def test_fused_siblings_share_a_tensor_scale_or_are_warned_of(tmp_path):
     names = ["0.w1.weight", "0.w3.weight", "0.w2.weight", "1.w1.weight", "1.w3.weight"]
     peaks = 1, 4, 2, 0, 8
@@ -128,6 +131,7 @@ def mixed(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.sampled(1)
 def test_tensors_are_quantized_and_sharded_on_arrival(tmp_path, mixed, make_mesh, kind):
     mesh, rules = make_mesh(kind), {r"a\.|c\.": "nvfp4"}
     columns, want = NamedSharding(mesh, P(None, "d")), lp.quantize_tree(mixed, rules)

@@ -93,6 +93,7 @@ def test_a_kill_after_any_move_and_while_that_is_undone(tmp_path, model, monkeyp
     assert not list(committed.glob(".*"))
 
 
+@pytest.mark.slow
 def test_writers_and_readers_race(model):
     def writer(version):
         for _ in range(25):

@@ -153,6 +153,7 @@ def new_format(monkeypatch):
     ],
     ids=str,
 )
+@pytest.mark.sampled(1)
 def test_verify_takes_up_a_new_format_that_ml_dtypes_lacks(new_format, options):
     result = lp.verify(new_format(3, 2, bias=5, **options))
     assert result, result

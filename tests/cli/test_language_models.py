@@ -72,6 +72,7 @@ def test_evaluate_refuses_a_model_with_another_tokenizer(model, run, tmp_path, c
     assert run(*words)["top1_agreement"] == 1
 
 
+@pytest.mark.slow
 def test_the_cache_gives_the_tokens_of_a_whole_pass(model):
     folder, config, weights = model
     new = np.stack(list(continuation(language_model(open_model(folder)), IDS[:, :27], 5, 0, 0)), 1)

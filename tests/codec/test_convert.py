@@ -38,6 +38,7 @@ def test_every_code_and_midpoint_in_every_mode(name):
 
 
 @pytest.mark.parametrize("source", ["float16", "bfloat16", "float8_e5m2", "float8_e8m0fnu"])
+@pytest.mark.sampled(1)
 def test_narrow_inputs(source):
     with np.errstate(invalid="ignore"):
         x = oracle.values(source).astype(oracle.dtype(source))

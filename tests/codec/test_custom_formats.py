@@ -38,6 +38,7 @@ def check(fmt, info, saturate):
 
 
 @pytest.mark.parametrize("precision", range(1, 8))
+@pytest.mark.sampled(1)
 def test_p3109(precision):
     domain = Domain.Extended if precision % 2 else Domain.Finite
     info = format_info_p3109(8, precision, Signedness.Signed, domain)

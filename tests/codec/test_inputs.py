@@ -18,6 +18,7 @@ def in_all_modes(x, name):
 
 
 @pytest.mark.parametrize("name", ["bfloat16", "float16", "float8_e4m3fnuz", oracle.E8M0, "int4"])
+@pytest.mark.sampled(1)
 def test_doubles_are_rounded_once(x64, name):
     grid = np.arange(-9.0, 9) if name == "int4" else oracle.values(name)
     x = np.r_[oracle.edges(grid, np.float64), 1e300, -1e300, 1e-300, 2.0**128]
@@ -34,6 +35,7 @@ def integers(dtype):
 
 
 @pytest.mark.parametrize("dtype", ["int16", "int32", "uint32", "int64", "uint64"])
+@pytest.mark.sampled(1)
 def test_integers_are_rounded_once(x64, dtype):
     exact = [oracle.stand_in(Fraction(v)) for v in integers(dtype)]
     results = jitted(in_all_modes, np.array(integers(dtype), dtype), "bfloat16")

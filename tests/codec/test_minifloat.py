@@ -62,6 +62,7 @@ def test_arithmetic_on_all_pairs_against_fractions(name):
 
 
 @pytest.mark.parametrize("scalar", [3, 0.1, 1 + 2.0**-50, -1e-60, 2**40 + 1])
+@pytest.mark.sampled(1)
 def test_python_numbers_are_taken_exactly(scalar):
     name = "float8_e5m2"
     x, values = lp.Minifloat.from_codes(np.arange(256), name, rounding="up"), oracle.values(name)

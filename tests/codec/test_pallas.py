@@ -26,6 +26,7 @@ def round_trips(x, name, **options):
 
 
 @pytest.mark.parametrize("name", ["float16", "bfloat16", "float8_e4m3fn", oracle.E8M0, "int4"])
+@pytest.mark.sampled(1)
 def test_the_codec_works_inside_a_kernel(name):
     x = random_floats((32, 128))
     for mode, got in zip(MODES, jitted(round_trips, x, name, interpret=True), strict=True):

@@ -54,6 +54,7 @@ def test_bits_are_uniform_and_uncorrelated():
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.sampled(1)
 def test_sharding_changes_no_bit(make_mesh, kind):
     def both(x):
         return draw(x, "e2m1"), lp.quantize(x, "mxfp4", rounding="stochastic", key=KEY).data

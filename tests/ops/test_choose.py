@@ -99,6 +99,7 @@ def test_exporting_on_an_accelerator_leaves_the_kernels_out(monkeypatch):
     jax.clear_caches()
 
 
+@pytest.mark.slow
 def test_our_states_and_minifloats_serialize():
     tx = lp.dynamic_loss_scale(lp.quantize_state(optax.trace(0.9), "mxfp8"))
     export.register_namedtuple_serialization(optax.TraceState, serialized_name="optax.TraceState")

@@ -23,6 +23,7 @@ def block_errors(x, y):
 
 
 @pytest.mark.parametrize("name", LEVELS)
+@pytest.mark.sampled(1)
 def test_the_largest_value_takes_the_lowest_level(name):
     levels, blocks = LEVELS[name].astype("f4"), X.reshape(-1, 32)
     peaks = np.take_along_axis(blocks, np.abs(blocks).argmax(1)[:, None], 1)
@@ -110,6 +111,7 @@ def test_a_pickle_from_before_signed_scales():
 
 
 @pytest.mark.parametrize("name", ["q4_1", "q5_0", "iq4_nl"])
+@pytest.mark.sampled(1)
 def test_compressed_tensors_refuses_what_it_cannot_hold(tmp_path, name):
     with pytest.raises(ValueError, match=f"cannot hold {name}"):
         lp.save_pretrained(tmp_path, {"a.weight": jitted(lp.quantize, X, name)}, {})

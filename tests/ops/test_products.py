@@ -54,6 +54,7 @@ def test_small_and_one_dimensional_operands():
 
 
 @pytest.mark.parametrize("batch", [1, 40])
+@pytest.mark.sampled(1)
 def test_neither_pass_holds_the_whole_weight(batch):
     x, q = normal(batch, 2048), lp.quantize(normal(2048, 2048, seed=1) / 45, "mxfp4", axis=0)
     compiled = jax.jit(jax.grad(lambda x, q: ((x @ q) ** 2).sum() / 2)).lower(x, q).compile()
@@ -146,6 +147,7 @@ def test_gradients_sum_in_float32():
     np.testing.assert_array_equal(grads, np.float32(4336).astype(jnp.bfloat16))
 
 
+@pytest.mark.slow
 def test_derivatives_of_any_order_and_none_for_the_weight():
     x, q = normal(32), lp.quantize(normal(32, 5), "int4", axis=0)
     w = np.asarray(q)

@@ -49,6 +49,7 @@ def mx_exponent(a, rule, info):
 
 
 @pytest.mark.parametrize("name", MX)
+@pytest.mark.sampled(1)
 def test_mx_rules(name):
     element = lp.get_scheme(name).element.name
     tops = np.outer(2.0 ** np.r_[-149:-118, -3:4, 126], [1, 1.5, 1.75, 1.875, 1.9375]).astype("f4")
@@ -64,6 +65,7 @@ def test_mx_rules(name):
 
 
 @pytest.mark.parametrize("name", [*MX, "mxint8"])
+@pytest.mark.sampled(1)
 def test_every_mx_code_at_every_scale(name):
     values = np.arange(256, dtype=np.uint8).view(np.int8) / 64
     values = values if name == "mxint8" else oracle.values(lp.get_scheme(name).element.name)
@@ -102,6 +104,7 @@ def test_nvfp4_follows_torchaos_order_of_operations():
         ("fp8", 256, 448, "float8_e4m3fn"),
     ],
 )
+@pytest.mark.sampled(1)
 def test_float_scales(name, block, reach, element):
     x = normal(32, 256).reshape(32, -1, block)
     scales = np.abs(x).max(-1, keepdims=True) / np.float32(reach)
@@ -200,6 +203,7 @@ def test_a_given_tensor_scale_is_kept():
 
 
 @pytest.mark.parametrize("name", ["mxfp4", "int8"])
+@pytest.mark.sampled(1)
 def test_float64(x64, name):
     x = normal(4, 32)
     y = round_trip(jax.numpy.asarray(x, "float64"), name)
@@ -231,6 +235,7 @@ def test_rceil_never_clips():
 
 
 @pytest.mark.parametrize("name", ["mxfp4:rceil", "int8"])
+@pytest.mark.sampled(1)
 def test_stochastic_quantization_is_unbiased(name):
     x = np.tile(normal(32), (1 << 14, 1))
     y = round_trip(x, name, rounding="stochastic", key=jax.random.key(0)).astype(float)

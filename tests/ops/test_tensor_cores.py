@@ -79,6 +79,7 @@ def operand(dtype, seed):
         slow(lp.Chip("wide", bfloat16=(7, 28)), BF16, BF16, (7, 28, -999)),
     ],
 )
+@pytest.mark.sampled(1)
 def test_against_fractions(chip, left, right, parameters):
     a, b = operand(np.dtype(left), 0), operand(np.dtype(right), 1)
     c = normal(9, 9) * np.float32([0, 1, 1e-40, 1e30, 0, 1e-39, 0, 1, 0])

@@ -47,6 +47,7 @@ def test_each_leaf_gets_its_own_random_bits():
     assert (a.data != b.data).any()
 
 
+@pytest.mark.slow
 def test_it_compiles_once_a_shape(caplog):
     params = [normal(3 + i % 7, 33) for i in range(300)]
     with jax.log_compiles(), caplog.at_level(logging.WARNING):

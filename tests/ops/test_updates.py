@@ -39,6 +39,7 @@ def test_only_the_indexed_blocks_change(scheme, axis, index):
 
 
 @pytest.mark.parametrize("scheme", ["int8", "nvfp4"])
+@pytest.mark.sampled(1)
 def test_traced_integers_and_slices(scheme):
     x, values = normal(3, 2, 9, 32), normal(2, 4, 32, seed=1) / 2
     q, write = lp.quantize(x, scheme), jax.jit(lambda q, i, j: q.at[i, :, j : j + 4].set(values))
@@ -58,6 +59,7 @@ def test_special_values_and_a_scalar():
 
 
 @pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4"])
+@pytest.mark.sampled(1)
 def test_a_donated_cache_is_updated_in_place(scheme):
     cache = jax.eval_shape(lambda: lp.quantize(jnp.zeros((8, 4096, 128)), scheme))
     write = jax.jit(lambda cache, i, token: cache.at[:, i].set(token), donate_argnums=0)
@@ -105,6 +107,7 @@ def test_astype_changes_what_it_decodes_to():
     [np.uint32(2**32 - 2), np.uint64(2**64 - 2), np.int64(2**32 + 1), np.int64(1 - 2**40)],
     ids=str,
 )
+@pytest.mark.sampled(1)
 def test_wide_indices_do_not_wrap_into_range(far):
     q, row = lp.quantize(normal(4, 8), "int8"), np.ones((2, 8), "f4")
     dense, end = np.asarray(q), -1 if far > 0 else 0
@@ -156,6 +159,7 @@ def test_a_sharded_cache_stays_where_it_is(make_mesh, kind):
 
 
 @pytest.mark.parametrize("kind", ["multiply", "divide"])
+@pytest.mark.sampled(1)
 def test_a_cache_of_zeros_grows_with_what_is_written(kind):
     scheme = lp.get_scheme("nvfp4", tensor_scale=kind)
     sizes = np.float32([[1, 1e-20], [0, 1e-21], [30, 1e-20], [900, 3e-20], [2, 1e-20]])

@@ -88,6 +88,7 @@ def test_rows_stacked_under_scales_that_span_rows_are_refused(tmp_path):
 
 @pytest.mark.parametrize(("shape", "axis"), [((20, 19), -1), ((2, 20, 19), -2)])
 @pytest.mark.parametrize("tile", [(6, 8), (1, 16)])
+@pytest.mark.sampled(1)
 def test_oblong_tiles_follow_their_axes(tile, shape, axis):
     rng, ids = np.random.default_rng(0), np.array([1, 7, 19])
     rows, columns = np.arange(20) // tile[0], np.arange(19) // tile[1]
@@ -120,6 +121,7 @@ def test_comparing_values_is_refused_and_identity_works():
 
 
 @pytest.mark.parametrize("scheme", ["int8", "nvfp4"])
+@pytest.mark.sampled(1)
 def test_scales_that_a_cast_of_the_tree_narrowed_are_named(scheme, tmp_path):
     q = jax.tree.map(
         lambda x: x.astype(jnp.bfloat16) if x.dtype == np.float32 else x,

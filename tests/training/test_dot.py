@@ -70,6 +70,7 @@ def test_bad_arguments():
         lp.quantized_dot_general("mxfp8", key=jax.random.key(0))
 
 
+@pytest.mark.slow
 def test_noise_is_fresh_when_only_the_gradient_repeats():
     dot, eye = lp.quantized_dot_general("nvfp4"), np.eye(16, dtype=np.float32)
     g = np.full((16, 16), 5, np.float32)  # midway between E2M1's 4 and 6
@@ -123,6 +124,7 @@ def penalty(dot):
     return jax.jit(jax.grad(fn, (0, 1)))(normal(8, 32), normal(32, 4, seed=1) / 6)
 
 
+@pytest.mark.slow
 def test_second_derivatives_pass_straight_through():
     dot = lp.quantized_dot_general(weights="int8", activations="int8")
     want = penalty(lambda x, w: lp.fake_quantize(x, "int8") @ lp.fake_quantize(w, "int8", axis=0))

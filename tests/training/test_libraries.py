@@ -117,6 +117,7 @@ def test_equinox():
     assert_skips_leave_no_trace(train)
 
 
+@pytest.mark.slow
 def test_flax_layers_take_the_quantized_dot_general():
     x, dot = CLEAN[0], lp.quantized_dot_general("mxfp8")
     linen, layer = (
@@ -150,6 +151,7 @@ def cubed(model, x):
     return (model(x) ** 3).mean()
 
 
+@pytest.mark.slow
 def test_nnx_optimizer_holds_8_bit_state():
     def train(tx):
         model = nnx.Linear(32, 64, rngs=nnx.Rngs(0))
@@ -184,6 +186,7 @@ def test_scaled_training_of_an_nnx_model():
     assert_close(train(CLEAN[:1]), nnx.to_pure_dict(nnx.state(plain)), 1e-3)
 
 
+@pytest.mark.slow
 def test_scaled_training_leaves_a_quantized_equinox_layer_frozen():
     model = lp.quantize_tree(eqx.nn.MLP(32, 2, 32, 1, key=KEY), {"layers/0": "nf4"})
     loss = lp.quantized(lambda model, x: cubed(jax.vmap(model), x))
@@ -196,6 +199,7 @@ def test_scaled_training_leaves_a_quantized_equinox_layer_frozen():
 
 
 @pytest.mark.parametrize("inside", [False, True], ids=["argument", "in_params"])
+@pytest.mark.sampled(1)
 def test_scaled_training_keeps_equinox_state_through_a_skipped_step(inside):
     model, first = eqx.nn.make_with_state(eqx.nn.BatchNorm)(32, "batch", mode="ema")
 

@@ -139,6 +139,7 @@ def test_a_gradient_that_overflows_on_unscaling_is_skipped():
 
 @pytest.mark.usefixtures("standard_promotion")
 @pytest.mark.parametrize(("dtype", "wide"), [("float16", "float32"), ("bfloat16", "bfloat16")])
+@pytest.mark.sampled(1)
 def test_dtypes(dtype, wide):
     tx, params = lp.dynamic_loss_scale(optax.adam(0.1), init_scale=8), jnp.ones(4, dtype)
     (new, state), _ = run(tx, params, [1, INF, 1])
@@ -295,6 +296,7 @@ def test_two_optimizers_share_one_scale():
 
 @pytest.mark.usefixtures("standard_promotion")
 @pytest.mark.parametrize("apply", [lp.apply_updates, optax.apply_updates])
+@pytest.mark.sampled(1)
 def test_weight_decay_leaves_quantized_parameters_alone(apply):
     params = {"base": lp.quantize(jnp.ones((64, 4)), "nvfp4", axis=0), "x": jnp.ones(64)}
     tx = lp.dynamic_loss_scale(optax.adamw(0.1, weight_decay=0.5), init_scale=4)

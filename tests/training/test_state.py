@@ -41,6 +41,7 @@ def test_the_second_moment_rises_and_falls_under_a_decay_of_0_999(scheme):
 
 @pytest.mark.usefixtures("standard_promotion")
 @pytest.mark.parametrize("scheme", ["mxfp8", "int8"])
+@pytest.mark.sampled(1)
 def test_tiny_gradients_beside_large_ones_take_no_giant_steps(scheme):
     grads = normal(300, 256) * np.tile(np.logspace(0, -5, 32, dtype=np.float32), 8)
     grads[100:][np.random.default_rng(0).random((200, 256)) < 0.5] = 0
@@ -56,6 +57,7 @@ def test_bfloat16_parameters_get_float32_arithmetic():
 
 
 @pytest.mark.parametrize("element", ["float8_e4m3fn", "float8_e5m2"])
+@pytest.mark.sampled(1)
 def test_every_code_of_the_state_is_read_exactly_under_every_scale(element):
     codes, scales = np.indices((256, 256), np.uint8)[::-1]
     tx = lp.quantize_state(optax.trace(1.0), lp.get_scheme("mxfp8", element=element))
@@ -70,6 +72,7 @@ def test_every_code_of_the_state_is_read_exactly_under_every_scale(element):
 
 
 @pytest.mark.parametrize("mapped", ["jit", "vmap", "shard_map"])
+@pytest.mark.sampled(1)
 def test_tiny_state_is_kept_positive_only_in_a_block_without_negatives(mapped, make_mesh):
     grads = np.full((4, 32), 1e-12, np.float32)
     grads[:, 0], grads[:, 1], grads[::2, 2], grads[1::2, 2] = 1, 0, -0.0, -1e-12
@@ -115,6 +118,7 @@ def test_a_rare_row_learns_beside_a_common_one(shape):
 
 
 @pytest.mark.usefixtures("standard_promotion")
+@pytest.mark.slow
 def test_copies_of_the_parameters_and_skipped_paths_stay_float():
     params = jnp.asarray(normal(8, 64))
     free = lp.quantize_state(optax.contrib.schedule_free_adamw(0.1), "mxfp8")
@@ -168,6 +172,7 @@ def stored_trace(values, scheme):
 
 
 @pytest.mark.parametrize(("scheme", "steps"), [("int8", 127), (lp.Scheme("int4", 40), 7)])
+@pytest.mark.sampled(1)
 def test_integer_state_takes_a_neighbouring_square_without_bias(scheme, steps):
     row = np.float32([1, *np.linspace(-1, 1, 39) ** 5]) * 3e-9
     got, unit = stored_trace(np.tile(row, (4096, 1)), scheme), 3e-9 / steps**2

@@ -66,6 +66,7 @@ def test_autocast_leaves_integers_and_marked_parts():
 
 @pytest.mark.parametrize("inside", [True, False])
 @pytest.mark.parametrize("trains", [True, False])
+@pytest.mark.sampled(1)
 def test_autocast_composes_in_either_order(trains, inside):
     def fn(w, x):
         return jnp.dot(x, w)
@@ -111,6 +112,7 @@ LEFT_ALONE = {
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.usefixtures("standard_promotion")
 @pytest.mark.parametrize("name", LEFT_ALONE)
+@pytest.mark.sampled(3)
 def test_what_is_left_alone(name):
     fn, *args = LEFT_ALONE[name]
     got, narrows = jax.jit(lp.autocast(beside_a_product(fn), "bfloat16"))(*args)
@@ -143,6 +145,7 @@ def narrow(fn, dtype):
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.sampled(1)
 def test_activations_equal_casts_by_hand(dtype):
     def fn(w, b, x, cast=lambda x: x):
         y = cast(jnp.dot(cast(x), cast(w), preferred_element_type=jnp.float32))

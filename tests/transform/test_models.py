@@ -53,6 +53,7 @@ def test_the_axis_follows_the_use(fn, shape, axis):
     assert getattr(got, "axis", None) == axis
 
 
+@pytest.mark.slow
 def test_rules_and_options():
     def fn(p, x):
         return [jnp.dot(x, w) for w in p.values()]
@@ -83,6 +84,7 @@ def gradients(fn, w=W):
 
 
 @pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.sampled(1)
 def test_gradients_pass_straight_through(side):
     def fn(w, x):
         return x @ w if side == "right" else (w.T @ x.T).T

@@ -128,6 +128,7 @@ def test_other_kinds_of_scheme(scheme):
     ],
 )
 @pytest.mark.filterwarnings("ignore:These are decoded whole")
+@pytest.mark.sampled(2)
 def test_other_uses_decode_and_are_listed(fn, cause):
     q = lp.quantize(W, "nvfp4", axis=0)
     check(fn, q, X)
@@ -138,6 +139,7 @@ def test_other_uses_decode_and_are_listed(fn, cause):
 
 @pytest.mark.parametrize("options", [{}, {"fill_value": 2.0}, {"mode": "clip"}], ids=str)
 @pytest.mark.parametrize("w", [W, STACK], ids=["rows", "matrices"])
+@pytest.mark.sampled(1)
 def test_ids_out_of_range(w, options):
     fn, q = functools.partial(jnp.take, axis=0, **options), lp.quantize(w, "mxfp4")
     ids = np.int32([[1, -1], [70, -70]])

@@ -194,6 +194,7 @@ def test_each_part_in_full_precision_has_its_result_rounded():
     assert_same(together, oracle.rounded(np.float32(1) + small - 1, "bfloat16"))
 
 
+@pytest.mark.slow
 def test_a_draw_and_our_own_numerics_run_as_written():
     x, q = normal(8, 64), lp.quantize(normal(64, 8, seed=1) / 999, "int8", axis=0)
 

@@ -124,6 +124,7 @@ def tied(w, ids):
     return jnp.tanh(w[ids]) @ w.T
 
 
+@pytest.mark.slow
 def test_a_tied_table_in_few_bits():
     for scheme in ("nvfp4", "mxfp6_e2m3"):
         with pytest.warns(UserWarning, match="w: a table that is also a product's weight"):
@@ -145,6 +146,7 @@ MAKERS = [
     "scheme",
     ["nvfp4", "fp8_block", lp.Scheme("e4m3", "tensor"), "int8", lp.Scheme("e4m3", (1, 32))],
 )
+@pytest.mark.sampled(1)
 def test_scales_that_span_tokens_are_warned_of_and_no_others(scheme):
     later = X * np.float32([[1], [1], [1], [5.1]])
     first, second = (np.asarray(lp.quantize(x, scheme))[:3] for x in (X, later))
