@@ -11,6 +11,9 @@ from jaxlowp._types import Key
 from jaxlowp.models import loading
 from jaxlowp.models.loading import LanguageModel
 
+# A prompt is fed in chunks whose attention scores are at most this many, down to this length.
+_SCORES, _FEWEST_TOKENS = 1 << 23, 32
+
 
 def continuation(
     model: LanguageModel, prompts: np.ndarray, count: int, temperature: float, seed: int
@@ -20,14 +23,16 @@ def continuation(
     shape = batch, config.groups, length + count - 1, config.head_width
     caches = [tuple(jnp.zeros(shape, jnp.float32) for _ in "kv") for _ in range(config.layers)]
     ids, start, key = prompts, 0, jax.random.key(seed)
+    longest = max(_SCORES // (batch * config.heads * shape[2]), _FEWEST_TOKENS)
     for _ in range(count):
-        x = loading.embed(model.ends, ids)
-        for i, weights in enumerate(model.layers()):
-            x, caches[i] = loading.layer(config, weights, x, caches[i], start)
-            if not model.resident:
-                x.block_until_ready()  # or reads would run ahead, and pile up
-        start += ids.shape[1]
-        logits = loading.head(config, model.ends, x if ids.shape[1] == 1 else x[:, -1:])
+        for chunk in np.split(ids, range(longest, ids.shape[1], longest), 1):
+            x = loading.embed(model.ends, chunk)
+            for i, weights in enumerate(model.layers()):
+                x, caches[i] = loading.layer(config, weights, x, caches[i], start)
+                if not model.resident:
+                    x.block_until_ready()  # or reads would run ahead, and pile up
+            start += chunk.shape[1]
+        logits = loading.head(config, model.ends, x if x.shape[1] == 1 else x[:, -1:])
         ids, finite = jax.device_get(_draw(logits, key, start, temperature))
         if not finite:
             raise ValueError(f"{model.path} gives logits that are NaN or infinite.")
@@ -39,7 +44,10 @@ def _draw(logits: jax.Array, key: Key, step: int, temperature: float) -> tuple:
     finite = jnp.isfinite(logits).all()
     if not temperature:
         return logits.argmax(-1).astype(jnp.int32), finite
+    # Subtract before dividing, or a small temperature magnifies rounding errors into overflow.
+    # The clip keeps the temperature and its reciprocal normal in float32.
+    scaled = (logits - logits.max(-1, keepdims=True)) / min(max(temperature, 2**-126), 2.0**126)
     # One random number a row. `jax.random.categorical` would draw one for each token.
-    totals = jnp.cumsum(jax.nn.softmax(logits / temperature), -1)
+    totals = jnp.cumsum(jax.nn.softmax(scaled), -1)
     draws = jax.random.uniform(jax.random.fold_in(key, step), totals[..., -1:].shape, totals.dtype)
     return (totals[..., :-1] <= draws * totals[..., -1:]).sum(-1, jnp.int32), finite

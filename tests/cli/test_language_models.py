@@ -1,6 +1,8 @@
 import functools
 import json
 import re
+import shutil
+from unittest import mock
 
 import jax
 import numpy as np
@@ -10,7 +12,7 @@ import jaxlowp as lp
 from jaxlowp.calibration.model import Calibrator, Sample
 from jaxlowp.checkpoint.pretrained import open_model
 from jaxlowp.cli import main
-from jaxlowp.models import calibrating, llama
+from jaxlowp.models import calibrating, generation, llama, loading
 from jaxlowp.models.config import read_config
 from jaxlowp.models.generation import continuation
 from jaxlowp.models.gradients import gradients
@@ -73,11 +75,25 @@ def test_evaluate_refuses_a_model_with_another_tokenizer(model, run, tmp_path, c
 
 
 @pytest.mark.slow
-def test_the_cache_gives_the_tokens_of_a_whole_pass(model):
+def test_chunks_and_the_cache_give_the_tokens_of_a_whole_pass(model, monkeypatch):
     folder, config, weights = model
+    monkeypatch.setattr(generation, "_SCORES", 4 * 4 * 13 * 31)  # prompts, heads, chunk, cache
+    monkeypatch.setattr(generation, "_FEWEST_TOKENS", 1)
+    monkeypatch.setattr(loading, "embed", embed := mock.Mock(wraps=loading.embed))
     new = np.stack(list(continuation(language_model(open_model(folder)), IDS[:, :27], 5, 0, 0)), 1)
     whole = log_probabilities(config, weights, np.concatenate([IDS[:, :27], new], 1))
     np.testing.assert_array_equal(new, whole[:, 26:-1].argmax(-1))
+    assert [call.args[1].shape[1] for call in embed.call_args_list] == [13, 13, 1, 1, 1, 1, 1]
+
+
+@pytest.mark.parametrize("temperature", [5e-324, 1e-40, 1e-10, 1e38, 1e300])
+def test_extreme_temperatures_are_greedy_or_uniform(temperature):
+    logits = np.tile(np.float32([-7.3, 11.1, 31.7, 31.6, 0]), (4000, 1, 1))
+    drawn, _ = generation._draw(logits, jax.random.key(0), 0, temperature)
+    shares = np.bincount(np.ravel(drawn), minlength=5) / 4000
+    assert list(shares) == (
+        [0, 0, 1, 0, 0] if temperature < 1 else pytest.approx([0.2] * 5, abs=0.03)
+    )
 
 
 def test_samples_follow_the_model(model):
@@ -226,6 +242,37 @@ def test_a_tied_table_may_have_either_name(model, run, tmp_path):
         lp.save_pretrained(tmp_path, weights | {name: table}, settings)
         results.append(run("evaluate", tmp_path, "--text", TEXT, "--windows", 1))
     assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("name", ["other.safetensors", "w/other.safetensors.index.json"])
+def test_the_config_may_name_the_weights(model, run, tmp_path, capsys, name):
+    folder, weights = tmp_path / "in", model[2]
+    lp.save_pretrained(folder, {n: w * 0 for n, w in weights.items()}, {})
+    (folder / "w").mkdir()
+    shutil.copy(model[0] / "model.safetensors", folder / name.removesuffix(".index.json"))
+    if name.endswith(".json"):
+        index = {"weight_map": dict.fromkeys(weights, "w/other.safetensors")}
+        (folder / name).write_text(json.dumps(index))
+    settings = tiny_llama.SETTINGS | {"transformers_weights": name}
+    (folder / "config.json").write_text(json.dumps(settings))
+    words = "quantize", folder, "--scheme", "int8", "--force", "-o"
+    run(*words, tmp_path / "out")
+    for path in (folder, tmp_path / "out"):
+        stored = language_model(open_model(path)).stored
+        np.testing.assert_array_equal(stored[llama.NORM].read(), weights[llama.NORM])
+    assert main([*map(str, words), str((folder / name).parent)]) == 2
+    assert "holds the input" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "name", ["../model.safetensors", "/a.safetensors", "a.safetensors", "a.bin", "", 1]
+)
+def test_the_named_weights_are_safetensors_in_the_folder(tmp_path, name):
+    for folder in (tmp_path, tmp_path / "in"):
+        lp.save_pretrained(folder, {"w": np.ones(2, "f4")}, {})
+    (folder / "config.json").write_text(json.dumps({"transformers_weights": name}))
+    with pytest.raises((ValueError, FileNotFoundError), match="transformers_weights"):
+        lp.load_pretrained(folder)
 
 
 def test_nan_is_no_score(model, tmp_path, capsys):
