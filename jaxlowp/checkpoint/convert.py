@@ -15,7 +15,7 @@ from jaxlowp._types import Leaf
 from jaxlowp.checkpoint import export
 from jaxlowp.checkpoint.architectures import TABLES
 from jaxlowp.checkpoint.companions import companions, files_in, old_model
-from jaxlowp.checkpoint.folder import folder_of
+from jaxlowp.checkpoint.folder import folder_of, named_entry
 from jaxlowp.checkpoint.gguf.files import has_suffix, parts_of
 from jaxlowp.checkpoint.gguf.writer import Description, write_gguf
 from jaxlowp.checkpoint.pretrained import Checkpoint
@@ -31,7 +31,9 @@ from jaxlowp.quant.siblings import fused_groups, shared_tensor_scale
 def check_output(source: pathlib.Path, output: pathlib.Path, force: bool) -> None:
     if has_suffix(output):
         return _check_file(source, output, force)
-    inputs = source.glob("*.safetensors") if source.is_dir() else [source]
+    inputs = [*source.glob("*.safetensors")] if source.is_dir() else [source]
+    if named := named_entry(source):
+        inputs.append(source / named)
     if output.resolve() in (folder_of(source).resolve(), *(p.resolve().parent for p in inputs)):
         raise ValueError(f"{output} holds the input, which is never overwritten.")
     present = output.iterdir() if output.is_dir() else []

@@ -12,7 +12,7 @@ import numpy as np
 from jaxlowp._checks import prefix_errors
 from jaxlowp._types import Json, Leaf
 from jaxlowp.checkpoint.companions import old_weights
-from jaxlowp.checkpoint.folder import INDEX, SINGLE
+from jaxlowp.checkpoint.folder import INDEX, SINGLE, WEIGHTS_KEY
 from jaxlowp.checkpoint.layouts.activations import with_activations
 from jaxlowp.checkpoint.layouts.compressed_tensors_writer import encode_weight
 from jaxlowp.checkpoint.layouts.targets import quantization_config
@@ -42,7 +42,8 @@ def save_pretrained(
         folder: Where to write.
         weights: Arrays by name. A quantized one is a `(out, in)` matrix named `<module>.weight`,
             blocked along its last axis, in NVFP4, MXFP4, MXFP8, FP8 or integers.
-        config: The model's configuration. Its `quantization_config` is replaced.
+        config: The model's configuration. Its `quantization_config` is replaced, and
+            `transformers_weights` is left out.
 
     Examples:
         >>> lp.save_pretrained("model", {"proj.weight": lp.quantize(jnp.ones((8, 32)), "fp8")}, {})
@@ -124,7 +125,8 @@ def write_model(
     if len(files) > 1:
         places = {name: file for file, names in zip(files, shards, strict=True) for name in names}
         _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": places})
-    config = {key: value for key, value in config.items() if key != "quantization_config"}
+    stale = "quantization_config", WEIGHTS_KEY
+    config = {key: value for key, value in config.items() if key not in stale}
     if groups:
         config["quantization_config"] = quantization_config(groups, plain, config)
     _write_json(folder / CONFIG, config)

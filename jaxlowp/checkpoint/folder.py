@@ -21,6 +21,7 @@ SETTINGS = (
     "quant_config.json",
     "params.json",
 )
+WEIGHTS_KEY = "transformers_weights"  # in a config, names a file to read instead of the usual ones
 _ATTEMPTS = 100
 
 
@@ -74,6 +75,17 @@ def _versions(folder: pathlib.Path) -> dict[str, tuple[int, int]]:
     return versions
 
 
+def named_entry(folder: pathlib.Path) -> str | None:
+    """The file that holds the model or lists its shards, if the folder's config names one."""
+    if (name := _read_settings(folder, needed=()).get(CONFIG, {}).get(WEIGHTS_KEY)) is None:
+        return None
+    with prefix_errors(folder / CONFIG):
+        if not expect(name, str, WEIGHTS_KEY).endswith((".safetensors", ".safetensors.index.json")):
+            raise ValueError(f"{WEIGHTS_KEY} {name!r:.80} is no safetensors file or index.")
+        check_inside(name, WEIGHTS_KEY)
+    return name
+
+
 def entry_file(names: Collection[str], place: object) -> str:
     """Picks from a folder's files the one that holds the model or lists its shards."""
     indexes = [name for name in names if name.endswith(".safetensors.index.json")]
@@ -91,8 +103,10 @@ def entry_file(names: Collection[str], place: object) -> str:
 def _open_tensors(path: pathlib.Path) -> tuple[dict[str, Stored], dict[str, str]]:
     if not path.is_dir():
         return open_file(path)
-    entry = path / entry_file([file.name for file in path.iterdir()], path)
-    return (_open_shards(entry), {}) if entry.suffix == ".json" else open_file(entry)
+    if (name := named_entry(path)) and not (path / name).is_file():
+        raise FileNotFoundError(f"{path} lacks {name}, which {WEIGHTS_KEY} in its config names.")
+    entry = path / (name or entry_file([file.name for file in path.iterdir()], path))
+    return (_open_shards(entry, path), {}) if entry.suffix == ".json" else open_file(entry)
 
 
 def shards_of(index: pathlib.Path) -> dict[str, set[str]]:
@@ -113,10 +127,10 @@ def check_inside(name: str, what: str) -> None:
         raise ValueError(f"{what} {name!r} leaves the folder.")
 
 
-def _open_shards(index: pathlib.Path) -> dict[str, Stored]:
+def _open_shards(index: pathlib.Path, folder: pathlib.Path) -> dict[str, Stored]:
     tensors: dict[str, Stored] = {}
     for count, (shard, names) in enumerate(shards_of(index).items()):
-        if not (file := index.parent / shard).is_file():
+        if not (file := folder / shard).is_file():
             raise ValueError(f"{index}: The shard {shard} is missing.")
         part, _ = open_file(file, hold=count < MOST_OPEN_FILES)
         with prefix_errors(file):

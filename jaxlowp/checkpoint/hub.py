@@ -10,7 +10,15 @@ from collections.abc import Iterable, Iterator
 
 from jaxlowp._checks import import_extra
 from jaxlowp.checkpoint.companions import companions, files_in
-from jaxlowp.checkpoint.folder import INDEX, SETTINGS, SINGLE, check_inside, entry_file, shards_of
+from jaxlowp.checkpoint.folder import (
+    INDEX,
+    SETTINGS,
+    SINGLE,
+    check_inside,
+    entry_file,
+    named_entry,
+    shards_of,
+)
 from jaxlowp.checkpoint.gguf.files import has_suffix, only_model, parts_of
 from jaxlowp.checkpoint.swap import CONFIG
 
@@ -72,25 +80,30 @@ def _download(
             raise FileNotFoundError(f"{repo} has no file {inside / name}.")
         return file
 
+    def fetch_any(names: Iterable[str]) -> pathlib.Path:
+        try:
+            return fetch(names)
+        except OSError as error:
+            # Offline, the library refuses a cache that lacks any of these, but other readers fetch
+            # only what they need. The config is needed here too; weights are checked below.
+            if not hasattr(error.__cause__, "snapshot_path"):
+                raise
+            return fetch([CONFIG])
+
     if has_suffix(name := inside.name):
         inside = inside.parent
         return fetch_gguf(name)
-    try:
-        snapshot = fetch([*SETTINGS, SINGLE, INDEX])
-    except OSError as error:
-        # Offline, the library refuses a cache that lacks any of these, but other readers fetch
-        # only what they need. The config is needed here too; weights are checked below.
-        if not hasattr(error.__cause__, "snapshot_path"):
-            raise
-        snapshot = fetch([CONFIG])
+    snapshot = fetch_any([*SETTINGS, INDEX])
     # The snapshot is named by its commit. A branch could move between two downloads.
     folder, revision = snapshot / inside, snapshot.name
+    if not (named := named_entry(folder)):
+        fetch_any([SINGLE])
     names = [name for name in (SINGLE, INDEX) if (folder / name).exists()]
-    if with_companions or not names:
+    if with_companions or not (named or names):
         names = listing(folder)
-    if only := only_model(names, repo / inside):
+    if not named and (only := only_model(names, repo / inside)):
         return fetch_gguf(only)
-    entry = entry_file([name for name in names if "/" not in name], repo / inside)
+    entry = named or entry_file([name for name in names if "/" not in name], repo / inside)
     wanted = [entry, *companions(names)] if with_companions else [entry]
     if missing := [name for name in wanted if not (folder / name).exists()]:
         fetch(missing)

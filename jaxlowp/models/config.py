@@ -68,6 +68,7 @@ _WITHOUT_EFFECT = re.compile(
     r"|pretraining_tp|max_window_layers|is_llama_config|transformers\.js_config|unsloth.*"
     r"|(quantization|compression)_config|(output|return)_\w+|id2label|label2id|problem_type"
     r"|chunk_size_feed_forward|is_encoder_decoder|gradient_checkpointing|max_(sequence_)?length"
+    r"|transformers_weights"
 )
 
 

@@ -71,6 +71,13 @@ def test_exactly_the_models_files_are_fetched(publish, subfolder, index, shards,
     assert cached() == set(inside([*needed, *shards]))
 
 
+def test_only_the_weights_that_the_config_names_are_fetched(publish):
+    config = {"config.json": '{"transformers_weights": "w/b.safetensors"}'}
+    cached = publish(config, ["model.safetensors", "w/b.safetensors"])
+    assert list(lp.load_pretrained("a/b", revision="v2")) == ["1.weight"]
+    assert cached() == {"config.json", "w/b.safetensors"}
+
+
 def test_the_command_fetches_companions_too(tmp_path, publish):
     cached = publish(dict.fromkeys(["config.json", *UNUSED, *COMPANIONS]), ["model.safetensors"])
     out = tmp_path / "out"

@@ -6,6 +6,7 @@ import pathlib
 import re
 from collections.abc import Iterable
 
+from jaxlowp.checkpoint.folder import named_entry
 from jaxlowp.checkpoint.gguf.header import MAGIC
 from jaxlowp.checkpoint.swap import is_swapping
 
@@ -19,7 +20,9 @@ def has_suffix(name: object) -> bool:
 def gguf_at(path: pathlib.Path) -> pathlib.Path | None:
     """The file itself, or the one GGUF model in a folder."""
     if path.is_dir():
-        name = None if is_swapping(path) else only_model(os.listdir(path), path)
+        name = (
+            None if is_swapping(path) or named_entry(path) else only_model(os.listdir(path), path)
+        )
         return path / name if name else None
     if has_suffix(path):
         return path
