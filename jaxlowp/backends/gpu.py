@@ -34,8 +34,9 @@ from jaxlowp.quant.elements import decoder
 from jaxlowp.quant.leaves import Scaling
 from jaxlowp.quant.request import Request
 
-# The GPUs for which CI compiles the kernels, under names that Pallas knows (not "GRID A100-40C").
-KINDS = r"\bNVIDIA (A100|L4|H100|H200)\b"
+# The GPUs for which CI compiles the kernels, but not their virtual cards. The names of those end
+# in gigabytes and a series, as "GRID A100-40C", "NVIDIA L4-24Q" and "NVIDIA H100-3-40C" do.
+KINDS = r"\bNVIDIA (A100|L4|H100|H200)\b(?!.*-\d+[ABCQ])"
 _FLOATS = (jnp.bfloat16, np.float16, np.float32)
 _MOST_ROWS = 64  # The most rows for the kernel. With more, it is faster to decode the weight once.
 _MOST_MATRICES = 65535  # in a CUDA grid

@@ -120,6 +120,29 @@ def test_a_product_that_drops_a_term_fails_under_grad_remat_and_scan(use_kernel)
     np.testing.assert_allclose(got, (X @ VALUES).sum(0), atol=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "exponent_bits", "mantissa_bits"),
+    [
+        ("float32", 4, 3),
+        ("float32", 8, 6),
+        ("bfloat16", 8, 6),
+        ("bfloat16", 5, 10),
+        ("float16", 8, 7),
+    ],
+)
+def test_a_product_that_narrows_its_activations_fails(dtype, exponent_bits, mantissa_bits):
+    def difference(*bits):
+        x, q = expected.args
+        x = jax.lax.reduce_precision(x.astype("float32"), *bits)
+        return trial._difference(np.asarray(x) @ np.asarray(q).astype("float32"), expected)
+
+    weight = samples.WeightSample(Q.scheme, -2, jnp.dtype(dtype), short_block=False)
+    with np.errstate(all="ignore"):
+        expected = samples.Multiplying(weight, 13, weight.dtype, -2, W.dtype).expected(Xla())
+        assert difference(8, 7 if dtype == "float32" else 23) is None
+        assert "differ" in difference(exponent_bits, mantissa_bits)
+
+
 def test_a_kind_is_compared_once_and_each_shape_is_compiled(use_kernel):
     calls = use_kernel("dequantize", lambda x: uncompilable(x) if x.shape[-1] > 256 else x)
 

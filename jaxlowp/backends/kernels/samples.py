@@ -121,8 +121,11 @@ class Multiplying(NamedTuple):
 
     def expected(self, xla: Xla) -> Expected:
         q = self.weight.quantized(xla, extreme=False)
-        # Every matrix unit reads these exactly.
-        x = np.random.default_rng(1).integers(-8, 9, (2, self.rows, q.shape[self.contracting])) / 8
+        x = np.random.default_rng(1).standard_normal((2, self.rows, q.shape[self.contracting]))
+        reach = min(jnp.finfo(dtype).maxexp for dtype in (self.operands, self.dtype)) // 4
+        x *= 2 ** np.linspace(-reach, reach, self.rows)[:, None]
+        if self.operands == np.float32:  # these rows leave a device nothing to round
+            x[:, ::2] = x[:, ::2].astype(jnp.bfloat16)
         x[1, 1, 3] = np.inf
         axes = Contraction(((2,), (3 + self.contracting,)), ((0,), (0,)), (3, 3))
 
@@ -134,10 +137,10 @@ class Multiplying(NamedTuple):
         args = x.astype(self.operands), q
         result, w = (np.asarray(v) for v in run(*args))
         w = np.moveaxis(w.astype(np.float32), self.contracting, 1)
-        rounded = np.where(w == w.astype(jnp.bfloat16).astype(np.float32), 0, w)
-        tolerance = _SUM_ERROR * (np.abs(x) @ np.abs(w)) + OPERAND_ERROR * np.sqrt(
-            x**2 @ rounded**2
-        )
+        tolerance = _SUM_ERROR * (np.abs(x) @ np.abs(w))
+        if self.operands == np.float32:
+            x_rounds, w_rounds = (np.where(v == v.astype(jnp.bfloat16), 0, v) for v in (x, w))
+            tolerance += OPERAND_ERROR * np.sqrt(x_rounds**2 @ w**2 + x**2 @ w_rounds**2)
         last_place = float(jnp.finfo(self.dtype).eps) * np.abs(result.astype(np.float32))
         return Expected(args, result, tolerance + last_place)
 
