@@ -20,7 +20,7 @@ from jaxlowp.models.loading import language_model
 from jaxlowp.models.text import Tokenizer
 
 import tiny_llama
-from helpers import assert_trees_equal
+from helpers import assert_trees_equal, normal
 from tiny_llama import TEXT
 
 IDS = np.frombuffer(TEXT.read_bytes(), np.uint8).astype(np.int32)[: 4 * 32].reshape(4, 32)
@@ -88,7 +88,7 @@ def test_chunks_and_the_cache_give_the_tokens_of_a_whole_pass(model, monkeypatch
 
 @pytest.mark.parametrize("temperature", [5e-324, 1e-40, 1e-10, 1e38, 1e300])
 def test_extreme_temperatures_are_greedy_or_uniform(temperature):
-    logits = np.tile(np.float32([-7.3, 11.1, 31.7, 31.6, 0]), (4000, 1, 1))
+    logits = normal(4000, 1, 1) + np.float32([[[-7.3, 11.1, 31.7, 31.6, 0]]])
     drawn, _ = generation._draw(logits, jax.random.key(0), 0, temperature)
     shares = np.bincount(np.ravel(drawn), minlength=5) / 4000
     assert list(shares) == (
