@@ -15,7 +15,14 @@ import pathlib
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 
-from jaxlowp.checkpoint.writing import SCRATCH_PREFIX, check_writable, finish, reported_as
+from jaxlowp.checkpoint.writing import (
+    SCRATCH_PREFIX,
+    check_writable,
+    clear_abandoned,
+    finish,
+    locked,
+    reported_as,
+)
 
 CONFIG = "config.json"
 _SCRATCH, _LOCK = f"{SCRATCH_PREFIX}.partial", f"{SCRATCH_PREFIX}.lock"
@@ -23,22 +30,35 @@ _SCRATCH, _LOCK = f"{SCRATCH_PREFIX}.partial", f"{SCRATCH_PREFIX}.lock"
 
 @contextlib.contextmanager
 def replacing_files(
-    folder: pathlib.Path, stale: Callable[[pathlib.Path], Iterable[pathlib.Path]]
+    folder: pathlib.Path,
+    stale: Callable[[pathlib.Path], Iterable[pathlib.Path]],
+    force: bool = True,
 ) -> Iterator[pathlib.Path]:
-    """Yields a scratch folder whose files then replace the files `stale(folder)` in `folder`."""
+    """Yields a scratch folder whose files then replace the files `stale(folder)` in `folder`.
+
+    Without `force`, the folder must be empty until then, and nothing is replaced.
+    """
     folder = folder.resolve()
     if (existed := folder.exists()) and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is not a folder.")
     try:
         with reported_as(folder), _restored(folder, timeout=-1):
-            _check_removable(stale(folder))  # before the work, and not only after it
+            clear_abandoned(folder)
+            if not force:  # these checks come before the work, and not only after it
+                check_empty(folder)
+            _check_removable(stale(folder))
             (new := folder / _SCRATCH / "new").mkdir(parents=True)
             yield new
-            _swap(folder, stale(folder))
+            _swap(folder, stale(folder), force)
     finally:
         with contextlib.suppress(OSError):  # `rmdir` fails if the folder is not empty.
             if not existed:
                 folder.rmdir()
+
+
+def check_empty(folder: pathlib.Path) -> None:
+    if any(not path.name.startswith(SCRATCH_PREFIX) for path in folder.iterdir()):
+        raise FileExistsError(f"{folder} is not empty. Pass --force to replace its checkpoint.")
 
 
 def is_swapping(folder: pathlib.Path) -> bool:
@@ -60,23 +80,16 @@ def settle(folder: pathlib.Path) -> None:
 @contextlib.contextmanager
 def _restored(folder: pathlib.Path, timeout: float) -> Iterator[None]:
     """Holds the lock. Before and after, no swap is half done and no scratch is left."""
-    import filelock
-
     folder.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(folder / _LOCK, timeout=timeout):
+    with locked(folder / _LOCK, timeout):
+        _undo(folder)
         try:
-            _undo(folder)
-            try:
-                yield
-            finally:
-                _undo(folder)
+            yield
         finally:
-            # A waiter that opened this file sees that it is gone. Windows removes it by itself.
-            with contextlib.suppress(OSError):
-                (folder / _LOCK).unlink()
+            _undo(folder)
 
 
-def _swap(folder: pathlib.Path, stale: Iterable[pathlib.Path]) -> None:
+def _swap(folder: pathlib.Path, stale: Iterable[pathlib.Path], force: bool) -> None:
     scratch = folder / _SCRATCH
     arriving = _files(scratch / "new")
     names = {*arriving, *(path.relative_to(folder) for path in stale)}
@@ -86,6 +99,9 @@ def _swap(folder: pathlib.Path, stale: Iterable[pathlib.Path]) -> None:
         finish(scratch / "new" / name, folder / name)
         (scratch / "plan" / name).parent.mkdir(parents=True, exist_ok=True)
         (scratch / "plan" / name).touch()
+    if not force:
+        check_empty(folder)
+        leaving = []
     os.replace(scratch / "plan", scratch / "moving")
     # All old files leave before a new one comes, so that other libraries meet no mix either.
     _move(leaving, folder, scratch / "old")

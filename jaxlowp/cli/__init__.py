@@ -1,12 +1,14 @@
 """The command line. Each command is a module with `add_arguments` and `run`."""
 
 import argparse
+import contextlib
 import io
 import os
 import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 import jaxlowp
@@ -37,6 +39,18 @@ def _say(message: object) -> None:
     print(f"jaxlowp: {printable(message)}", file=sys.stderr)
 
 
+@contextlib.contextmanager
+def _exiting_on_termination() -> Iterator[None]:
+    """Makes SIGTERM and SIGHUP unwind the stack as Ctrl-C does, so that writers clean up."""
+    with contextlib.ExitStack() as stack:
+        for number in (s for s in signal.Signals if s.name in ("SIGTERM", "SIGHUP")):
+            is_fatal = signal.getsignal(number) == signal.SIG_DFL  # `nohup` ignores one
+            if is_fatal and threading.current_thread() is threading.main_thread():
+                stack.callback(signal.signal, number, signal.SIG_DFL)
+                signal.signal(number, lambda received, _: sys.exit(128 + received))
+        yield
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="jaxlowp", description=jaxlowp.__doc__)
     parser.add_argument("--version", action="version", version=jaxlowp.__version__)
@@ -54,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # for consoles without Unicode
     try:
-        with warnings.catch_warnings():
+        with _exiting_on_termination(), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
             status = args.run(args) or 0
         sys.stdout.flush()

@@ -4,14 +4,19 @@ import concurrent.futures
 import itertools
 import json
 import os
+import resource
 import shutil
+import signal
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import jaxlowp as lp
-from jaxlowp.checkpoint import export, folder, pretrained, swap
+from jaxlowp.checkpoint import export, folder, pretrained, swap, writing
 from jaxlowp.cli import main
+
+import tiny_families
 
 
 def write(path, version, count=3):
@@ -210,6 +215,73 @@ def test_leftovers_do_not_block_a_retry(tmp_path, model):
     )
     assert quantize(model, tmp_path / "out") == 0
     assert (np.asarray(lp.load_pretrained(tmp_path / "out")["l.0.weight"]) == 1).all()
+    assert not list((tmp_path / "out").glob(".*"))
+
+
+@pytest.fixture(params=["out.gguf", "out"])
+def command(request, tmp_path):
+    """A call of `quantize`, and the largest file that it writes."""
+    output = tmp_path / request.param
+    scheme = ["float"] if output.suffix else ["fp8", "--skip", "[^n]_proj"]
+    source = tiny_families.write(tmp_path / "m", num_hidden_layers=1)
+    words = ["quantize", str(source), "-o", str(output), "--scheme", *scheme]
+    file = output if output.suffix else output / "model.safetensors"
+    return lambda *more: main([*words, *more]), file
+
+
+def test_a_full_disk_keeps_the_old_model(tmp_path, command, capsys):
+    run, file = command
+    assert run() == 0
+    before, limits = contents(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    for missing in (1, 600, file.stat().st_size // 2):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (file.stat().st_size - missing, limits[1]))
+        try:
+            status = run("--force")
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert (status, contents(tmp_path)) == (2, before)
+        assert "File too large" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("has_links", [True, False])
+def test_what_appears_meanwhile_is_not_replaced(tmp_path, monkeypatch, command, has_links):
+    run, file = command
+    if not has_links:
+        monkeypatch.setattr(os, "link", mock.Mock(side_effect=PermissionError(1, "No links")))
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", lambda _: file.write_bytes(b"theirs"))
+        assert (run(), file.read_bytes()) == (2, b"theirs")
+    file.unlink()
+    assert (run(), file.exists()) == (0, True)
+    assert not list(tmp_path.rglob(".*"))
+
+
+def test_sigterm_leaves_nothing_behind(tmp_path, monkeypatch, command):
+    def terminate(_):
+        assert callable(signal.getsignal(signal.SIGTERM))  # or it would end the test run
+        signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(os, "fsync", terminate)
+    with pytest.raises(SystemExit, match="143"):
+        command[0]()
+    assert os.listdir(tmp_path) == ["m"]
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+def test_a_save_clears_the_scratch_of_killed_writers_only(tmp_path):
+    (live := tmp_path / "live").mkdir()
+    with writing.replacing_file(live / "first") as new:
+        new.write_text("whole")
+        killed = shutil.copytree(live, tmp_path / "killed")  # the same files, with no lock held
+        lp.save(live / "second", [1])
+    assert (live / "first").read_text() == "whole"
+    remote = [".jaxlowp-elsewhere.lock", ".jaxlowp-elsewhere.partial"]
+    create(killed, [remote[0], f"{remote[1]}/new"])
+    lp.save(killed / "second", [1])
+    assert sorted(os.listdir(killed)) == [*remote, "second"]
+    os.utime(killed / remote[0], (0, 0))
+    lp.save(killed / "second", [1])
+    assert os.listdir(killed) == ["second"]
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "config.json"])

@@ -5,7 +5,7 @@ import contextlib
 import math
 import pathlib
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -55,8 +55,10 @@ def write_gguf(
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
+    with path.open("ab") as file:
+        _append(file, np.zeros(0))  # which pads the header
         for vector in vectors.values():
-            writer.write_tensor_data(vector)
+            _append(file, vector)
         for name, x in weights:
             with prefix_errors(name):
                 rows = (
@@ -65,9 +67,15 @@ def write_gguf(
                     else x.astype(blocks.PLAIN_DTYPES[kinds[name]])
                 )
                 order = names.row_order(names.gguf_name(name), len(rows), metadata)
-            writer.write_tensor_data(rows if order is None else rows[order])
+            _append(file, rows if order is None else rows[order])
             if kinds[name] == "NVFP4":
-                writer.write_tensor_data(np.asarray(x.tensor_scale).reshape(1))
+                _append(file, np.asarray(x.tensor_scale))
+
+
+def _append(file: BinaryIO, x: np.ndarray) -> None:
+    """Writes and pads a tensor. `gguf` would use NumPy's `tofile`, which hides a failed flush."""
+    file.write(x.ravel().view(np.uint8).data)
+    file.write(bytes(-file.tell() % gguf_package().GGUF_DEFAULT_ALIGNMENT))
 
 
 def _kind(spec: Leaf, scheme: Scheme | None) -> str:
