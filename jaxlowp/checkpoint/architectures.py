@@ -22,6 +22,7 @@ TOWERS = (
 )
 TIED = r"(^|\.)(embed_tokens|word_embeddings|embed_in|wte|shared)$"
 TABLES = r"(^|\.)(embed_tokens|lm_head)\.weight$"  # those that `--embedding` is for
+MASKS = r"mask[^.]*$"
 LAYER = r"(^|\.)\d+\."
 EXPERTS = r"(^|\.)experts\.\d+\."
 # vLLM looks an expert's matrices up under these names, whatever the file calls them.

@@ -13,17 +13,19 @@ import numpy as np
 from jaxlowp._checks import prefix_errors
 from jaxlowp._types import Leaf
 from jaxlowp.checkpoint import export
-from jaxlowp.checkpoint.architectures import TABLES
+from jaxlowp.checkpoint.architectures import MASKS, TABLES
 from jaxlowp.checkpoint.companions import companions, files_in, old_model
 from jaxlowp.checkpoint.folder import folder_of, named_entry
 from jaxlowp.checkpoint.gguf.files import has_suffix, parts_of
 from jaxlowp.checkpoint.gguf.writer import Description, write_gguf
 from jaxlowp.checkpoint.pretrained import Checkpoint
-from jaxlowp.checkpoint.swap import replacing_files
-from jaxlowp.checkpoint.writing import SCRATCH_PREFIX, check_writable, replacing_file
+from jaxlowp.checkpoint.swap import check_empty, replacing_files
+from jaxlowp.checkpoint.writing import check_writable, replacing_file
+from jaxlowp.formats import FloatFormat
 from jaxlowp.ops.quantize import quantize
 from jaxlowp.ops.trees import own_tensor_scale
 from jaxlowp.quant.array import QuantizedArray
+from jaxlowp.quant.paths import is_float_array
 from jaxlowp.quant.scheme import Scheme
 from jaxlowp.quant.siblings import fused_groups, shared_tensor_scale
 
@@ -36,9 +38,8 @@ def check_output(source: pathlib.Path, output: pathlib.Path, force: bool) -> Non
         inputs.append(source / named)
     if output.resolve() in (folder_of(source).resolve(), *(p.resolve().parent for p in inputs)):
         raise ValueError(f"{output} holds the input, which is never overwritten.")
-    present = output.iterdir() if output.is_dir() else []
-    if not force and any(not path.name.startswith(SCRATCH_PREFIX) for path in present):
-        raise FileExistsError(f"{output} is not empty. Pass --force to replace its checkpoint.")
+    if output.is_dir() and not force:
+        check_empty(output)
 
 
 def _check_file(source: pathlib.Path, output: pathlib.Path, force: bool) -> None:
@@ -50,6 +51,35 @@ def _check_file(source: pathlib.Path, output: pathlib.Path, force: bool) -> None
     if output.exists() and not force:
         raise FileExistsError(f"{output} exists. Pass --force to replace it.")
     check_writable(output)
+
+
+def check_values(name: str, x: np.ndarray, scheme: Scheme | None) -> None:
+    """Refuses NaN, an infinite weight, and values for which the scheme has no scale."""
+    if not (is_float_array(x) and x.size):
+        return
+    with np.errstate(invalid="ignore"):
+        low, high = float(x.min()), float(x.max())
+    if np.isnan(high):
+        raise ValueError(f"{name}: It holds NaN.")
+    # Masks and the bounds of a clamp are infinite on purpose.
+    is_weight = (x.ndim > 1 or name.endswith(("weight", "bias"))) and not re.search(MASKS, name)
+    if (scheme or is_weight) and max(-low, high) > float(np.finfo(np.float32).max):
+        raise ValueError(f"{name}: It holds infinity, or values beyond float32's range.")
+    if scheme and _outgrows_scales(low, high, scheme):
+        raise ValueError(
+            f"{name}: Its values run from {low:g} to {high:g}, which {scheme.name} would clip. "
+            "Use another scheme, or --skip it."
+        )
+
+
+def _outgrows_scales(low: float, high: float, scheme: Scheme) -> bool:
+    if scheme.tensor_scale or not isinstance(scheme.scale_format, FloatFormat):
+        return False
+    element, largest_scale = scheme.element, scheme.scale_format.max
+    if scheme.zero_point == "float":  # which is stored like a scale
+        return -low > largest_scale or high - min(low, 0) > element.max * largest_scale
+    uses_longer_side = scheme.signed_scales and scheme.scale_rule != "rceil"
+    return max(-low, high) > (-element.min if uses_longer_side else element.max) * largest_scale
 
 
 def quantized_weights(
@@ -72,6 +102,7 @@ def quantized_weights(
 
     for name, stored in model.weights.items():
         x = result = stored.read()
+        check_values(name, x, schemes.get(name))
         if name in schemes and calibrated and not re.search(TABLES, name):
             result = calibrated(name)
         elif name in schemes:
@@ -90,8 +121,7 @@ def to_folder(
     input_peaks: Mapping[str, float] | None = None,
 ) -> None:
     """Writes compressed-tensors, and the companion files. `input_peaks` is as in `write_model`."""
-    with replacing_files(output, old_model) as new:
-        check_output(model.path, output, force)  # another writer may have come first
+    with replacing_files(output, old_model, force) as new:
         if model.documents:
             for name, document in model.documents().items():
                 (new / name).write_text(json.dumps(document))
@@ -110,9 +140,8 @@ def to_gguf(
 ) -> None:
     specs = {name: stored.spec for name, stored in model.weights.items()}
     output.parent.mkdir(parents=True, exist_ok=True)
-    with replacing_file(output) as new:
+    with replacing_file(output, force) as new:
         write_gguf(new, description, specs, schemes, weights)
-        check_output(model.path, output, force)  # another writer may have come first
 
 
 def _copy_companions(model: Checkpoint, output: pathlib.Path, new: pathlib.Path) -> None:

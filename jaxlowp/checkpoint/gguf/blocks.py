@@ -21,7 +21,7 @@ PLAIN_DTYPES = {
 _SIMPLE = "Q8_0", "Q5_0", "Q5_1", "Q4_0", "Q4_1", "IQ4_NL", "MXFP4"
 WRITTEN = (*_SIMPLE, "NVFP4")
 _BIAS = {"Q4_0": 8, "Q5_0": 16}  # GGUF adds it to a signed code, which flips the top bit
-_E4M3_NAN, _E8M0_NAN = 0x7F, 0xFF
+_E4M3_NAN = 0x7F
 
 Parts = tuple[np.ndarray, np.ndarray, np.ndarray | None]  # codes, scales and offsets
 
@@ -144,16 +144,8 @@ def to_rows(q: QuantizedArray) -> np.ndarray:
     kind = kind_of(q.scheme)
     codes = np.asarray(q.codes).reshape(-1, block_size(kind)[0]) ^ _BIAS.get(kind, 0)
     floats = [np.ascontiguousarray(x) for x in (q.scales, q.zero_points) if x is not None]
-    if not all(_are_finite(kind, x) for x in floats):
-        raise ValueError(f"It holds NaN, infinity or values beyond the range of {kind}.")
     fields = [x.view(np.uint8).reshape(len(codes), -1) for x in floats]
     if kind.startswith("Q5"):
         fields.append(np.packbits(codes >> 4, 1, bitorder="little"))
     fields.append(codes if kind == "Q8_0" else _nibbles(codes, 8 if kind == "NVFP4" else 16))
     return np.concatenate(fields, 1).reshape(q.shape[0], -1)
-
-
-def _are_finite(kind: str, scales: np.ndarray) -> bool:
-    if kind.endswith("FP4"):
-        return bool((scales < (_E4M3_NAN if kind == "NVFP4" else _E8M0_NAN)).all())
-    return bool(np.isfinite(scales.view(np.float16)).all())
