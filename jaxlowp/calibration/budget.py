@@ -3,7 +3,7 @@
 import math
 import numbers
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -51,7 +51,7 @@ def choose_schemes(
         raise TypeError(f"bits must be a number, not {bits!r}.")
     if not (batches := list(batches)):
         raise ValueError("batches is empty, and choosing needs at least one.")
-    names, leaves, structure = named_leaves(params)
+    names, leaves, _ = named_leaves(params)
     positions = matrices(leaves)
     notes = survey(trace(fn, (params, batches[0]), {}, is_quantized), positions)
     options = {}
@@ -70,14 +70,27 @@ def choose_schemes(
     count, least = sum(leaves[i].size for i in options), sum(map(min, costs.values()))
     if bits * count < least:
         raise ValueError(f"bits is {bits}, but the smallest schemes take {least / count:.3f}.")
+    picks = choose_options(fn, params, batches, options, costs, bits * count - least)
+    return {f"^{re.escape(names[i])}$": options[i][pick] for i, pick in picks.items()}
+
+
+def choose_options(
+    fn: Callable[[Tree, Tree], Tree],
+    params: Tree,
+    batches: list[Tree],
+    options: Mapping[int, Sequence[tuple[SchemeLike, int]]],
+    costs: dict[int, list[int]],
+    spare: float,
+) -> dict[int, int]:
+    """Picks one of each leaf's schemes and axes, for at most `spare` bits over the cheapest."""
+    names, leaves, structure = named_leaves(params)
     model, errors = as_model(fn, leaves, structure, options), {}
     for i, effect in effects(model, batches).items():
         w = model.weights[i]
         errors[i] = [float(squared_error(w, effect, get_scheme(s), a)) for s, a in options[i]]
         if not np.isfinite(errors[i]).all():
             raise ValueError(f"{names[i]} or its gradient holds NaN or infinity.")
-    picks = _spend(costs, errors, bits * count - least)
-    return {f"^{re.escape(names[i])}$": options[i][pick] for i, pick in picks.items()}
+    return _spend(costs, errors, spare)
 
 
 def _spend(

@@ -1,16 +1,19 @@
 """Turns the options of `quantize` into a scheme for each weight, for either kind of output."""
 
 import math
+import re
 import warnings
 from collections.abc import Sequence
 
 from jaxlowp._checks import prefix_errors
 from jaxlowp.checkpoint import plan as folders
+from jaxlowp.checkpoint.architectures import LAYER
 from jaxlowp.checkpoint.gguf import plan as files
 from jaxlowp.checkpoint.gguf.blocks import kind_of
 from jaxlowp.checkpoint.gguf.header import gguf_package
 from jaxlowp.checkpoint.layouts.compressed_tensors_writer import layout_of
 from jaxlowp.checkpoint.pretrained import Checkpoint
+from jaxlowp.checkpoint.reading import Stored
 from jaxlowp.models import llama, mixing
 from jaxlowp.models.loading import LanguageModel
 from jaxlowp.quant.scheme import Scheme, get_scheme
@@ -51,20 +54,52 @@ def named_schemes(
 
 
 def plan_layers(
-    model: Checkpoint, choices: list[Scheme], bits: float | None, skip: Sequence[str], is_gguf: bool
+    model: Checkpoint, choices: list[Scheme], skip: Sequence[str], is_gguf: bool
 ) -> tuple[list[Schemes], dict[str, str]]:
-    """A plan for each choice, all for the same weights, and why each other weight is kept."""
+    """A plan for each choice, and why each weight that is in none of them is kept."""
     if is_gguf:
         options: Sequence[Scheme | None] = choices
         plans = [files.plan(model.weights, s, skip, model.config) for s in options or [None]]
     else:
         plans = [folders.plan(model.weights, scheme, skip, model.config) for scheme in choices]
-    reasons = {name: reason for _, kept in plans for name, reason in kept.items()}
-    common = [{n: s for n, s in schemes.items() if n not in reasons} for schemes, _ in plans]
-    if bits is not None and bits < (least := mixing.least_bits(model.weights, common)):
-        least = math.ceil(100 * least) / 100
-        raise ValueError(f"--bits is {bits:g}, but the narrowest of these schemes takes {least:g}.")
-    return common, {name: reasons[name] for name in model.weights if name in reasons}
+    reasons = {n: reason for n, reason in plans[0][1].items() if all(n in k for _, k in plans)}
+    return [schemes for schemes, _ in plans], reasons
+
+
+def spare_bits(
+    weights: dict[str, Stored],
+    plans: list[Schemes],
+    kept: dict[str, str],
+    bits: float,
+    is_gguf: bool,
+) -> float:
+    """What `--bits` leaves to spend once each of the layers' matrices is as small as it can be."""
+    specs = {name: stored.spec for name, stored in weights.items()}
+    quantized = {
+        name: min(mixing.cost(spec, plan[name]) for plan in plans if name in plan)
+        for name, spec in specs.items()
+        if name not in kept
+    }
+    floats = {
+        name: spec.size * (32 if is_gguf and spec.dtype.itemsize != 2 else 8 * spec.dtype.itemsize)
+        for name, spec in specs.items()
+        if name in kept and spec.ndim > 1 and re.search(LAYER, name)
+    }
+
+    def average(costs: dict[str, int]) -> float:
+        return math.ceil(100 * sum(costs.values()) / sum(specs[name].size for name in costs)) / 100
+
+    least = quantized | floats
+    if sum(least.values()) / (count := sum(specs[name].size for name in least)) <= bits:
+        return max(bits * count - sum(least.values()), 0)
+    cause = f"the narrowest of these schemes takes {average(quantized):g}"
+    if floats:
+        first = next(iter(floats))
+        cause += (
+            f", and the matrices that stay float raise the layers' average to {average(least):g}. "
+            f"The first of {len(floats)} is {first}: {kept[first]}"
+        )
+    raise ValueError(f"--bits is {bits:g}, but {cause}.")
 
 
 def plan_tables(

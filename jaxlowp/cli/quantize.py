@@ -100,15 +100,19 @@ def run(args: argparse.Namespace) -> None:
         model = _planning.for_folder_tables(model, original, embedding)
     with prefix_errors(model.path):
         tables, kept = _planning.plan_tables(model, embedding, args.skip, is_gguf)
-        plans, others = _planning.plan_layers(model, choices, args.bits, args.skip, is_gguf)
-    schemes = tables | plans[0]
+        plans, others = _planning.plan_layers(model, choices, args.skip, is_gguf)
+        if args.bits is not None:
+            spare = _planning.spare_bits(model.weights, plans, others, args.bits, is_gguf)
+    schemes = tables | (plans[0] if args.bits is None else {})
     kept = {name: reason for name, reason in (others | kept).items() if name not in tables}
     if original and runs:
+        for name, stored in model.weights.items():  # or a NaN would spread before it is named
+            convert.check_values(name, stored.read(), schemes.get(name))
         text = args.calibrate if isinstance(args.calibrate, pathlib.Path) else None
         tokens = args.tokens or (calibrating.TOKENS if args.calibrate else mixing.TOKENS)
         windows, held_out = calibrating.samples(original, text, tokens)
         if args.bits is not None:
-            schemes |= mixing.choose_mixture(original, plans, windows, args.bits)
+            schemes |= mixing.choose_mixture(original, plans, windows, spare)
         if args.calibrate:
             calibrated = calibrating.by_layer(original, schemes, windows, peaks)
     weights, errors = model.weights, []

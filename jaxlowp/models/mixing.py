@@ -1,51 +1,40 @@
 """Shares out a budget of bits among the layers of a language model."""
 
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlowp.calibration.budget import choose_schemes
-from jaxlowp.checkpoint.reading import Stored
+from jaxlowp._types import Shaped
+from jaxlowp.calibration.budget import choose_options
 from jaxlowp.models import llama
 from jaxlowp.models.loading import LanguageModel
 from jaxlowp.quant.array import abstract
-from jaxlowp.quant.scheme import Scheme, SchemeLike
+from jaxlowp.quant.scheme import Scheme
 from jaxlowp.quant.siblings import fused_groups
 
 _BATCHES, _ROWS, _LENGTH = 8, 2, 128
 TOKENS = _BATCHES * _ROWS * _LENGTH  # that it looks at
 
 
-def _bits(stored: dict[str, Stored], scheme: Scheme, names: Iterable[str]) -> float:
-    """What a value of these weights takes on average."""
-    specs = [stored[name].spec for name in names]
-    size = sum(abstract(spec.shape, scheme, -1, spec.dtype).nbytes for spec in specs)
-    return 8 * size / sum(spec.size for spec in specs)
-
-
-def _widest(stored: dict[str, Stored], plan: dict[str, Scheme]) -> Scheme:
-    """The costliest scheme in a plan, whose blocks vary. Counting with it keeps to the budget."""
-    return max(dict.fromkeys(plan.values()), key=lambda scheme: _bits(stored, scheme, plan))
-
-
-def least_bits(stored: dict[str, Stored], plans: Sequence[dict[str, Scheme]]) -> float:
-    return min(_bits(stored, _widest(stored, plan), plan) for plan in plans)
+def cost(spec: Shaped, scheme: Scheme) -> int:
+    """The bits that a matrix takes, with its scales."""
+    return 8 * abstract(spec.shape, scheme, -1, spec.dtype).nbytes
 
 
 def choose_mixture(
     model: LanguageModel,
     plans: Sequence[dict[str, Scheme]],
     windows: np.ndarray,
-    bits: float,
+    spare: float,
 ) -> dict[str, Scheme]:
     """Gives each weight its scheme from one of the plans, so that the KL divergence is least.
 
-    Siblings that engines fuse are stacked into one leaf, and so get one scheme.
+    It spends at most `spare` bits more than the cheapest choice would. Siblings that engines fuse
+    are stacked into one leaf, and so get one scheme.
     """
-    names, schemes = list(plans[0]), [_widest(model.stored, plan) for plan in plans]
+    names = list(dict.fromkeys(name for plan in plans for name in plan))
     groups = {group[0]: group for group in fused_groups(names)}
     grouped = {name for group in groups.values() for name in group}
     groups |= {name: [name] for name in names if name not in grouped}
@@ -66,7 +55,12 @@ def choose_mixture(
 
     rows = windows[np.linspace(0, len(windows) - 1, _BATCHES * _ROWS, dtype=int), :_LENGTH]
     batches = [(rest, ids) for ids in np.split(rows, _BATCHES)]
-    rules = choose_schemes(roots, stacks, batches, schemes, bits=bits)
-    plan_of: dict[SchemeLike, dict[str, Scheme]] = dict(zip(schemes, plans, strict=True))
-    picks = {first: plan_of[rules[f"^{re.escape(first)}$"][0]] for first in groups}
-    return {name: picks[first][name] for first, group in groups.items() for name in group}
+    leaves = dict(enumerate(groups[first] for first in sorted(groups)))  # in JAX's order
+    fitting = {i: [plan for plan in plans if group[0] in plan] for i, group in leaves.items()}
+    options = {i: [(plan[group[0]], -1) for plan in fitting[i]] for i, group in leaves.items()}
+    costs = {
+        i: [sum(cost(stored[name].spec, plan[name]) for name in group) for plan in fitting[i]]
+        for i, group in leaves.items()
+    }
+    picks = choose_options(roots, stacks, batches, options, costs, spare)
+    return {name: fitting[i][picks[i]][name] for i, group in leaves.items() for name in group}

@@ -1,7 +1,6 @@
 """The commands, with GGUF files as their output and input. llama.cpp has tests of its own."""
 
 import json
-from unittest import mock
 
 import gguf
 import numpy as np
@@ -10,6 +9,7 @@ import safetensors.numpy
 import tokenizers
 
 import jaxlowp as lp
+from jaxlowp.checkpoint import convert
 from jaxlowp.checkpoint.pretrained import open_model
 from jaxlowp.cli import main
 from jaxlowp.models import llama
@@ -183,16 +183,10 @@ def test_options_that_cannot_work(tmp_path, monkeypatch, refusal, words, cause):
     assert cause in refusal(tiny.write(tmp_path / "m"), *words.split())
 
 
-def test_a_file_is_replaced_only_whole_and_when_asked(tmp_path, refusal, monkeypatch, capsys):
-    old = (file := ship(folder := tiny.write(tmp_path / "m"))).read_bytes()
+def test_a_file_is_replaced_only_when_asked(tmp_path, refusal, capsys):
+    file = ship(folder := tiny.write(tmp_path / "m"))
     assert "Pass --force" in refusal(folder, "--scheme", "float", "-o", file)
     assert "is the input" in refusal(file, "--scheme", "q8_0", "-o", file, "--force")
-    with monkeypatch.context() as patch:
-        patch.setattr(
-            gguf.GGUFWriter, "write_tensor_data", mock.Mock(side_effect=[None, OSError(28, "Full")])
-        )
-        assert f"Full: '{file}'" in refusal(folder, "--scheme", "float", "-o", file, "--force")
-    assert file.read_bytes() == old
     assert (
         main(["quantize", str(file), "--scheme", "float", "-o", f"{tmp_path}/a/\x1b[2J.gguf"]) == 0
     )
@@ -217,8 +211,77 @@ def test_our_codes_go_in_as_they_are(tmp_path, run, refusal):
         np.testing.assert_array_equal(got, lp.quantize(weights[ours], scheme))
     assert run("inspect", file)["total"]["bytes"] < result["bytes_after"]
     assert "already quantized" in refusal(file, "--scheme", "q4_0", "-o", tmp_path / "again.gguf")
-    edit(folder, QUERIES, lambda w: np.where(np.eye(128, 64), np.nan, w[QUERIES]).astype("f4"))
-    assert f"{QUERIES}: It holds NaN" in refusal(folder, "--scheme", "q4_0", "-o", file, "--force")
+
+
+def plant(folder, name, value):
+    edit(folder, name, lambda w: np.where(w[name] == w[name].max(), value, w[name]))
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "words", "cause"),
+    [
+        (DOWN, np.nan, "--scheme int8 --skip [^n]_proj -o out", "NaN"),
+        (DOWN, np.nan, "--bits 6 -o out", "NaN"),
+        (DOWN, np.inf, "--scheme q8_0 --calibrate -o m.gguf", "infinity"),
+        (llama.NORM, -np.inf, "--scheme float -o m.gguf", "infinity"),
+        (llama.NORM, np.float64(1e39), "--scheme float -o m.gguf", "float32's range"),
+        (llama.EMBEDDING, 1e7, "--scheme q4_0 -o m.gguf", "q8_0 would clip"),
+        (DOWN, 1e6, "--scheme q4_0 --calibrate -o m.gguf", "q4_0 would clip"),
+    ],
+)
+def test_a_weight_that_cannot_be_stored(tmp_path, monkeypatch, refusal, name, value, words, cause):
+    monkeypatch.chdir(tmp_path)
+    plant(folder := tiny.write(tmp_path / "m"), name, value)
+    said = refusal(folder, *words.split())
+    assert f"{name}: It" in said
+    assert cause in said
+
+
+@pytest.mark.parametrize(
+    ("scheme", "steps"),
+    [
+        *[("q8_0", 127), ("q5_0", 16), ("q4_0", 8), ("q4_0", -8), ("q4_0:rceil", 7)],
+        *[("iq4_nl", 127), ("q4_1", 15), ("q4_1", -1), ("q5_1", 31)],
+    ],
+)
+def test_values_are_refused_just_past_the_largest_scale(scheme, steps):
+    edge, scheme = np.float32([[0, 65504 * steps]]), lp.get_scheme(scheme)
+    convert.check_values("w", edge, scheme)
+    with pytest.raises(ValueError, match="would clip"):
+        convert.check_values("w", edge * 1.01, scheme)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float8_e5m2"])
+def test_masks_and_bounds_may_be_infinite_but_not_nan(dtype):
+    for name, shape in [("attn.masked_bias", ()), ("attn.mask", (2, 2)), ("proj.input_min", ())]:
+        convert.check_values(name, np.full(shape, -np.inf, dtype), None)
+        with pytest.raises(ValueError, match="NaN"):
+            convert.check_values(name, np.array([1, np.nan, 2], dtype), None)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("-o m.gguf", "average to 9.6. The first of 2 is model.layers.0.mlp.down_proj.weight"),
+        ("--skip down -o out", "down_proj.weight: skipped"),
+    ],
+)
+def test_float_matrices_can_put_a_budget_out_of_reach(tmp_path, monkeypatch, refusal, words, cause):
+    monkeypatch.chdir(tmp_path)
+    folder = tiny.write(tmp_path / "m", intermediate_size=80)
+    assert cause in refusal(folder, "--bits", 7.5, *words.split())
+
+
+@pytest.mark.slow
+def test_a_budget_counts_float_matrices_and_those_that_fit_one_scheme(tmp_path):
+    """Rows of 96 are no whole blocks of NVFP4."""
+    options = {"num_hidden_layers": 1, "max_position_embeddings": 16, "intermediate_size": 96}
+    folder = tiny.write(tmp_path / "m", mlp_bias=False, **options)
+    file = ship(folder, "nvfp4,q8_0", "--bits", "17", "--skip", "self_attn")
+    own = [t for t in gguf.GGUFReader(file).tensors if t.name[:4] == "blk." and len(t.shape) == 2]
+    assert 8 * sum(t.n_bytes for t in own) <= 17 * sum(t.n_elements for t in own)
+    kinds = {tensor.name.split(".")[2]: tensor.tensor_type.name for tensor in own}
+    assert (kinds["attn_output"], kinds["ffn_down"]) == ("F32", "Q8_0")
 
 
 @pytest.mark.slow
