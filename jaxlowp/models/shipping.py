@@ -1,12 +1,18 @@
 """Describes a language model to llama.cpp, and refuses one that llama.cpp would run differently."""
 
+import json
+import re
+import warnings
+
 import numpy as np
 
 from jaxlowp._checks import check_integer, prefix_errors
 from jaxlowp._types import Settings
+from jaxlowp.checkpoint.folder import folder_of
+from jaxlowp.checkpoint.gguf.card import card_metadata
 from jaxlowp.checkpoint.gguf.config import KEYS
 from jaxlowp.checkpoint.gguf.names import ARCHITECTURES, ROPE_DIVISORS
-from jaxlowp.checkpoint.gguf.tokenizer import ROLES, TEMPLATE
+from jaxlowp.checkpoint.gguf.tokenizer import PREFIX, ROLES, TEMPLATE
 from jaxlowp.checkpoint.gguf.vocabulary import vocabulary_metadata
 from jaxlowp.checkpoint.gguf.writer import Description
 from jaxlowp.checkpoint.reading import Stored
@@ -15,6 +21,9 @@ from jaxlowp.models.chat import default_template
 from jaxlowp.models.config import Config, rope_settings
 from jaxlowp.models.loading import LanguageModel
 from jaxlowp.models.text import Tokenizer
+
+# These say how one file is laid out. The other keys under `general` describe the model.
+_LAYOUT = "architecture", "file_type", "quantization_version", "alignment"
 
 
 def shipped_weights(model: LanguageModel) -> dict[str, Stored]:
@@ -50,8 +59,15 @@ def describe_model(model: LanguageModel, settings: Settings, context: int | None
         own |= dict.fromkeys(["attention.value_length", "rope.dimension_count"], config.head_width)
         if rope["rope_type"] == "linear":
             own |= {"rope.scaling.type": "linear", "rope.scaling.factor": float(rope["factor"])}
-        metadata = {"general.architecture": family} | {f"{family}.{k}": v for k, v in own.items()}
-        metadata |= _tokenizer_metadata(tokenizer, settings)
+        metadata = _text_metadata(tokenizer, settings) | {"general.architecture": family}
+        metadata |= {f"{family}.{key}": value for key, value in own.items()}
+        if metadata.get(appends := f"{PREFIX}add_eos_token"):
+            metadata[appends] = False
+            warnings.warn(
+                "The tokenizer appends an end token to each text. The file does not, since "
+                "llama.cpp aborts on add_eos_token.",
+                stacklevel=2,
+            )
         return Description(metadata, _divisors(config, family, rope))
 
 
@@ -77,7 +93,16 @@ def _divisors(config: Config, family: str, rope: Settings) -> dict[str, np.ndarr
     return {ROPE_DIVISORS: (plain / config.rates).astype(np.float32)}
 
 
-def _tokenizer_metadata(tokenizer: Tokenizer, settings: Settings) -> Settings:
+def _text_metadata(tokenizer: Tokenizer, settings: Settings) -> Settings:
+    """The tokenizer and the model card. A GGUF file's are kept as they are."""
+    if documents := tokenizer.model.documents:
+        return {
+            key: value
+            for key, value in documents.metadata.items()
+            if key.startswith(("general.", "tokenizer."))
+            and key.removeprefix("general.") not in _LAYOUT
+            and value != []  # the writer cannot tell its type
+        }
     given = {role: settings.get(f"{role}_token_id") for role in ROLES}
     roles = {role: i for role, i in given.items() if type(i) is int}
     roles |= {role: i for role, i in tokenizer.roles().items() if role in ROLES}
@@ -86,5 +111,15 @@ def _tokenizer_metadata(tokenizer: Tokenizer, settings: Settings) -> Settings:
         tokenizer.as_loaded(), tokenizer.model.config.vocabulary, roles, ends
     )
     if template := tokenizer.chat_template():
-        metadata[TEMPLATE] = default_template(template)
-    return metadata
+        metadata[TEMPLATE] = _self_contained(default_template(template), tokenizer.named_tokens())
+    generation = tokenizer.document("generation_config.json")
+    return card_metadata(folder_of(tokenizer.model.path), settings, generation) | metadata
+
+
+def _self_contained(template: str, named_tokens: dict[str, str]) -> str:
+    """llama.cpp gives a template only `bos_token` and `eos_token`, so this one sets any others."""
+    used = sorted(
+        (named_tokens.keys() - {"bos_token", "eos_token"}) & {*re.findall(r"\w+", template)}
+    )
+    texts = {name: json.dumps(named_tokens[name], ensure_ascii=False) for name in used}
+    return "".join(f"{{% set {name} = {text} %}}\n" for name, text in texts.items()) + template

@@ -130,14 +130,23 @@ def test_it_runs_our_codes(tmp_path, family, scheme):
     assert distance(their_logits(file), our_logits(file)) < 0.03
 
 
-def test_it_chats_in_the_models_template(tmp_path):
-    file = ship(tiny.write(tmp_path / "m", "qwen3"))
+@pytest.mark.parametrize(
+    ("family", "start"), [("qwen3", ""), ("llama", ""), ("llama", "{{ bos_token }}")]
+)
+def test_it_chats_in_the_models_template(tmp_path, family, start):
+    """A model that wants a first token gets one, whether or not the template writes it."""
+    folder = tiny.write(tmp_path / "m", family)
+    settings = {"eos_token": "<|end|>", "extra_special_tokens": {"turn": "<|turn|>"}}
+    settings["chat_template"] = start + tiny.TEMPLATE.replace("<|turn|>", "{{ turn }}")
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    file = ship(folder)
     options = ["--jinja", "-cnv", "-st", "-n", 1, "--prompt-cache", cache := tmp_path / "cache"]
     run("completion", "-m", file, "-p", "Hello", *options, *SMALL)
     _, _, count, *ids = np.fromfile(cache, np.int32, 40).tolist()  # after a magic and a version
     want = tokenizer_of(tmp_path / "m").encode("<|turn|>Hello<|end|><|turn|>")
     assert count >= len(want) - 1
     assert ids[:count] == want[:count]
+    assert tokenizer_of(file).encode_chat("Hello") == want
 
 
 @pytest.fixture(scope="module")

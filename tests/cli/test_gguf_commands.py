@@ -58,7 +58,7 @@ def test_a_float_file_is_the_same_model(tmp_path, family):
     assert got == want | {"window": None}
     (tmp_path / "chat_template.jinja").write_text("It belongs to another model.")
     ours, theirs = tokenizer_of(file), tokenizer_of(folder)
-    assert ours.encode_chat("Hello") == theirs.encode_chat("Hello")
+    assert ours.encode_chat("Hello") == theirs.encode("") + theirs.encode_chat("Hello")
     assert ours.stops() == theirs.stops()
 
 
@@ -67,7 +67,7 @@ def test_a_tokenizer_comes_back(tmp_path, name):
     file = ship(folder := tiny.write(tmp_path / "m", tokenizer=TOKENIZERS[name]()))
     ours, theirs = tokenizer_of(file), tokenizer_of(folder)
     assert ours.encode(AWKWARD) == (ids := theirs.encode(AWKWARD))
-    assert "".join(ours.pieces([], ids)) == "".join(theirs.pieces([], ids))
+    assert "".join(ours.pieces(ids[:3], ids[3:])) == "".join(theirs.pieces(ids[:3], ids[3:]))
 
 
 @pytest.mark.parametrize("name", ["smollm", "llama-bpe", "metaspace"])
@@ -77,9 +77,10 @@ def test_a_tokenizer_as_the_installed_library_saves_it(tmp_path, name):
     given["added_tokens"][-1]["id"] += 9
     saved = json.loads(tokenizers.Tokenizer.from_str(json.dumps(given)).to_str())
     one, other = (
-        ship(tiny.write(tmp_path / n, tokenizer=t)) for n, t in [("a", given), ("b", saved)]
+        ship(tiny.write(tmp_path / "m", tokenizer=t), "float", "--force").read_bytes()
+        for t in (given, saved)
     )
-    assert one.read_bytes() == other.read_bytes()
+    assert one == other
 
 
 def changed(name, part, **changes):

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import pathlib
 import warnings
-from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -16,21 +15,34 @@ from jaxlowp.checkpoint.gguf import blocks, names
 from jaxlowp.checkpoint.gguf.config import config_of
 from jaxlowp.checkpoint.gguf.files import parts_of
 from jaxlowp.checkpoint.gguf.header import Tensor, read_header
-from jaxlowp.checkpoint.gguf.tokenizer import tokenizer_documents
+from jaxlowp.checkpoint.gguf.tokenizer import Vocabulary, read_vocabulary
 from jaxlowp.checkpoint.reading import MOST_OPEN_FILES, Stored
 from jaxlowp.checkpoint.swap import CONFIG
 from jaxlowp.quant.array import abstract
 
 _FLOAT32 = np.dtype(np.float32)
 
-Documents = Callable[[], dict[str, Settings]]
+
+@dataclasses.dataclass
+class Documents:
+    """What a file holds besides its weights, which are of use even if its tokenizer is refused."""
+
+    path: pathlib.Path
+    metadata: Settings
+    config: Settings
+
+    @functools.cached_property
+    def vocabulary(self) -> Vocabulary:
+        with prefix_errors(self.path):
+            return read_vocabulary(self.metadata)
+
+    def __call__(self) -> dict[str, Settings]:
+        """All JSON files, by their usual names."""
+        return {CONFIG: self.config} | self.vocabulary.documents
 
 
 def open_gguf(path: pathlib.Path) -> tuple[dict[str, Stored], Settings, Documents]:
-    """The weights, the config, and a function that gives all JSON files by their usual names.
-
-    It is a function because the weights are of use even with a tokenizer that we cannot build.
-    """
+    """The weights, the config, and the rest."""
     metadata, tensors = _read_parts(path)
     with prefix_errors(path):
         family = expect(metadata.get("general.architecture"), str, "general.architecture")
@@ -51,13 +63,7 @@ def open_gguf(path: pathlib.Path) -> tuple[dict[str, Stored], Settings, Document
             "unknown here, and keep GGUF's names and order of rows.",
             stacklevel=4,
         )
-
-    @functools.cache
-    def documents() -> dict[str, Settings]:
-        with prefix_errors(path):
-            return {CONFIG: config} | tokenizer_documents(metadata)
-
-    return weights, config, documents
+    return weights, config, Documents(path, metadata, config)
 
 
 def _read_parts(path: pathlib.Path) -> tuple[Settings, dict[str, Tensor]]:

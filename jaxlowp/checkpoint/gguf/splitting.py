@@ -23,11 +23,16 @@ _TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|{DIGIT}|{_SIGNS
 
 # Names on one line split alike, and the first is the one that we write.
 _NAMES = {
-    "gpt-2 phi-2 gigachat a.x-4.0 mellum olmo trillion": Splitting((GPT2,)),
-    "smollm starcoder refact command-r minerva-7b": Splitting((DIGIT, GPT2)),
-    "qwen2 deepseek-r1-qwen stablelm2 megrez": Splitting((_QWEN2,)),
-    "llama-bpe llama3 llama-v3 falcon3": Splitting((_LLAMA3,), True, True),
-    "smaug-bpe dbrx": Splitting((_LLAMA3,)),
+    "gpt-2 phi-2 gigachat a.x-4.0 mellum olmo trillion mpt jais exaone4 granite-docling jina-es "
+    "jina-de jina-v1-en modern-bert roberta-bpe": Splitting((GPT2,)),
+    "smollm starcoder refact command-r minerva-7b codeshell exaone": Splitting((DIGIT, GPT2)),
+    "qwen2 deepseek-r1-qwen stablelm2 megrez kormo f2llmv2 hunyuan solar-open grok-2": Splitting(
+        (_QWEN2,)
+    ),
+    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 pixtral midm-2.0 lfm2 jina-v5-nano": Splitting(
+        (_LLAMA3,), True, True
+    ),
+    "smaug-bpe dbrx chatglm-bpe glm4": Splitting((_LLAMA3,)),
     "tekken": Splitting((_TEKKEN,), True, True),
     "default": Splitting((r"[\p{P}\$\+<=>\^~\|]+", GPT2, r"\p{N}+", "[0-9][0-9][0-9]")),
 }

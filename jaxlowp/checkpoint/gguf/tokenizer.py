@@ -3,39 +3,59 @@
 import warnings
 from collections.abc import Collection, Iterator
 from types import UnionType
+from typing import NamedTuple
 
 from jaxlowp._checks import check_integer
 from jaxlowp._types import Json, Settings
 from jaxlowp.checkpoint.documents import expect, setting
 from jaxlowp.checkpoint.gguf.header import gguf_package
+from jaxlowp.checkpoint.gguf.special_tokens import PHI_3, SPACE, Spelling, recognize
 from jaxlowp.checkpoint.gguf.splitting import SPLITTINGS
 
-PREFIX, TEMPLATE, SPACE = "tokenizer.ggml.", "tokenizer.chat_template", "▁"
-# A file can name three tokens that end a text, and llama.cpp also knows these by their text.
-END_KEYS = "eos_token_id", "eot_token_id", "eom_token_id"
-KNOWN_ENDS = (
-    *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"),
-    "<end_of_turn>",
-)
+PREFIX, TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"
 ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}  # transformers' and GGUF's
 _LONGEST_PIECE = 1024  # since each way to cut it in two is tried
+# Any other key but a token's id must be off. The last five do not affect the commands.
+_KEYS = (
+    *("model", "pre", "tokens", "token_type", "scores", "merges", "add_space_prefix"),
+    *("add_bos_token", "add_eos_token"),
+    *("add_sep_token", "token_type_count", "clean_spaces", "added_tokens", "eos_token_ids"),
+)
 
 
-def tokenizer_documents(metadata: Settings) -> dict[str, Settings]:
-    """`tokenizer.json`, `tokenizer_config.json` and `generation_config.json`."""
+class Vocabulary(NamedTuple):
+    """A file's tokenizer: its JSON files, and what else it takes to match llama.cpp."""
+
+    documents: dict[str, Settings]
+    whole: dict[str, int]  # these two are for `cut_at_tokens`
+    stripping: set[str]
+    before: list[int]  # the tokens that go around a text
+    after: list[int]
+    spelling: Spelling
+
+
+def read_vocabulary(metadata: Settings) -> Vocabulary:
+    """Its documents are `tokenizer.json`, `tokenizer_config.json` and `generation_config.json`."""
     own = {key.removeprefix(PREFIX): x for key, x in metadata.items() if key.startswith(PREFIX)}
     if "tokens" not in own:
         raise ValueError("It holds no tokenizer.")
     model = setting({f"{PREFIX}model": None} | metadata, f"{PREFIX}model", ["gpt2", "llama"])
-    setting(metadata, f"{PREFIX}remove_extra_whitespaces", [False])
-    types, tokens = gguf_package().TokenType, _array(own, "tokens", str)
+    for key, value in own.items():
+        if value and key not in _KEYS and not key.endswith("_token_id"):
+            raise ValueError(f"{PREFIX}{key:.80}={value!r:.80} is not supported.")
+    types = gguf_package().TokenType
+    tokens = [token or f"[EMPTY_{i}]" for i, token in enumerate(_array(own, "tokens", str))]
     kinds = _array(own, "token_type", int, [int(types.NORMAL)] * len(tokens))
     vocabulary = {token: i for i, token in enumerate(tokens)}
     if twice := [token for i, token in enumerate(tokens) if vocabulary[token] != i]:
         raise ValueError(f"The vocabulary lists {twice[0]!r:.80} twice.")
+    # llama.cpp passes over an id that is out of range.
+    ids = {k: check_integer(PREFIX + k, i, 0) for k, i in own.items() if k.endswith("_token_id")}
+    ids = {key: i for key, i in ids.items() if i < len(tokens)}
     if model == "llama":
-        defaults = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-        own = defaults | {"add_bos_token": True} | own
+        defaults = ["unknown_token_id", "bos_token_id", "eos_token_id"][: len(tokens)]
+        ids = {key: i for i, key in enumerate(defaults)} | ids
+        own = {"add_bos_token": True} | own
         tokenizer = _sentencepiece(own, vocabulary)
     else:
         if "pre" not in own:
@@ -44,18 +64,18 @@ def tokenizer_documents(metadata: Settings) -> dict[str, Settings]:
         own = {"add_bos_token": splitting.adds_bos} | own
         tokenizer = _byte_level(own, vocabulary, splitting.patterns, splitting.ignore_merges)
 
-    # llama.cpp passes over an id that is out of range.
-    ids = {k: check_integer(PREFIX + k, i, 0) for k, i in own.items() if k.endswith("_token_id")}
-    ids = {key: i for key, i in ids.items() if i < len(tokens)}
     roles = {r: tokens[ids[k]] for r, name in ROLES.items() if (k := f"{name}_token_id") in ids}
-    known = [vocabulary[token] for token in KNOWN_ENDS if token in vocabulary]
-    ends = [*(ids[key] for key in END_KEYS if key in ids), *known]
-    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    ends, overrides = recognize(vocabulary, ids)
+    kinds = [overrides.get(i, kind) for i, kind in enumerate(kinds)]
     unsplit = types.CONTROL, types.UNKNOWN, types.USER_DEFINED
+    whole = {tokens[i]: i for i, kind in enumerate(kinds) if kind in unsplit}
+    is_phi_3 = PHI_3.search(str(metadata.get("general.name", "")))
+    stripping = whole.keys() - {"<unk>", "<s>", "<|endoftext|>"} if is_phi_3 else set()
+    flags = dict.fromkeys(["single_word", "lstrip", "normalized"], False)
     added = [
-        {"id": i, "content": token, **flags, "special": kind != types.USER_DEFINED}
-        for i, (token, kind) in enumerate(zip(tokens, kinds, strict=True))
-        if kind in unsplit
+        {"id": i, "content": token, **flags, "rstrip": token in stripping}
+        | {"special": kinds[i] != types.USER_DEFINED}
+        for token, i in whole.items()
     ]
     tokenizer |= {"version": "1.0", "added_tokens": added}
     tokenizer["post_processor"] = _post_processor(own, roles, vocabulary)
@@ -63,11 +83,16 @@ def tokenizer_documents(metadata: Settings) -> dict[str, Settings]:
     settings["tokenizer_class"] = "PreTrainedTokenizerFast"
     if TEMPLATE in metadata:
         settings["chat_template"] = metadata[TEMPLATE]
-    return {
+    documents = {
         "tokenizer.json": tokenizer,
         "tokenizer_config.json": settings,
-        "generation_config.json": {"eos_token_id": list(dict.fromkeys(ends))},
+        "generation_config.json": {"eos_token_id": ends},
     }
+    before, after = (
+        [ids[f"{r}_token_id"]] if own.get(f"add_{r}_token") else [] for r in ("bos", "eos")
+    )
+    spelling = Spelling(tokens, kinds, model == "gpt2")
+    return Vocabulary(documents, whole, stripping, before, after, spelling)
 
 
 def _array(own: Settings, key: str, kind: type | UnionType, default: list | None = None) -> list:

@@ -2,13 +2,15 @@
 
 import itertools
 import re
+import unicodedata
 import warnings
 from typing import NoReturn
 
 from jaxlowp._types import Json, Settings
 from jaxlowp.checkpoint.gguf.header import gguf_package
+from jaxlowp.checkpoint.gguf.special_tokens import END_KEYS, SPACE, recognize
 from jaxlowp.checkpoint.gguf.splitting import DIGIT, GPT2, SPLITTINGS
-from jaxlowp.checkpoint.gguf.tokenizer import END_KEYS, KNOWN_ENDS, PREFIX, ROLES, SPACE, halves
+from jaxlowp.checkpoint.gguf.tokenizer import PREFIX, ROLES, halves
 from jaxlowp.checkpoint.gguf.tokenizer_versions import as_version_1, steps_of
 
 _BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
@@ -55,6 +57,7 @@ def vocabulary_metadata(
         types = gguf_package().TokenType
         special = dict.fromkeys(_BYTES, types.BYTE) | {model.get("unk_token"): types.UNKNOWN}
         kinds = [special.get(token, kind) for token, kind in zip(tokens, kinds, strict=True)]
+    _check_normalized(tokenizer.get("added_tokens") or [], normalizers)
     own |= {"tokens": tokens, "token_type": list(map(int, kinds))}
     own |= _special_ids(tokenizer, tokens, roles, ends)
     return {PREFIX + key: value for key, value in own.items()}
@@ -77,6 +80,22 @@ def _tokens(tokenizer: Settings, rows: int) -> tuple[list[str], list[int]]:
         if places[token] != i:
             _refuse(f"the token {token!r} twice")
     return tokens, [kind for _, kind in filled]
+
+
+def _check_normalized(added: list[Settings], normalizers: list[Settings]) -> None:
+    """tokenizers looks for such a token's normal form, and llama.cpp for its very text."""
+    for token in (token for token in added if token.get("normalized") and normalizers):
+        text = token["content"]
+        has_spaces = _REPLACE in normalizers and {" ", SPACE} & set(text)
+        if _PREPEND in normalizers or has_spaces or not unicodedata.is_normalized("NFC", text):
+            if not token.get("special"):
+                _refuse(f"normalized=true on the added token {text!r}")
+            # Early Llama 2 tokenizers have this on <s>, which only a template puts into a text.
+            warnings.warn(
+                f"The special token {text!r} is normalized, so llama.cpp splits a text that "
+                "holds it otherwise.",
+                stacklevel=2,
+            )
 
 
 def _byte_level(
@@ -188,8 +207,9 @@ def _special_ids(
 ) -> Settings:
     """llama.cpp can put only `bos` before a text, and only `eos` after it."""
     before, after = _tokens_around_text(tokenizer)
-    ends = list(dict.fromkeys(i for i in after + ends if 0 <= i < len(tokens)))
-    ends[1:] = [i for i in ends[1:] if tokens[i] not in KNOWN_ENDS]
+    ends = list(dict.fromkeys(i for i in ends or after if 0 <= i < len(tokens)))
+    known, _ = recognize({token: i for i, token in enumerate(tokens)}, {})
+    ends[1:] = [i for i in ends[1:] if i not in known]
     if len(ends) > len(END_KEYS):
         _refuse(f"{len(ends)} end tokens (eos_token_id), where a file can name {len(END_KEYS)}")
     if not ends:

@@ -45,7 +45,8 @@ def write_gguf(
         writer.add_file_type(_file_type(entries))
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         for key, value in metadata.items():
-            if type(value) is int:  # llama.cpp refuses a signed one
+            # llama.cpp refuses a signed integer, except among the sampling defaults.
+            if type(value) is int and not key.startswith("general.sampling."):
                 writer.add_uint32(key, value)
             elif key != "general.architecture":
                 writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
