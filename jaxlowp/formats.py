@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Collection
-from typing import Any, Literal, get_args
+from typing import Any, ClassVar, Literal, get_args
 
 import numpy as np
 
@@ -12,8 +12,39 @@ from jaxlowp._checks import check_choice, check_integer
 NanKind = Literal["ieee", "all_ones", "negative_zero"]
 
 
+class _Questions:
+    """What other code asks of a format, instead of testing its class. These are the usual answers.
+
+    Every format also has `name`, `bits`, `min`, `max`, `has_zero` and `least_positive`.
+
+    Attributes:
+        is_float: Whether a code is a sign, an exponent and a mantissa, each of a fixed width.
+        is_integer: Whether a code is its own value, in two's complement.
+        is_symmetric: Whether the negation of every value is one too, be it -0 or a NaN.
+        grid: `(m, e)` if the values in range are the multiples of `2**e` with up to `m` bits after
+            the leading one. Otherwise None, and only encoding finds a number's neighbours.
+    """
+
+    is_float: ClassVar[Literal[False]] = False
+    is_integer: ClassVar[Literal[False]] = False
+    is_symmetric = has_infinity = has_nan = False
+    grid: ClassVar[tuple[int, int] | None] = None
+
+    @property
+    def smallest_normal(self: Any) -> float:
+        """Least positive value with full precision."""
+        return self.least_positive
+
+    def bit_fields(self: Any, code: int) -> str:
+        """A code in binary, with spaces between its fields."""
+        return f"{code:0{self.bits}b}"
+
+    def __repr__(self: Any) -> str:
+        return f"<{type(self).__name__} {self.name}>"
+
+
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
-class FloatFormat:
+class FloatFormat(_Questions):
     """A binary float whose values all fit in float32.
 
     Args:
@@ -42,6 +73,13 @@ class FloatFormat:
     nan: NanKind | None
     zero: bool
     name: str = dataclasses.field(compare=False)
+
+    is_float: ClassVar[Literal[True]] = True  # type: ignore[assignment]
+    is_symmetric = property(lambda self: self.signed and self.nan != "negative_zero")
+    has_infinity = property(lambda self: self.infinity)
+    has_nan = property(lambda self: self.nan is not None)
+    has_zero = property(lambda self: self.zero)
+    grid = property(lambda self: (self.mantissa_bits, self.min_exponent - self.mantissa_bits))
 
     def __init__(
         self,
@@ -132,12 +170,16 @@ class FloatFormat:
         """Least positive value."""
         return self.magnitude(int(self.zero))
 
-    def __repr__(self) -> str:
-        return f"<FloatFormat {self.name}>"
+    least_positive = smallest_subnormal
+
+    def bit_fields(self, code: int) -> str:
+        """A code in binary, with spaces between its sign, exponent and mantissa."""
+        bits, end = super().bit_fields(code), self.bits - self.mantissa_bits
+        return f"{bits[: self.signed]} {bits[self.signed : end]} {bits[end:]}".strip()
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class IntFormat:
+class IntFormat(_Questions):
     """The integers from `min` to `max`, in two's complement."""
 
     name: str
@@ -145,12 +187,12 @@ class IntFormat:
     min: int
     max: int
 
-    def __repr__(self) -> str:
-        return f"<IntFormat {self.name}>"
+    is_integer: ClassVar[Literal[True]] = True  # type: ignore[assignment]
+    has_zero, least_positive, grid = True, 1.0, (23, 0)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class TableFormat:
+class TableFormat(_Questions):
     """Ascending values, with each one's position as its code.
 
     They are multiples of 2**-27 of the power of two that bounds them.
@@ -158,6 +200,9 @@ class TableFormat:
 
     name: str
     values: tuple[float, ...]
+
+    has_zero = property(lambda self: 0 in self.values)
+    least_positive = property(lambda self: min(value for value in self.values if value > 0))
 
     @property
     def bits(self) -> int:
@@ -173,9 +218,6 @@ class TableFormat:
     def min(self) -> float:
         """Lowest value."""
         return self.values[0]
-
-    def __repr__(self) -> str:
-        return f"<TableFormat {self.name}>"
 
 
 Format = FloatFormat | IntFormat | TableFormat
@@ -233,6 +275,7 @@ _BUILT_IN: list[Format] = [
     TableFormat("iq4_nl", tuple(map(float, _IQ4_NL))),
 ]
 FORMATS = {fmt.name: fmt for fmt in _BUILT_IN}
+FLOATS = {fmt.name: fmt for fmt in _BUILT_IN if fmt.is_float}
 # The other names of formats and dtypes, wherever one is asked for.
 ALIASES = {
     "f16": "float16",
@@ -284,32 +327,25 @@ def get_format(spec: FormatLike) -> Format:
 
 
 def has_zero(fmt: Format) -> bool:
-    return 0 in fmt.values if isinstance(fmt, TableFormat) else getattr(fmt, "zero", True)
+    return fmt.has_zero
 
 
 def least_positive(fmt: Format) -> float:
-    """The smallest value above zero."""
-    if isinstance(fmt, TableFormat):
-        return min(value for value in fmt.values if value > 0)
-    return fmt.smallest_subnormal if isinstance(fmt, FloatFormat) else 1.0
+    return fmt.least_positive
 
 
 def holds(wide: FloatFormat, narrow: Format) -> bool:
     """Whether every value of `narrow`, special ones included, is a value of `wide`."""
-    if isinstance(narrow, TableFormat):
+    if narrow.grid is None:
         return wide == FLOAT32
     if narrow.max > wide.max or narrow.min < wide.min:
         return False
-    if isinstance(narrow, IntFormat):
+    if narrow.is_integer:
         precise = max(narrow.max, -narrow.min) <= (2 << wide.mantissa_bits)
         return precise and wide.zero and wide.smallest_subnormal <= 1
 
-    def specials(fmt: FloatFormat) -> tuple[bool, ...]:
-        minus_zero = fmt.zero and fmt.signed and fmt.nan != "negative_zero"
-        return fmt.infinity, fmt.nan is not None, fmt.zero, minus_zero
+    def specials(fmt: Format) -> tuple[bool, ...]:
+        return fmt.has_infinity, fmt.has_nan, fmt.has_zero, fmt.has_zero and fmt.is_symmetric
 
-    return (
-        narrow.mantissa_bits <= wide.mantissa_bits
-        and narrow.smallest_normal * narrow.eps >= wide.smallest_normal * wide.eps
-        and all(a <= b for a, b in zip(specials(narrow), specials(wide), strict=True))
-    )
+    kept = all(a <= b for a, b in zip(specials(narrow), specials(wide), strict=True))
+    return kept and narrow.grid[0] <= wide.grid[0] and narrow.grid[1] >= wide.grid[1]

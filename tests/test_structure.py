@@ -78,6 +78,22 @@ def test_each_mechanism_has_one_place(pattern, places):
     assert all(module.startswith(f"jaxlowp.{places}") for module in users), users
 
 
+def test_only_the_codec_and_the_reference_look_at_a_formats_class():
+    """Elsewhere a class is named only in annotations, unions, casts and calls of its constructor."""
+    users = set()
+    for module, text in SOURCES.items():
+        nodes = list(ast.walk(tree := ast.parse(text)))
+        parts = [getattr(n, f, None) for n in nodes for f in ("annotation", "returns", "func")]
+        parts += [n for n in nodes if isinstance(n, ast.Call) and ast.unparse(n.func) == "cast"]
+        parts += [n for n in tree.body if isinstance(getattr(n, "value", None), ast.BinOp)]
+        allowed = {node for part in parts if part for node in ast.walk(part)}
+        names = {getattr(n, "id", None) or getattr(n, "attr", None) for n in set(nodes) - allowed}
+        if names & {"FloatFormat", "IntFormat", "TableFormat"}:
+            users.add(module.removeprefix("jaxlowp."))
+    exempt = {"analysis.audit", "training.storage", "transform.rules.simulate"}
+    assert users - exempt - {"formats"} == {"codec.codes", "analysis.reference"}
+
+
 def test_a_cpu_needs_no_more_than_jax_and_optax_and_no_pallas():
     others = ["rich", "safetensors", "filelock", "regex", "matplotlib", "huggingface_hub", "flax"]
     others += ["jax.experimental.pallas"]

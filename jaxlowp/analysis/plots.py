@@ -11,7 +11,7 @@ from jaxlowp._types import Tree
 from jaxlowp.analysis.audit import AuditReport, short_place
 from jaxlowp.analysis.report import Report
 from jaxlowp.codec.convert import decode
-from jaxlowp.formats import FloatFormat, Format, FormatLike, get_format, least_positive
+from jaxlowp.formats import Format, FormatLike, get_format
 from jaxlowp.quant.paths import is_float_array
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ def format_values(*formats: FormatLike, ax: "Axes | None" = None) -> "Axes":
         with np.errstate(invalid="ignore"):
             values = np.asarray(decode(codes, fmt), np.float64)
         values = values[np.isfinite(values) & (values > 0)]
-        subnormal = values < getattr(fmt, "smallest_normal", 0)
+        subnormal = values < fmt.smallest_normal
         for part, color, label in ((~subnormal, "C0", "normal"), (subnormal, "C1", "subnormal")):
             if part.any():
                 new = label not in ax.get_legend_handles_labels()[1]
@@ -85,7 +85,7 @@ def gradient_range(
     sizes = np.abs(np.concatenate([[], *leaves]))
     if not len(sizes := sizes[np.isfinite(sizes) & (sizes > 0)]):
         raise ValueError("grads holds no finite value other than zero.")
-    ax, least = _axes(ax), least_positive(fmt)
+    ax, least = _axes(ax), fmt.least_positive
     left, right = (
         min(sizes.min() * min(scale, 1), least / 64),
         max(sizes.max() * scale, fmt.max * 64),
@@ -105,10 +105,10 @@ def gradient_range(
 
 
 def _shade_outside(ax: "Axes", fmt: Format, left: float, right: float) -> None:
-    least = least_positive(fmt)
+    least = fmt.least_positive
     ax.axvspan(left, least / 2, color="C3", alpha=0.12, lw=0, label="out of range")
     ax.axvspan(fmt.max, right, color="C3", alpha=0.12, lw=0)
-    if isinstance(fmt, FloatFormat) and fmt.smallest_normal > least:
+    if fmt.smallest_normal > least:
         ax.axvspan(least / 2, fmt.smallest_normal, color="0.5", alpha=0.12, lw=0, label="subnormal")
     ax.set_xscale("log", base=2)
     ax.set(xlabel="magnitude", xlim=(left, right))
@@ -139,7 +139,7 @@ def layer_ranges(report: AuditReport, *, ax: "Axes | None" = None) -> "Axes":
             places = [layers.index(layer) + 0.36 * backward - 0.18 for layer in own]
             lows, highs = np.array(list(own.values())).T
             ax.hlines(places, lows, highs, f"C{backward}", lw=4, capstyle="projecting", label=name)
-    ends = [*np.ravel(list(spans.values())), least_positive(fmt), fmt.max]
+    ends = [*np.ravel(list(spans.values())), fmt.least_positive, fmt.max]
     _shade_outside(ax, fmt, min(ends) / 16, max(ends) * 16)
     ax.set_yticks(
         range(len(layers)), list(map(printable, layers)), fontsize="small", parse_math=False

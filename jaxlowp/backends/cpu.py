@@ -27,7 +27,7 @@ from jaxlowp.codec.packing import (
     split_axis,
     split_fields,
 )
-from jaxlowp.formats import E8M0, FloatFormat, IntFormat
+from jaxlowp.formats import E8M0
 from jaxlowp.quant.array import QuantizedArray, scaling_of
 from jaxlowp.quant.blocks import Blocks
 from jaxlowp.quant.contraction import ProductConfig, swapped_precision
@@ -121,7 +121,7 @@ class Cpu(Xla):
     def dequantize_flushing(self, q: QuantizedArray) -> jax.Array:
         """Skips exact subnormals, which are costly as XLA decodes again in each consumer."""
         scheme, blocks = q.scheme, Blocks(q.shape, q.scheme, q.axis)
-        fits = isinstance(scheme.element, FloatFormat) and fits_float16(scheme.element)
+        fits = fits_float16(scheme.element)
         if not (fits and scheme.scale_format == E8M0 and q.dtype == np.float32):
             return super().dequantize_flushing(q)
         decode = normal_decoder(scaling_of(q), blocks.inner, scheme, self)
@@ -158,7 +158,7 @@ class Cpu(Xla):
     def multiplies_natively(
         self, x: QuantizedArray, q: QuantizedArray, config: ProductConfig
     ) -> bool:
-        integers = CPU_MULTIPLIES_INT8 and isinstance(q.scheme.element, IntFormat)
+        integers = CPU_MULTIPLIES_INT8 and q.scheme.element.is_integer
         return integers and super().multiplies_natively(x, q, config)
 
     def dot(self, x: jax.Array, w: jax.Array, config: ProductConfig) -> jax.Array:

@@ -12,7 +12,7 @@ import numpy as np
 from jax.export import is_symbolic_dim
 
 from jaxlowp.codec.floats import fits_float16, in_float16
-from jaxlowp.formats import FLOAT16, FloatFormat, Format, IntFormat
+from jaxlowp.formats import FLOAT16, Format
 from jaxlowp.quant.array import QuantizedArray, scaling_of
 from jaxlowp.quant.contraction import ProductConfig
 from jaxlowp.quant.elements import decodes_without_rounding
@@ -33,7 +33,7 @@ def supports_weight(q: QuantizedArray) -> bool:
     return (
         q.size >= _SMALLEST
         and fmt.bits == 4
-        and (fits_float16(fmt) if isinstance(fmt, FloatFormat) else isinstance(fmt, IntFormat))
+        and (fits_float16(fmt) or fmt.is_integer)
         and not scheme.zero_point
         and scheme.block % (2 * _BYTE_ROWS) == len(q) % scheme.block == 0
         and decodes_without_rounding(scheme, q.dtype)
@@ -51,7 +51,7 @@ def vector_product(
 ) -> jax.Array:
     """Multiplies the vector `x` by `q`, and returns float32."""
     fmt = q.scheme.element
-    unit = 2.0 ** (FLOAT16.bias - fmt.bias) if isinstance(fmt, FloatFormat) else 1
+    unit = 2.0 ** (FLOAT16.bias - fmt.bias) if fits_float16(fmt) else 1
     # A sum must not overflow before a small scale brings it back.
     gain = jnp.where(jnp.abs(x).max() < _HUGE, np.float32(1), np.float32(_SHRINK))
     scales = float_scale(scaling_of(q), q.scheme, schedule)
@@ -71,7 +71,7 @@ def vector_product(
 
 def _values(codes: jax.Array, fmt: Format) -> jax.Array:
     """Decodes the low four bits of int16s. Float formats come out scaled down by a power of two."""
-    if isinstance(fmt, FloatFormat):
+    if fits_float16(fmt):
         return in_float16(codes, fmt).astype(jnp.float32)
     spare = 16 - fmt.bits
     return ((codes << spare) >> spare if fmt.min < 0 else codes & 15).astype(jnp.float32)

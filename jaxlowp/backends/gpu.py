@@ -26,7 +26,7 @@ from jaxlowp.backends.xla import Xla, opaque_ones_like
 from jaxlowp.codec.floats import fits_float16, through_float16
 from jaxlowp.codec.inputs import Input
 from jaxlowp.codec.number import Number, as_int, from_float32
-from jaxlowp.formats import FloatFormat, Format
+from jaxlowp.formats import Format
 from jaxlowp.quant.array import QuantizedArray, scaling_of
 from jaxlowp.quant.blocks import Blocks
 from jaxlowp.quant.contraction import Contraction, ProductConfig
@@ -105,7 +105,7 @@ class Gpu(Accelerator):
         return from_float32(self.decode_float32(codes, fmt))
 
     def decode_float32(self, codes: jax.Array, fmt: Format) -> jax.Array:
-        if isinstance(fmt, FloatFormat) and fits_float16(fmt):
+        if fits_float16(fmt):
             return through_float16(as_int(codes), fmt)
         return super().decode_float32(codes, fmt)
 

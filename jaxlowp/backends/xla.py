@@ -16,7 +16,7 @@ from jaxlowp.codec.inputs import Input, to_number
 from jaxlowp.codec.number import INF, Number, float_of, magnitude_of, pick, positive
 from jaxlowp.codec.packing import pack_axis, unpack_axis
 from jaxlowp.codec.stochastic import rounding_for
-from jaxlowp.formats import FORMATS, FloatFormat, IntFormat, holds
+from jaxlowp.formats import FLOATS, FORMATS, holds
 from jaxlowp.quant.array import AnyArray, QuantizedArray, assemble, is_quantized, scaling_of
 from jaxlowp.quant.blocks import Blocks
 from jaxlowp.quant.contraction import Contraction, ProductConfig
@@ -132,8 +132,7 @@ class Xla(Schedule):
             )
             return (total * scale.astype(wide)).astype(config.dtype)
         # At the default precision, a GPU would sum FP8 products in fewer bits than float32's.
-        integers = isinstance(q.scheme.element, IntFormat)
-        settings: Any = (None, jnp.int32) if integers else ("highest", wide)
+        settings: Any = (None, jnp.int32) if q.scheme.element.is_integer else ("highest", wide)
         total = lax.dot_general(as_stored(x), as_stored(q), config.axes.numbers, *settings)
         return (total.astype(wide) * scale * self.output_scale(q, config.axes, 1)).astype(
             config.dtype
@@ -147,10 +146,10 @@ class Xla(Schedule):
             return False
         if sum_dtype(operand_dtype(x, q), config) != np.float32:
             return False
-        kinds = {type(v.scheme.element) for v in (x, q)}
+        integers = [v.scheme.element.is_integer for v in (x, q)]
         length = math.prod(q.shape[a] for a in config.axes.contracting[1])
         short = not is_symbolic_dim(length) and length <= _LONGEST_INT8_SUM
-        return kinds == {FloatFormat} or (kinds == {IntFormat} and short)
+        return not any(integers) or (all(integers) and short)
 
     def output_scale(self, q: QuantizedArray, axes: Contraction, side: int) -> jax.Array:
         """The scales of an operand, shaped to broadcast against the result."""
@@ -213,8 +212,8 @@ def can_scale_after_matmul(
     q: QuantizedArray, contracting: tuple[int, ...], operands: np.dtype
 ) -> bool:
     """Whether the scales factor out, and the dtype `operands` holds the elements of `q` exactly."""
-    narrow = FORMATS.get(operands.name)
-    exact = not isinstance(narrow, FloatFormat) or holds(narrow, q.scheme.element)
+    narrow = FLOATS.get(operands.name)
+    exact = narrow is None or holds(narrow, q.scheme.element)
     return exact and q.scheme.zero_point != "float" and scales_factor_out(q, contracting)
 
 

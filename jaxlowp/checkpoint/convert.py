@@ -21,7 +21,6 @@ from jaxlowp.checkpoint.gguf.writer import Description, write_gguf
 from jaxlowp.checkpoint.pretrained import Checkpoint
 from jaxlowp.checkpoint.swap import check_empty, replacing_files
 from jaxlowp.checkpoint.writing import check_writable, replacing_file
-from jaxlowp.formats import FloatFormat
 from jaxlowp.ops.quantize import quantize
 from jaxlowp.ops.trees import own_tensor_scale
 from jaxlowp.quant.array import QuantizedArray
@@ -73,7 +72,7 @@ def check_values(name: str, x: np.ndarray, scheme: Scheme | None) -> None:
 
 
 def _outgrows_scales(low: float, high: float, scheme: Scheme) -> bool:
-    if scheme.tensor_scale or not isinstance(scheme.scale_format, FloatFormat):
+    if scheme.tensor_scale or scheme.scale_format == "float32":
         return False
     element, largest_scale = scheme.element, scheme.scale_format.max
     if scheme.zero_point == "float":  # which is stored like a scale

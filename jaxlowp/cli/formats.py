@@ -3,7 +3,7 @@
 import argparse
 
 from jaxlowp._display import Table
-from jaxlowp.formats import FORMATS, FloatFormat, least_positive, names_of
+from jaxlowp.formats import FORMATS, names_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,11 +13,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     rows = []
     for name, fmt in FORMATS.items():
-        limits = [f"{v:.6g}" for v in (fmt.min, fmt.max, least_positive(fmt))]
-        floating = ["", "", ""]
-        if isinstance(fmt, FloatFormat):
-            specials = " ".join(["inf"] * fmt.infinity + ["NaN"] * bool(fmt.nan))
-            floating = [f"{fmt.smallest_normal:.6g}", f"{fmt.eps:.6g}", specials]
+        limits = [f"{v:.6g}" for v in (fmt.min, fmt.max, fmt.least_positive)]
+        floating = [f"{fmt.smallest_normal:.6g}", f"{fmt.eps:.6g}"] if fmt.is_float else ["", ""]
+        floating.append(" ".join(["inf"] * fmt.has_infinity + ["NaN"] * fmt.has_nan))
         rows.append([name, " ".join(names_of([name])[:-1]), str(fmt.bits), *limits, *floating])
     columns = ["name", "alias", "bits", "min", "max", "least > 0", "least normal", "eps", "has"]
     print(Table("Formats", columns, rows, labels=2))

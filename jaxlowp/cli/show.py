@@ -5,7 +5,7 @@ import argparse
 from jaxlowp._display import Table
 from jaxlowp.codec.convert import decode
 from jaxlowp.codec.rounding import DETERMINISTIC
-from jaxlowp.formats import FORMATS, FloatFormat, Format, get_format
+from jaxlowp.formats import FORMATS, get_format
 from jaxlowp.ops.convert import encode
 
 
@@ -31,14 +31,6 @@ def is_negative_number(word: str) -> bool:
     return word.startswith("-")
 
 
-def _fields(code: int, fmt: Format) -> str:
-    bits = f"{code:0{fmt.bits}b}"
-    if not isinstance(fmt, FloatFormat):
-        return bits
-    sign, exponent = int(fmt.signed), fmt.bits - fmt.mantissa_bits
-    return f"{bits[:sign]} {bits[sign:exponent]} {bits[exponent:]}".strip()
-
-
 def run(args: argparse.Namespace) -> None:
     x, rows = _number(args.number), []
     for fmt in map(get_format, args.formats or FORMATS):
@@ -46,5 +38,5 @@ def run(args: argparse.Namespace) -> None:
         value = decode(code, fmt).item()
         error = 0 if value == x else value - x
         digits = f"0x{int(code):0{-(-fmt.bits // 4)}X}"
-        rows.append([fmt.name, digits, _fields(int(code), fmt), repr(value), f"{error:+.3g}"])
+        rows.append([fmt.name, digits, fmt.bit_fields(int(code)), repr(value), f"{error:+.3g}"])
     print(Table(f"{x!r}, {args.rounding}", ["format", "code", "fields", "value", "error"], rows, 3))

@@ -1,5 +1,7 @@
 """Numbers to and from the codes of any format, and to any float dtype."""
 
+from types import ModuleType
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +11,13 @@ from jaxlowp._types import Array
 from jaxlowp.codec import floats, integers, tables
 from jaxlowp.codec.number import Number, as_int
 from jaxlowp.codec.rounding import NEAREST, Rounding, to_float32, to_float64
-from jaxlowp.formats import FloatFormat, Format, IntFormat, get_format
+from jaxlowp.formats import FloatFormat, Format, IntFormat, TableFormat, get_format
+
+_CODECS = {FloatFormat: floats, IntFormat: integers, TableFormat: tables}
+
+
+def _codec(fmt: Format) -> ModuleType:
+    return next(codec for kind, codec in _CODECS.items() if isinstance(fmt, kind))
 
 
 def code_dtype(bits: int) -> np.dtype:
@@ -19,21 +27,11 @@ def code_dtype(bits: int) -> np.dtype:
 def to_codes(
     n: Number, fmt: Format, rounding: Rounding = NEAREST, saturate: bool = False
 ) -> jax.Array:
-    if isinstance(fmt, FloatFormat):
-        code = floats.encode(n, fmt, rounding, saturate)
-    elif isinstance(fmt, IntFormat):
-        code = integers.encode(n, fmt, rounding)
-    else:
-        code = tables.encode(n, fmt, rounding)
-    return code.astype(code_dtype(fmt.bits))
+    return _codec(fmt).encode(n, fmt, rounding, saturate).astype(code_dtype(fmt.bits))
 
 
 def from_codes(codes: jax.Array, fmt: Format) -> Number:
-    if isinstance(fmt, FloatFormat):
-        return floats.decode(as_int(codes), fmt)
-    if isinstance(fmt, IntFormat):
-        return integers.decode(as_int(codes), fmt)
-    return tables.decode(as_int(codes), fmt)
+    return _codec(fmt).decode(as_int(codes), fmt)
 
 
 def as_native(codes: jax.Array, dtype: np.dtype) -> jax.Array:

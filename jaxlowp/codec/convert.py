@@ -16,7 +16,7 @@ from jaxlowp.codec.inputs import Input, as_float_input, as_input, integer_array,
 from jaxlowp.codec.rounding import DETERMINISTIC, DeterministicMode, Mode
 from jaxlowp.codec.scaling import Divider, divide_magnitudes, quotient, round_to_float32
 from jaxlowp.codec.stochastic import noise_for, rounding_for
-from jaxlowp.formats import FORMATS, FloatFormat, Format, FormatLike, get_format
+from jaxlowp.formats import FLOATS, Format, FormatLike, get_format
 
 
 def decode(
@@ -95,7 +95,7 @@ def encode_input(
 
 @functools.partial(jax.jit, static_argnames=("fmt", "dtype"))
 def decode_input(codes: jax.Array, scale: Input | None, fmt: Format, dtype: np.dtype) -> jax.Array:
-    if scale is None and isinstance(fmt, FloatFormat) and FORMATS.get(dtype.name) == fmt:
+    if scale is None and FLOATS.get(dtype.name) == fmt:
         return as_native(codes, dtype)  # re-encoding would quiet the signalling NaNs
     n = from_codes(codes, fmt)
     with jax.numpy_rank_promotion("allow"):

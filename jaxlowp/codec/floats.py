@@ -1,5 +1,7 @@
 """Codes of float formats."""
 
+from typing import TypeGuard
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -23,7 +25,7 @@ from jaxlowp.codec.number import (
     times_power,
 )
 from jaxlowp.codec.rounding import Mode, Rounding, clamp, outward, round_to_grid
-from jaxlowp.formats import FLOAT16, FloatFormat
+from jaxlowp.formats import FLOAT16, FloatFormat, Format
 
 
 def encode(n: Number, fmt: FloatFormat, rounding: Rounding, saturate: bool) -> jax.Array:
@@ -131,9 +133,9 @@ def decode(code: jax.Array, fmt: FloatFormat) -> Number:
     return Number(negative, magnitude, None, normalized)
 
 
-def fits_float16(fmt: FloatFormat) -> bool:
+def fits_float16(fmt: Format) -> TypeGuard[FloatFormat]:
     """Whether a format's fields are the low ends of float16's, with the same subnormals."""
-    if not (fmt.signed and fmt.zero and fmt.bits <= 8):
+    if not (fmt.is_float and fmt.signed and fmt.zero and fmt.bits <= 8):
         return False
     if fmt.exponent_bits == FLOAT16.exponent_bits:
         return fmt.nan == "ieee" and fmt.bias == FLOAT16.bias

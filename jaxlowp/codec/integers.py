@@ -30,7 +30,7 @@ def round_in_range(n: Number, low: int, high: int, rounding: Rounding) -> jax.Ar
     return value if high == reach else jnp.minimum(value, high)
 
 
-def encode(n: Number, fmt: IntFormat, rounding: Rounding) -> jax.Array:
+def encode(n: Number, fmt: IntFormat, rounding: Rounding, saturate: bool) -> jax.Array:
     return round_within(n, fmt.min, fmt.max, rounding) & ((1 << fmt.bits) - 1)
 
 

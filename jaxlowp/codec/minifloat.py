@@ -124,7 +124,7 @@ class Minifloat:
     ) -> "Minifloat":
         """Wraps bit patterns, ignoring any bits above the format's width."""
         fmt = get_format(fmt)
-        if not isinstance(fmt, FloatFormat):
+        if not fmt.is_float:
             raise ValueError(f"Minifloat needs a float format, not {fmt.name}.")
         codes = jnp.asarray(integer_array(codes, "codes").astype(code_dtype(fmt.bits)))
         mode = check_choice("deterministic rounding mode", rounding, DETERMINISTIC)

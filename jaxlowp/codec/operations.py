@@ -15,7 +15,7 @@ from jaxlowp.codec.inputs import to_number
 from jaxlowp.codec.number import SIGN, Number, bits_of, pick
 from jaxlowp.codec.rounding import Mode
 from jaxlowp.codec.stochastic import Seed, rounding_for
-from jaxlowp.formats import FORMATS, FloatFormat, Format, holds
+from jaxlowp.formats import FLOATS, FloatFormat, Format, holds
 
 OPERATORS = "add", "sub", "mul", "div", "sqrt"  # Both lists use the names of JAX's primitives.
 COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge", "max", "min"
@@ -41,7 +41,7 @@ class Target(NamedTuple):
 
 def dtype_holds(dtype: np.dtype, fmt: Format) -> bool:
     """Whether a float dtype has every value of the format."""
-    return dtype.itemsize >= 4 or holds(cast(FloatFormat, FORMATS[dtype.name]), fmt)
+    return dtype.itemsize >= 4 or holds(FLOATS[dtype.name], fmt)
 
 
 def convert_float(x: jax.Array, dtype: np.dtype) -> jax.Array:

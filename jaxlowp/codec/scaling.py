@@ -22,7 +22,7 @@ from jaxlowp.codec.number import (
     significand,
 )
 from jaxlowp.codec.rounding import to_float32
-from jaxlowp.formats import Format, least_positive
+from jaxlowp.formats import Format
 
 Divider = Callable[[jax.Array, jax.Array], jax.Array]
 
@@ -34,7 +34,7 @@ def round_to_float32(n: Number) -> Number:
 
 def ignores_tiny_values(fmt: Format) -> bool:
     """Whether all values below 2**-125 round alike in the format, even stochastically."""
-    return least_positive(fmt) >= 2.0**-90
+    return fmt.least_positive >= 2.0**-90
 
 
 def divide_finite(top: jax.Array, bottom: jax.Array) -> jax.Array:

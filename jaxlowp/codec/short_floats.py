@@ -32,10 +32,9 @@ _LIFT = 24  # binades that make every float32 subnormal a normal number
 
 def is_short(fmt: Format) -> bool:
     """Whether this file serves the format."""
-    if not isinstance(fmt, FloatFormat) or not 1 <= fmt.mantissa_bits <= _MOST_MANTISSA_BITS:
+    if not fmt.is_float or not 1 <= fmt.mantissa_bits <= _MOST_MANTISSA_BITS:
         return False
-    ordinary = fmt.signed and fmt.zero and fmt.nan != "negative_zero"
-    return ordinary and (_is_top_of_float32(fmt) or has_safe_range(fmt))
+    return fmt.is_symmetric and fmt.has_zero and (_is_top_of_float32(fmt) or has_safe_range(fmt))
 
 
 def has_safe_range(fmt: FloatFormat) -> bool:

@@ -29,7 +29,7 @@ _POINT = 29
 _SPARE = 7  # bits by which a significand can move left in an int32
 
 
-def encode(n: Number, fmt: TableFormat, rounding: Rounding) -> jax.Array:
+def encode(n: Number, fmt: TableFormat, rounding: Rounding, saturate: bool) -> jax.Array:
     bound = math.ceil(math.log2(max(fmt.max, -fmt.min)))
     small, point = clamp(n, magnitude_of(2.0**bound)), _POINT - bound
     bits = pick(n.is_zero, 0, significand(small.magnitude) << _SPARE)

@@ -14,7 +14,7 @@ from jaxlowp.codec.dtypes import can_compute_in, is_float
 from jaxlowp.codec.inputs import Input, as_input, to_number
 from jaxlowp.codec.rounding import Mode, to_float32
 from jaxlowp.codec.stochastic import check_mode
-from jaxlowp.formats import FORMATS, FloatFormat, Format, FormatLike, get_format, holds
+from jaxlowp.formats import FLOATS, FORMATS, Format, FormatLike, get_format, holds
 from jaxlowp.ops.choose import platform_divide
 
 
@@ -159,8 +159,8 @@ def _round_to(
     mode: Mode,
     saturate: bool,
 ) -> jax.Array:
-    own = FORMATS.get(x.dtype.name)
-    keep = x.dtype == np.float64 or (isinstance(own, FloatFormat) and holds(own, fmt))
+    own = FLOATS.get(x.dtype.name)
+    keep = x.dtype == np.float64 or (own is not None and holds(own, fmt))
     dtype = jax.dtypes.canonicalize_dtype(x.dtype if keep else np.float32)
     value = decode_input(_encode(x, scale, key, bits, fmt, mode, saturate), scale, fmt, dtype)
     return straight_through(x, value) if _differentiable(x) else value

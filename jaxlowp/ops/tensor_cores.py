@@ -17,7 +17,7 @@ from jaxlowp.codec.dtypes import is_float
 from jaxlowp.codec.inputs import real_array, to_number
 from jaxlowp.codec.packing import split_axis
 from jaxlowp.codec.rounding import to_float32
-from jaxlowp.formats import FloatFormat, get_format
+from jaxlowp.formats import FLOATS, get_format
 from jaxlowp.ops.meshes import result_type, with_out_types
 from jaxlowp.ops.primitives import dispatch_to_backend
 
@@ -237,8 +237,7 @@ def _chain(
 
 def _terms(x: jax.Array, count: int) -> Term:
     """Splits an operand into terms, with new leading axes for the instruction and its slot."""
-    fmt = get_format("tf32" if x.dtype == np.float32 else x.dtype)
-    assert isinstance(fmt, FloatFormat)
+    fmt = FLOATS["tf32" if x.dtype == np.float32 else x.dtype.name]
     # Padding or moving narrow floats could rewrite their bits.
     codes = split_axis(jnp.moveaxis(from_native(x), -2, 0), 0, count)
     return as_term(from_codes(codes, get_format(x.dtype)), fmt)

@@ -18,7 +18,7 @@ from jaxlowp.codec.codes import code_dtype, from_native
 from jaxlowp.codec.dtypes import float_dtype, is_float
 from jaxlowp.codec.inputs import integer_array, real_array
 from jaxlowp.codec.packing import packed_size
-from jaxlowp.formats import FORMATS, FloatFormat, Format
+from jaxlowp.formats import FORMATS, Format
 from jaxlowp.quant.blocks import Blocks, check_axis
 from jaxlowp.quant.leaves import Scaling, leaf_specs
 from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme
@@ -344,7 +344,7 @@ def as_tensor_scale(value: ArrayLike, shape: tuple[int, ...], scheme: Scheme) ->
 
 
 def _as_scales(x: ArrayLike, scheme: Scheme, what: str) -> jax.Array:
-    if isinstance(scheme.scale_format, FloatFormat):
+    if scheme.scale_format != "float32":
         return _as_codes(x, scheme.scale_format, what)
     if not is_float((x := real_array(x, what)).dtype):
         raise TypeError(f"{what} must be floats in this scheme, not {x.dtype}.")

@@ -40,17 +40,7 @@ from jaxlowp.codec.number import (
 )
 from jaxlowp.codec.rounding import TRUNCATE, Mode, Rounding, clamp, to_float32
 from jaxlowp.codec.scaling import ignores_tiny_values, quotient, round_to_float32
-from jaxlowp.formats import (
-    BFLOAT16,
-    E8M0,
-    FLOAT16,
-    FloatFormat,
-    IntFormat,
-    TableFormat,
-    get_format,
-    holds,
-    least_positive,
-)
+from jaxlowp.formats import BFLOAT16, E8M0, FLOAT16, FLOATS, IntFormat, holds
 from jaxlowp.quant.leaves import Scaling
 from jaxlowp.quant.scales import (
     E8M0_NAN,
@@ -112,17 +102,17 @@ def _magnitude_encoder(
     """`encoder`, without the scales' signs and float zero points."""
     fmt, unscale = scheme.element, _unscaler(scaling, axes, scheme, schedule)
     upper = lower = schedule.expand_per_block(_limit(scaling, scheme, dtype, negative=False), axes)
-    if isinstance(fmt, TableFormat):
+    if fmt.grid is None:
         lower = schedule.expand_per_block(_limit(scaling, scheme, dtype, negative=True), axes)
 
     def encode(n: Number, rounding: Rounding) -> jax.Array:
         n = unscale(n, upper if lower is upper else pick(n.negative, lower, upper), rounding.mode)
-        if isinstance(fmt, IntFormat) and (scheme.zero_point is True or fmt.min < 0):
+        if fmt.is_integer and (scheme.zero_point is True or fmt.min < 0):
             value = integers.round_in_range(n, *_steps(fmt, scheme), rounding)
             if scheme.zero_point is True:
                 value = jnp.clip(value + _offsets(scaling, axes, fmt), fmt.min, fmt.max)
             return value & ((1 << fmt.bits) - 1)
-        if isinstance(fmt, FloatFormat) and fmt.signed:
+        if fmt.is_float and fmt.signed:
             return floats.encode_in_range(n, fmt, rounding)
         return as_int(to_codes(n, fmt, rounding, saturate=True))
 
@@ -176,8 +166,7 @@ def _limit(scaling: Scaling, scheme: Scheme, dtype: np.dtype, negative: bool) ->
     """The largest element magnitude that decodes finite in `dtype`; zero under a NaN scale."""
     bound: int | jax.Array = INF - 1
     if dtype.itemsize < 4:
-        own = get_format(dtype)
-        assert isinstance(own, FloatFormat)
+        own = FLOATS[dtype.name]
         bound = magnitude_of((own.max + own.magnitude(own.max_code + 1)) / 2) - 1
         if scheme.zero_point == "float":  # two roundings follow, so this leaves them more room
             below = positive(normalize(block_offset(scaling, scheme)).magnitude)
@@ -189,15 +178,13 @@ def _limit(scaling: Scaling, scheme: Scheme, dtype: np.dtype, negative: bool) ->
     else:
         room = divide(positive(jnp.int32(bound)), scale)
     magnitude = pick(scale.is_nan, ZERO, room.magnitude)
-    if isinstance(fmt, TableFormat):
+    if fmt.grid is None:
         room = Number(jnp.asarray(negative), magnitude, None, True)
         return normalize(from_codes(to_codes(room, fmt, TRUNCATE), fmt)).magnitude
-    if isinstance(fmt, IntFormat):
-        top, precision, finest = float(max(map(abs, _steps(fmt, scheme)))), MANTISSA_BITS, 0
-    else:
-        top, precision, finest = fmt.max, fmt.mantissa_bits, fmt.min_exponent - fmt.mantissa_bits
+    top = fmt.max - fmt.min if scheme.zero_point is True else max(fmt.max, -fmt.min)
+    precision, finest = fmt.grid
     # Drop the bits that lie below the element's precision, or below its finest step.
-    magnitude = jnp.minimum(magnitude, magnitude_of(top, True))
+    magnitude = jnp.minimum(magnitude, magnitude_of(float(top), True))
     too_fine = MANTISSA_BITS + BIAS + finest - exponent_field(magnitude)
     dropped = jnp.maximum(too_fine, MANTISSA_BITS - precision)
     vanishes, kept = dropped > MANTISSA_BITS, -1 << jnp.minimum(dropped, MANTISSA_BITS)
@@ -218,7 +205,8 @@ def element_values(
     codes: jax.Array, scaling: Scaling, axes: Axes, scheme: Scheme, schedule: Schedule
 ) -> jax.Array:
     """The multiples of the scale that codes stand for, in float32."""
-    if not isinstance(fmt := scheme.element, IntFormat):
+    fmt = scheme.element
+    if not fmt.is_integer:
         return schedule.decode_float32(codes, fmt)
     steps = integers.values(as_int(codes), fmt)
     if scheme.zero_point is True:
@@ -239,10 +227,9 @@ def decoder(
         return element_values(codes, scaling, axes, scheme, schedule)
 
     def numbers(codes: jax.Array) -> Number:
-        floats = isinstance(scheme.element, FloatFormat)
-        return (
-            schedule.decode_number(codes, scheme.element) if floats else from_float32(values(codes))
-        )
+        if scheme.element.is_float:
+            return schedule.decode_number(codes, scheme.element)
+        return from_float32(values(codes))
 
     if scheme.scale_format == E8M0:
         scales = lax.expand_dims(as_int(scaling.scales), axes)
@@ -298,7 +285,7 @@ def normal_decoder(
 ) -> Callable[[jax.Array], jax.Array]:
     """`decoder` for E8M0 scales and elements that fit float16. Subnormal results may be zero."""
     fmt = scheme.element
-    assert isinstance(fmt, FloatFormat)
+    assert floats.fits_float16(fmt)
     # At either end of its range the scale is no normal float32, so it is applied as two factors.
     exponent = scale_exponent(scaling.scales, scheme) + FLOAT16.bias - fmt.bias
     normal = jnp.clip(exponent, MIN_EXPONENT, BIAS)
@@ -311,7 +298,7 @@ def normal_decoder(
 def _shift_up(n: Number, scales: jax.Array, scheme: Scheme) -> Number:
     """Multiplies elements by E8M0 scales. Subnormal results are exact."""
     exponent, fmt = scale_exponent(scales, scheme), scheme.element
-    if isinstance(fmt, TableFormat) or least_positive(fmt) * E8M0.min < 2.0**LEAST_EXPONENT:
+    if fmt.grid is None or fmt.least_positive * E8M0.min < 2.0**LEAST_EXPONENT:
         n = ldexp(n, exponent)
         return n._replace(magnitude=pick(scales == E8M0_NAN, NAN, n.magnitude))
     # For these elements, every product is an integer multiple of float32's smallest subnormal.

@@ -9,7 +9,6 @@ import numpy as np
 from jaxlowp._types import Leaf
 from jaxlowp.codec.codes import code_dtype
 from jaxlowp.codec.packing import packed_size
-from jaxlowp.formats import FloatFormat
 from jaxlowp.quant.blocks import Blocks
 from jaxlowp.quant.scheme import Scheme
 
@@ -41,7 +40,7 @@ def leaf_specs(
     packed, per_block = list(shape), Blocks(shape, scheme, axis).scales_shape
     packed[axis] = packed_size(shape[axis], scheme.element.bits)
     fmt, struct = scheme.scale_format, jax.ShapeDtypeStruct
-    scales = struct(per_block, code_dtype(fmt.bits) if isinstance(fmt, FloatFormat) else np.float32)
+    scales = struct(per_block, np.float32 if fmt == "float32" else code_dtype(fmt.bits))
     zero_points = scales if scheme.zero_point == "float" else struct(per_block, np.uint8)
     return struct(tuple(packed), np.uint8), Scaling(
         scales,

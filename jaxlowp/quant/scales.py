@@ -32,7 +32,7 @@ from jaxlowp.codec.number import (
     positive,
 )
 from jaxlowp.codec.rounding import NEAREST, TRUNCATE, Rounding, to_float32
-from jaxlowp.formats import E8M0, FloatFormat, IntFormat, has_zero, least_positive
+from jaxlowp.formats import E8M0
 from jaxlowp.quant.leaves import Scaling
 from jaxlowp.quant.schedule import DEFAULT_SCHEDULE, Schedule
 from jaxlowp.quant.scheme import Scheme, default_rule
@@ -91,12 +91,12 @@ def _least_scale(scheme: Scheme) -> float:
 
     So it does not matter whether the backend flushes them.
     """
-    return 2.0 ** (MIN_EXPONENT + 1 - min(math.floor(math.log2(least_positive(scheme.element))), 0))
+    return 2.0 ** (MIN_EXPONENT + 1 - min(math.floor(math.log2(scheme.element.least_positive)), 0))
 
 
 def _fraction_bits(scheme: Scheme) -> int:
     """The implicit binary point of integer elements under E8M0 scales."""
-    return scheme.element.max.bit_length() - 1 if isinstance(scheme.element, IntFormat) else 0
+    return scheme.element.max.bit_length() - 1 if scheme.element.is_integer else 0
 
 
 def scale_exponent(scales: jax.Array, scheme: Scheme) -> jax.Array:
@@ -108,7 +108,7 @@ def choose_tensor_scale(top: Number, scheme: Scheme) -> jax.Array:
 
     It follows torchao for a scale that multiplies, and compressed-tensors for one that divides.
     """
-    assert isinstance(scheme.scale_format, FloatFormat)
+    assert scheme.scale_format != "float32"
     span = _number(_reach(scheme) * scheme.scale_format.max)
     least = _least_scale(scheme) / scheme.scale_format.smallest_subnormal
     if scheme.tensor_scale == "multiply":
@@ -133,7 +133,7 @@ def grown_tensor_scale(
 
 def halved_scales(scales: jax.Array, times: jax.Array, scheme: Scheme) -> jax.Array:
     """Block scales after their tensor scale grew. They are exact unless they become subnormal."""
-    assert isinstance(scheme.scale_format, FloatFormat)
+    assert scheme.scale_format != "float32"
     exponent = jnp.maximum(-times, LEAST_EXPONENT)
     return to_codes(ldexp(from_stored(scales, scheme), exponent), scheme.scale_format, NEAREST)
 
@@ -148,7 +148,7 @@ def choose_scales(extent: Extent, tensor_scale: jax.Array | None, scheme: Scheme
         undo = nearest_quotient if scheme.tensor_scale == "multiply" else nearest_product
         scale = undo(scale, from_float32(tensor_scale))
     magnitude = jnp.clip(scale.magnitude, magnitude_of(least_stored(scheme), True), INF - 1)
-    if not has_zero(scheme.element):
+    if not scheme.element.has_zero:
         magnitude = pick(extent.size.is_zero, ZERO, magnitude)
     scale = positive(pick(nonfinite, NAN, magnitude))
     if scheme.scale_rule == "rceil":
@@ -164,13 +164,13 @@ def choose_scales(extent: Extent, tensor_scale: jax.Array | None, scheme: Scheme
 def to_stored(n: Number, scheme: Scheme, rounding: Rounding) -> jax.Array:
     """A scale or a float zero point, as its leaf holds it."""
     fmt = scheme.scale_format
-    return to_codes(n, fmt, rounding, True) if isinstance(fmt, FloatFormat) else to_float32(n)
+    return to_float32(n) if fmt == "float32" else to_codes(n, fmt, rounding, True)
 
 
 def least_stored(scheme: Scheme) -> float:
     """The smallest block scale that `quantize` writes."""
     fmt = scheme.scale_format
-    if not isinstance(fmt, FloatFormat):
+    if fmt == "float32":
         return _least_scale(scheme)
     if scheme.tensor_scale or fmt == E8M0:
         return fmt.smallest_subnormal
@@ -182,7 +182,7 @@ def _exponent_code(size: Number, scheme: Scheme) -> jax.Array:
     rule, fmt, reach = scheme.scale_rule, scheme.element, magnitude_of(_reach(scheme))
     rule = default_rule(fmt, E8M0) if rule == "mse" else rule
     top_exponent = exponent_field(reach) - BIAS
-    precision = fmt.mantissa_bits if isinstance(fmt, FloatFormat) else top_exponent
+    precision = fmt.mantissa_bits if fmt.is_float else top_exponent
     carry = {
         "floor": 0,
         "ceil": MANTISSA,
@@ -199,7 +199,7 @@ def with_zero_points(scaling: Scaling, extent: Extent, scheme: Scheme) -> Scalin
     if not scheme.zero_point:
         return scaling
     fmt = scheme.element
-    assert isinstance(fmt, IntFormat)
+    assert fmt.is_integer
     assert extent.below is not None
     if scheme.zero_point == "float":
         # Toward zero, so that it stays finite in the array's own dtype.
@@ -213,7 +213,7 @@ def with_zero_points(scaling: Scaling, extent: Extent, scheme: Scheme) -> Scalin
 
 def from_stored(scales: jax.Array, scheme: Scheme) -> Number:
     fmt = scheme.scale_format
-    return from_codes(scales, fmt) if isinstance(fmt, FloatFormat) else from_float32(scales)
+    return from_float32(scales) if fmt == "float32" else from_codes(scales, fmt)
 
 
 def block_offset(scaling: Scaling, scheme: Scheme) -> Number:

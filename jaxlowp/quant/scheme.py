@@ -4,16 +4,7 @@ import dataclasses
 from typing import Any, Literal, get_args
 
 from jaxlowp._checks import check_choice, check_integer
-from jaxlowp.formats import (
-    E8M0,
-    FLOAT32,
-    FloatFormat,
-    Format,
-    FormatLike,
-    IntFormat,
-    get_format,
-    has_zero,
-)
+from jaxlowp.formats import E8M0, FLOAT32, FloatFormat, Format, FormatLike, get_format
 
 MxRule = Literal["floor", "ceil", "even", "rceil"]
 ScaleRule = Literal[MxRule, "absmax", "mse"]
@@ -92,17 +83,17 @@ class Scheme:
         element, scale, rule = self.element, self.scale_format, self.scale_rule
         if element.bits > 16:
             return f"elements have up to 16 bits, but {element.name} has {element.bits}"
-        if isinstance(scale, FloatFormat) and scale.bits > 16:
+        if scale != "float32" and scale.bits > 16:
             return f"scales are float32 or have up to 16 bits, but {scale.name} has {scale.bits}"
-        if not has_zero(element) and (isinstance(element, FloatFormat) or scale == E8M0):
+        if not element.has_zero and (element.is_float or scale == E8M0):
             return f"the element format {element.name} has no zero"
-        if self.zero_point and not isinstance(element, IntFormat):
+        if self.zero_point and not element.is_integer:
             return f"zero_point needs integer elements, not {element.name}"
         if scale == E8M0 and rule == "absmax":
             return f"with E8M0 scales, scale_rule is one of {', '.join(MX_RULES)} or mse"
         if scale != E8M0 and rule in ("floor", "ceil", "even"):
             return f"scale_rule {rule!r} needs E8M0 scales; use absmax, rceil or mse"
-        if rule == "even" and not isinstance(element, FloatFormat | IntFormat):
+        if rule == "even" and element.grid is None:
             return f"scale_rule 'even' needs evenly spaced elements, which {element.name} lacks"
         if self.tensor_scale and (isinstance(scale, str) or scale.exponent_bits > 6):
             return "a tensor_scale only serves a scale_format of narrow range, such as e4m3"
@@ -110,7 +101,7 @@ class Scheme:
 
     def _flaw_of_signs(self) -> str | None:
         element, offsets = self.element, self.zero_point == "float"
-        unsigned = isinstance(self.scale_format, FloatFormat) and not self.scale_format.signed
+        unsigned = self.scale_format != "float32" and not self.scale_format.signed
         if (self.signed_scales or offsets) and (unsigned or self.tensor_scale):
             option = "zero_point='float'" if offsets else "signed_scales"
             return f"{option} needs a signed scale_format, and no tensor_scale"
@@ -150,7 +141,7 @@ def default_rule(element: Format, scale_format: ScaleFormat) -> ScaleRule:
 def _scale_format(spec: FormatLike) -> ScaleFormat:
     if (fmt := get_format(spec)) == FLOAT32:
         return "float32"
-    if not isinstance(fmt, FloatFormat) or fmt.nan is None:
+    if not (fmt.is_float and fmt.has_nan):
         raise ValueError(f"scale_format must be float32 or a float with a NaN, not {fmt.name}.")
     return fmt
 

@@ -28,7 +28,7 @@ from jaxlowp.codec.number import (
     pick,
 )
 from jaxlowp.codec.rounding import NEAREST, Rounding, to_float32
-from jaxlowp.formats import E8M0, FloatFormat
+from jaxlowp.formats import E8M0
 from jaxlowp.quant.elements import decoder, encoder
 from jaxlowp.quant.leaves import Scaling
 from jaxlowp.quant.scales import Extent, choose_scales, least_stored, with_zero_points
@@ -116,7 +116,7 @@ def _moves(scheme: Scheme) -> np.ndarray:
         # Under the other sign, the block's largest value falls on the elements' shorter side.
         octaves = np.array([-6, -4, -3, -2, -1, 1, 2, 3, 4, 6]) / 32
         flipped = math.log2(-fmt.min / fmt.max) + np.array([-8, -6, -4, -2, 0, 2]) / 32
-    elif isinstance(fmt, FloatFormat):
+    elif fmt.is_float:
         octaves = np.arange(-3, 8) / 8  # the maximum can fall on a lower binade
     else:
         octaves = np.r_[-24:-8:4, -8:-3:2, -3:3] / 32  # even steps only gain by clipping
@@ -127,13 +127,13 @@ def _moves(scheme: Scheme) -> np.ndarray:
 
 def _neighbour(scales: jax.Array, offset: jax.Array, flip: jax.Array, scheme: Scheme) -> jax.Array:
     fmt, least = scheme.scale_format, least_stored(scheme)
-    if isinstance(fmt, FloatFormat):
+    if fmt != "float32":
         lowest = next((code for code in range(fmt.max_code) if fmt.magnitude(code) >= least), 0)
         codes, highest, sign = as_int(scales), fmt.max_code, fmt.signed << (fmt.bits - 1)
     else:
         codes, lowest, highest, sign = bits_of(scales), magnitude_of(least), INF - 1, SIGN
     codes = jnp.clip((codes & ~sign) + offset, lowest, highest) | ((codes & sign) ^ (flip * sign))
-    return codes.astype(scales.dtype) if isinstance(fmt, FloatFormat) else float_of(codes)
+    return codes.astype(scales.dtype) if fmt != "float32" else float_of(codes)
 
 
 def _bound_sum(terms: jax.Array, axes: Axes, upper: bool) -> jax.Array:

@@ -13,7 +13,6 @@ from jaxlowp.codec.codes import to_codes
 from jaxlowp.codec.number import NAN, positive
 from jaxlowp.codec.packing import group_size, packed_size
 from jaxlowp.codec.rounding import NEAREST, to_float32
-from jaxlowp.formats import FloatFormat
 from jaxlowp.quant.array import QuantizedArray, assemble, scaling_of, stored_scaling, with_leaves
 from jaxlowp.quant.blocks import Blocks, spans_matrix
 from jaxlowp.quant.scales import block_scale, float_scale
@@ -177,7 +176,7 @@ def taken(q: QuantizedArray, ids: Array, valid: jax.Array | None) -> QuantizedAr
     if valid is None:
         return rows
     fmt, nan = rows.scheme.scale_format, positive(jnp.int32(NAN))
-    nonfinite = to_codes(nan, fmt, NEAREST, True) if isinstance(fmt, FloatFormat) else jnp.nan
+    nonfinite = jnp.nan if fmt == "float32" else to_codes(nan, fmt, NEAREST, True)
     valid = lax.expand_dims(valid, range(valid.ndim, rows.ndim))
     return dataclasses.replace(rows, scales=jnp.where(valid, rows.scales, nonfinite))
 
