@@ -56,8 +56,9 @@ def check_values(name: str, x: np.ndarray, scheme: Scheme | None) -> None:
     """Refuses NaN, an infinite weight, and values for which the scheme has no scale."""
     if not (is_float_array(x) and x.size):
         return
+    wide = np.float64 if x.itemsize > 4 else np.float32  # narrow floats are slow to compare
     with np.errstate(invalid="ignore"):
-        low, high = float(x.min()), float(x.max())
+        low, high = (float(end.reduce(x, None, wide)) for end in (np.minimum, np.maximum))
     if np.isnan(high):
         raise ValueError(f"{name}: It holds NaN.")
     # Masks and the bounds of a clamp are infinite on purpose.
