@@ -79,7 +79,7 @@ def test_each_mechanism_has_one_place(pattern, places):
 
 
 def test_only_the_codec_and_the_reference_look_at_a_formats_class():
-    """Elsewhere a class is named only in annotations, unions, casts and calls of its constructor."""
+    """Elsewhere a class is named only in annotations, unions, casts and constructor calls."""
     users = set()
     for module, text in SOURCES.items():
         nodes = list(ast.walk(tree := ast.parse(text)))
