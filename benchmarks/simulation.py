@@ -8,7 +8,8 @@ import numpy as np
 
 import jaxlowp as lp
 from jaxlowp._display import Table
-from jaxlowp.analysis.audit import collect_statistics
+from jaxlowp.analysis.audit.interpreter import collect_statistics
+from jaxlowp.program.tracing import Invocation
 
 from timing import Job, installed, race
 from transformer import Transformer
@@ -24,7 +25,10 @@ def ratios(name, ours, baseline):
 
 def audit_job(fn, *args):
     """The time is that of the whole call, with the work on the host."""
-    job = Job(lambda *args: collect_statistics(fn, args, {}, lp.get_format("float16"))[0], *args)
+    job = Job(
+        lambda *args: collect_statistics(Invocation(args, {}, fn), lp.get_format("float16"))[0],
+        *args,
+    )
     job.fn = lp.audit(fn)
     return job
 

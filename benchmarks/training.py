@@ -16,7 +16,7 @@ import jaxlowp as lp
 from jaxlowp._display import Table
 from jaxlowp.analysis.verify import device_name
 from jaxlowp.models import byte_model
-from jaxlowp.transform.models import packed_if_quantized
+from jaxlowp.transform.weights.api import packed_if_quantized
 
 from transformer import Transformer
 

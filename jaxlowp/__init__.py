@@ -1,5 +1,6 @@
 """Low-precision numerics for JAX."""
 
+from jaxlowp._warnings import JaxlowpWarning
 from jaxlowp.analysis import plots
 from jaxlowp.analysis.audit import audit
 from jaxlowp.analysis.report import compare
@@ -23,6 +24,7 @@ from jaxlowp.ops.quantize import dequantize, quantize
 from jaxlowp.ops.specs import partition_specs
 from jaxlowp.ops.tensor_cores import Chip, tensor_core_matmul
 from jaxlowp.ops.trees import dequantize_tree, fake_quantize, quantize_tree
+from jaxlowp.program.selection import full_precision
 from jaxlowp.quant.array import QuantizedArray
 from jaxlowp.quant.recipe import Recipe
 from jaxlowp.quant.scheme import Scheme, get_scheme
@@ -44,10 +46,10 @@ from jaxlowp.training.step import (
 from jaxlowp.training.trainer import scaled_training
 from jaxlowp.training.updates import StochasticUpdatesState as _StochasticUpdatesState
 from jaxlowp.training.updates import apply_updates, stochastic_updates
-from jaxlowp.transform.autocast import autocast, full_precision
-from jaxlowp.transform.models import quantize_model, quantized
-from jaxlowp.transform.quantization_aware import quantization_aware
-from jaxlowp.transform.simulate import simulate
+from jaxlowp.transform.autocast.api import autocast
+from jaxlowp.transform.simulate.api import simulate
+from jaxlowp.transform.weights.api import quantize_model, quantized
+from jaxlowp.transform.weights.quantization_aware import quantization_aware
 
 _exported.register(_LossScaleState, _LossScaleStats, _QuantizedState, _StochasticUpdatesState)
 
@@ -56,6 +58,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Chip",
     "FloatFormat",
+    "JaxlowpWarning",
     "Minifloat",
     "Policy",
     "QuantizedArray",

@@ -4,11 +4,12 @@ import contextlib
 import difflib
 import importlib
 import numbers
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from types import ModuleType
 from typing import TypeVar, cast
 
 Name = TypeVar("Name", bound=str)
+T = TypeVar("T")
 
 
 def check_choice(what: str, name: object, choices: Iterable[Name]) -> Name:
@@ -34,6 +35,14 @@ def check_integer(what: str, value: object, low: int | None = None, high: int | 
         limits = f"at least {low}" if high is None else f"from {low} to {high}"
         raise ValueError(f"{what} must be {limits}, not {number}.")
     return number
+
+
+def check_batches(batches: Iterable[T]) -> list[T]:
+    if isinstance(batches, Mapping):
+        raise TypeError("batches must be a list of batches, but is one dict. Pass [batch].")
+    if not (listed := list(batches)):
+        raise ValueError("batches is empty, and at least one is needed.")
+    return listed
 
 
 @contextlib.contextmanager

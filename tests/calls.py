@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import optax
 
 import jaxlowp as lp
-from jaxlowp.analysis.audit import collect_statistics
+from jaxlowp.analysis.audit.interpreter import collect_statistics
+from jaxlowp.program.tracing import Invocation
 
 from helpers import ASYMMETRIC, GGUF, MODES, PRESETS
 
@@ -25,7 +26,7 @@ TRAINING = lp.scaled_training(layer, optax.sgd(0.1))
 
 def audited(fn):
     """The part of an audit that runs on the device."""
-    return lambda *args: collect_statistics(fn, args, {}, lp.get_format("float16"))[0]
+    return lambda *args: collect_statistics(Invocation(args, {}, fn), lp.get_format("float16"))[0]
 
 
 def codes(x):
@@ -104,6 +105,14 @@ CALLS = {
 }
 ON_THE_HOST = {
     *("FloatFormat", "get_format", "Scheme", "get_scheme", "partition_specs", "nonfinite_leaves"),
-    *("Chip", "sensitivity", "save", "load", "save_pretrained", "load_pretrained"),
+    *(
+        "JaxlowpWarning",
+        "Chip",
+        "sensitivity",
+        "save",
+        "load",
+        "save_pretrained",
+        "load_pretrained",
+    ),
     *("quantize_calibrated", "compare", "plots", "verify", "Recipe", "explain", "choose_schemes"),
 }

@@ -14,12 +14,14 @@ PACKAGE = pathlib.Path(lp.__file__).parent
 ROOT = pathlib.Path(__file__).parents[1]
 LAYERS = [
     {"_checks", "_display", "_types"},
-    {"_jax"},
+    {"_jax", "_frameworks"},
+    {"_warnings"},
     {"formats"},
     {"codec"},
     {"quant"},
     {"backends"},
     {"ops"},
+    {"program"},
     {"transform"},
     {"calibration", "training", "checkpoint", "analysis"},
     {"models"},
@@ -47,7 +49,7 @@ def test_imports_follow_the_layers():
     level = {name: i for i, names in enumerate(LAYERS) for name in names}
     for module in SOURCES:
         own = module.split(".")[1]
-        uses_jax = level[own] >= level["codec"] or own in ("_jax", "_types")
+        uses_jax = level[own] >= level["codec"] or own in ("_jax", "_frameworks", "_types")
         for name in imports(module):
             top, other, *_ = *name.split("."), "__init__"
             assert top != "jaxlowp" or other == own or level[other] < level[own], (module, name)
@@ -70,6 +72,9 @@ def test_no_files_form_a_cycle():
         ("platform_dependent", "ops.choose"),
         (r"\.eqns|module_context|\"(call|body|cond)_jaxpr\"", "_jax"),
         ("__version_info__", "_jax"),
+        (r"warnings\.warn|stacklevel", "_warnings"),
+        (r"\.traceback\b(?!, name_stack)|name_stack\.stack", "program"),
+        (r"[\"'](flax|equinox|haiku|eqx)\b", "_frameworks"),
     ],
 )
 def test_each_mechanism_has_one_place(pattern, places):
@@ -119,6 +124,8 @@ def public():
 def signature(item):
     if not callable(item):
         return ""
+    if inspect.isclass(item) and issubclass(item, Warning):
+        return ""
     parameters = [
         p.replace(annotation=p.empty) for p in inspect.signature(item).parameters.values()
     ]
@@ -160,7 +167,7 @@ def test_bit_operators_never_rely_on_precedence():
 def test_the_reference_of_verify_uses_nothing_that_a_format_works_out():
     derived = {n for n in vars(lp.FloatFormat) if n[0] != "_"}
     assert {"magnitude", "max_code", "max"} <= derived
-    for node in ast.walk(ast.parse(SOURCES["jaxlowp.analysis.reference"])):
+    for node in ast.walk(ast.parse(SOURCES["jaxlowp.analysis.verify.reference"])):
         if isinstance(node, ast.Attribute) and ast.unparse(node.value).endswith(("fmt", "format")):
             assert node.attr not in derived, f"line {node.lineno}"
 

@@ -95,11 +95,6 @@ def operation_name(eqn: JaxprEqn) -> str:
     return eqn.primitive.name
 
 
-def source_line(eqn: JaxprEqn) -> str:
-    """The line of user code that created the equation. It is empty inside JAX's own jits."""
-    return source_info_util.summarize(eqn.source_info)
-
-
 def is_inexact_type(aval: Any) -> bool:
     """Whether a type is that of an array of floats or complex numbers."""
     return isinstance(aval, jax.core.ShapedArray) and jnp.issubdtype(aval.dtype, jnp.inexact)
@@ -108,8 +103,3 @@ def is_inexact_type(aval: Any) -> bool:
 def is_mutable(aval: Any) -> bool:
     """Whether a type is that of a `jax.Ref`."""
     return hasattr(aval, "inner_aval")
-
-
-def is_backward(eqn: JaxprEqn) -> bool:
-    """Whether an equation is part of a backward pass."""
-    return "transpose(" in str(eqn.source_info.name_stack)

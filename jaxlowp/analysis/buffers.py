@@ -18,7 +18,6 @@ _NAMES = {
     "a fixed filter bank": r"\.(mel_filters|mel_scale\.fb|featurizer\.fb)$",
 }
 _CORNER = 16  # rows and columns that are looked at
-_BLOCKING = -9000  # A mask's value for a hidden token is at most this. The highest in use is -1e4.
 
 
 def buffer_kind(name: str, x: Array) -> str | None:
@@ -53,7 +52,7 @@ def _is_causal(corner: np.ndarray) -> bool:
     """Whether it has one value above the diagonal, and another in a band from there downward."""
     seen, hidden = corner[0, 0], corner[0, 1]
     low, high = sorted([seen, hidden])
-    if not ((low, high) == (0, 1) or (low <= _BLOCKING and high == 0)):
+    if not ((low, high) == (0, 1) or low < high == 0):
         return False
     lag = np.subtract.outer(*map(np.arange, corner.shape))
     window = np.count_nonzero(corner[:, 0] == seen)

@@ -21,7 +21,7 @@ from jaxlowp.ops.quantize import dequantize, quantize
 from jaxlowp.quant.array import QuantizedArray, is_quantized, scaling_of
 from jaxlowp.quant.blocks import Blocks
 from jaxlowp.quant.elements import decoder
-from jaxlowp.quant.paths import is_float_array, match, named_leaves
+from jaxlowp.quant.paths import Choice, is_float_array, match, named_leaves
 from jaxlowp.quant.recipe import Recipe
 from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme
 
@@ -117,15 +117,12 @@ def compare(
     rules: dict[str, Scheme | None] = dict.fromkeys([skip] if isinstance(skip, str) else skip) | {
         "": chosen[0]
     }
-    selected = [
-        (name, leaf, choice.axis_for(name, leaf.shape))
-        for name, leaf, choice in zip(names, leaves, match(rules, names, leaves, axis), strict=True)
-        if choice
-    ]
-    scored = {name for name, _, _ in selected}
+    pairs = zip(names, leaves, match(rules, names, leaves, axis), strict=True)
+    selected = [(name, leaf) for name, leaf, choice in pairs if choice]
+    scored = {name for name, _ in selected}
     arrays = {name: x for name, x in zip(names, leaves, strict=True) if hasattr(x, "dtype")}
     left_out = {name: _why_unselected(x) for name, x in arrays.items() if name not in scored}
-    return compare_each(selected, chosen, left_out)
+    return compare_each(selected, chosen, left_out, axis)
 
 
 def _why_unselected(x: Array | QuantizedArray) -> str:
@@ -142,16 +139,21 @@ def as_schemes(schemes: Sequence[SchemeLike] | SchemeLike) -> list[Scheme]:
 
 
 def compare_each(
-    leaves: Iterable[tuple[str, Array, int]], schemes: list[Scheme], left_out: Mapping[str, str]
+    leaves: Iterable[tuple[str, Array]],
+    schemes: list[Scheme],
+    left_out: Mapping[str, str],
+    axis: int | None = None,
 ) -> Report:
-    """Takes each leaf with its name and axis, and holds one at a time. `left_out` has reasons."""
+    """Takes each leaf with its name, and holds one at a time. `left_out` has reasons."""
     rows, reasons = [], dict(left_out)
-    for name, x, axis in leaves:
+    for name, x in leaves:
         if name and (kind := buffer_kind(name, x)):
             reasons[name] = kind
             continue
         with prefix_errors(name):
-            rows += [leaf_errors(name, x, quantize(x, scheme, axis=axis)) for scheme in schemes]
+            for scheme in schemes:
+                own = Choice(scheme, axis).axis_for(name, x.shape)
+                rows.append(leaf_errors(name, x, quantize(x, scheme, axis=own)))
     if not rows:
         notes = "".join(f" {line}." for line in grouped("Left out", reasons.items()))
         raise ValueError(f"There is no float array of rank 2 or more to compare.{notes}")

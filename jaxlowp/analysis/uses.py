@@ -7,9 +7,7 @@ from typing import Any
 from jaxlowp._display import Table, Tabular
 from jaxlowp._types import Tree
 from jaxlowp.quant.array import is_quantized
-from jaxlowp.quant.paths import named_leaves
-from jaxlowp.transform.survey import matrices, survey, usages
-from jaxlowp.transform.tracing import trace
+from jaxlowp.transform.weights.usage import weight_usage
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -56,23 +54,20 @@ def explain(fn: Callable, params: Tree, *args: Any, **kwargs: Any) -> Explanatio
         >>> row["uses"], row["decodes"][0].partition(" at ")[0]
         (['product'], '[64, 8] for reduce_max')
     """
-    names, leaves, _ = named_leaves(params)
-    places = sorted(matrices(leaves) + [i for i, x in enumerate(leaves) if is_quantized(x)])
-    notes = survey(trace(fn, (params, *args), kwargs, is_quantized), places)
     rows = []
-    for i, usage in usages(notes, places).items():
-        leaf, packed = leaves[i], is_quantized(leaves[i])
+    for usage in weight_usage(fn, params, *args, **kwargs).values():
+        leaf, packed = usage.leaf, is_quantized(usage.leaf)
         decodes = (f"{list(s.shape)} for {s.where}" for s in usage.fallbacks if s.decoded)
         rows.append(
             {
-                "path": names[i],
+                "path": usage.name,
                 "shape": leaf.shape,
                 "scheme": leaf.scheme.name if packed else leaf.dtype.name,
                 "axis": leaf.axis if packed else None,
                 "bits_per_value": leaf.bits_per_value if packed else 8.0 * leaf.dtype.itemsize,
-                "uses": list(dict.fromkeys(use.kind for use in usage.uses)),
+                "uses": usage.kinds,
                 "decodes": list(dict.fromkeys(decodes)),
-                "stays_float": None if packed or usage.uses else usage.why_float(leaf),
+                "stays_float": None if packed or usage.uses else usage.why_float,
             }
         )
     return Explanation(rows)

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
+from jaxlowp._checks import check_batches
 from jaxlowp._types import Tree
-from jaxlowp.calibration.effects import as_model, effects, squared_error
+from jaxlowp.calibration.squared_gradients import as_model, squared_error, squared_gradients
 from jaxlowp.quant.array import abstract, is_quantized
 from jaxlowp.quant.paths import named_leaves
 from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme
-from jaxlowp.transform.survey import choose_axis, matrices, survey, usages
-from jaxlowp.transform.tracing import trace
+from jaxlowp.transform.weights.usage import weight_usage
 
 
 def choose_schemes(
@@ -49,14 +49,12 @@ def choose_schemes(
         raise ValueError(f"schemes must be a list of schemes to choose from, not {schemes!r}.")
     if not isinstance(bits, numbers.Real) or math.isnan(bits):
         raise TypeError(f"bits must be a number, not {bits!r}.")
-    if not (batches := list(batches)):
-        raise ValueError("batches is empty, and choosing needs at least one.")
-    names, leaves, _ = named_leaves(params)
-    positions = matrices(leaves)
-    notes = survey(trace(fn, (params, batches[0]), {}, is_quantized), positions)
+    batches, (names, leaves, _) = check_batches(batches), named_leaves(params)
     options = {}
-    for i, usage in usages(notes, positions).items():
-        axes = [(s, choose_axis(usage, leaves[i], get_scheme(s))) for s in schemes]
+    for i, usage in weight_usage(fn, params, batches[0]).items():
+        axes = [
+            (s, usage.choose_axis(get_scheme(s))) for s in schemes if not is_quantized(usage.leaf)
+        ]
         if own := [(s, axis) for s, axis in axes if axis is not None]:
             options[i] = own
     if not options:
@@ -85,9 +83,9 @@ def choose_options(
     """Picks one of each leaf's schemes and axes, for at most `spare` bits over the cheapest."""
     names, leaves, structure = named_leaves(params)
     model, errors = as_model(fn, leaves, structure, options), {}
-    for i, effect in effects(model, batches).items():
+    for i, squares in squared_gradients(model, batches).items():
         w = model.weights[i]
-        errors[i] = [float(squared_error(w, effect, get_scheme(s), a)) for s, a in options[i]]
+        errors[i] = [float(squared_error(w, squares, get_scheme(s), a)) for s, a in options[i]]
         if not np.isfinite(errors[i]).all():
             raise ValueError(f"{names[i]} or its gradient holds NaN or infinity.")
     return _spend(costs, errors, spare)

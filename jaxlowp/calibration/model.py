@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-import warnings
+import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -11,21 +11,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from jaxlowp._checks import prefix_errors
+from jaxlowp._checks import check_batches, prefix_errors
 from jaxlowp._display import progress_bar
 from jaxlowp._types import Array, ArrayLike, Leaf, Tree
+from jaxlowp._warnings import warn
+from jaxlowp.calibration.capture import FlatProgram
 from jaxlowp.calibration.moments import Moments, combined, observe
+from jaxlowp.calibration.segments import Plan, Run
 from jaxlowp.calibration.uses import ProductUse, find_uses
 from jaxlowp.calibration.weights import CalibratedWeight
 from jaxlowp.ops.trees import quantize_leaves
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.quant.blocks import check_axis, spans_matrix
 from jaxlowp.quant.paths import Rules, match, named_leaves
-from jaxlowp.transform.models import warn_of_tied_tables
-from jaxlowp.transform.plan import Plan, Run
-from jaxlowp.transform.rules.capture import FlatProgram
-from jaxlowp.transform.survey import survey, usages
-from jaxlowp.transform.tracing import trace
+from jaxlowp.transform.weights.api import warn_of_tied_tables
+from jaxlowp.transform.weights.usage import weight_usage
 
 
 def quantize_calibrated(
@@ -63,20 +63,16 @@ def quantize_calibrated(
         >>> lp.quantize_calibrated(lambda p, x: x @ p["w"], params, [x], "nvfp4")
         {'w': QuantizedArray(float32[64, 8], nvfp4, axis=-2, 4.56 bits a value)}
     """
-    if not (batches := list(batches)):
-        raise ValueError("batches is empty, and calibration needs at least one.")
+    batches = check_batches(batches)
     given = [None] * len(batches) if masks is None else list(map(jnp.asarray, masks))
     if len(given) != len(batches):
         raise ValueError(f"There are {len(batches)} batches, but {len(given)} masks.")
     samples = [Sample(batch, batch, mask) for batch, mask in zip(batches, given, strict=True)]
     result = Calibrator(fn, share_tensor_scales, progress=progress)(params, samples, rules).params
-    (names, old, _), new = named_leaves(params), named_leaves(result)[1]
-    if not (changed := [i for i, x in enumerate(new) if x is not old[i]]):
-        warnings.warn(
-            "quantize_calibrated changed nothing: no rule selects a float matrix.", stacklevel=2
-        )
-    notes = survey(trace(fn, (params, batches[0]), {}, is_quantized), changed)
-    warn_of_tied_tables(names, new, usages(notes, changed))
+    old, new = (named_leaves(tree)[1] for tree in (params, result))
+    if all(map(operator.is_, old, new)):
+        warn("quantize_calibrated changed nothing: no rule selects a float matrix.")
+    warn_of_tied_tables(weight_usage(fn, params, batches[0]), new)
     return result
 
 
@@ -107,13 +103,13 @@ class Calibrated(NamedTuple):
 class Calibrator:
     """Calibrates the parts of a model that `fn` runs, and compiles once for all that are alike.
 
-    If it `chains`, `fn` returns one array, which is the next part's batch. A call's
+    With `returns_next_batch`, `fn` returns one array, which is the next part's batch. A call's
     `output_grams` are as in `CalibratedWeight`, by the names of the weights.
     """
 
     fn: Callable
-    shares: bool  # tensor scales, between fused siblings
-    chains: bool = False
+    share_tensor_scales: bool
+    returns_next_batch: bool = False
     progress: bool = False
     _plans: dict[Hashable, tuple[list[ProductUse], Plan]] = dataclasses.field(default_factory=dict)
 
@@ -143,7 +139,9 @@ class Calibrator:
             "convolution that contracts it with only casts and rearrangements on the way.",
         )
         choices = [c and c._replace(axis=found.get(i, c.axis)) for i, c in enumerate(choices)]
-        new = quantize_leaves(names, leaves, choices, "nearest_even", None, self.shares)
+        new = quantize_leaves(
+            names, leaves, choices, "nearest_even", None, self.share_tensor_scales
+        )
         weights = {
             i: CalibratedWeight(leaves[i], new[i], (output_grams or {}).get(keys[i])) for i in found
         }
@@ -154,7 +152,11 @@ class Calibrator:
         return Calibrated(
             structure.unflatten([weights[i].q if i in weights else x for i, x in enumerate(new)]),
             {names[i]: weight.peak for i, weight in weights.items()},
-            [Sample(a.advance()[0], b.advance()[0], m) for a, b, m, _ in runs if self.chains],
+            [
+                Sample(a.advance()[0], b.advance()[0], m)
+                for a, b, m, _ in runs
+                if self.returns_next_batch
+            ],
         )
 
     def _trace(
@@ -178,7 +180,7 @@ class Calibrator:
             traced = weights | rest[0]
             params = structure.unflatten([traced.get(i, x) for i, x in enumerate(leaves)])
             result = self.fn(params, rest[1])
-            return result if self.chains else None
+            return result if self.returns_next_batch else None
 
         uses, runs = None, []
         for exact, noisy, mask, gradients in samples:
@@ -187,7 +189,10 @@ class Calibrator:
             if signature not in self._plans:
                 program = FlatProgram(call, weights, (arrays, exact))
                 own = find_uses(program.products, shapes, given)
-                self._plans[signature] = own, program.plan([u.product for u in own], self.chains)
+                self._plans[signature] = (
+                    own,
+                    program.plan([u.product for u in own], self.returns_next_batch),
+                )
             own, plan = self._plans[signature]
             uses = own if uses is None else uses
             if own is not uses and [u.groups for u in own] != [u.groups for u in uses]:
@@ -206,7 +211,7 @@ _FAULTS = {
 
 def _warn(names: list[str], message: str) -> None:
     if names:
-        warnings.warn(message.format(", ".join(n or "params" for n in names)), stacklevel=4)
+        warn(message.format(", ".join(n or "params" for n in names)))
 
 
 def _calibrate(

@@ -2,25 +2,29 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlowp._checks import prefix_errors
+from jaxlowp._checks import check_batches, prefix_errors
 from jaxlowp._display import Table, Tabular, grouped
 from jaxlowp._jax.compat import outermost_jit
 from jaxlowp._types import Tree
-from jaxlowp.calibration.effects import Arrays, Model, as_model, effects, squared_error
+from jaxlowp.calibration.squared_gradients import (
+    Arrays,
+    Model,
+    as_model,
+    squared_error,
+    squared_gradients,
+)
 from jaxlowp.codec.number import MAX_FIELD, SIGN, binades, bits_of, exponent_field, float_of
 from jaxlowp.ops.hosts import gather_to_host
 from jaxlowp.ops.quantize import dequantize, quantize
-from jaxlowp.quant.array import is_quantized
 from jaxlowp.quant.paths import Choice, Rules, match, named_leaves
-from jaxlowp.transform.survey import Usage, matrices, survey, usages, with_axes
-from jaxlowp.transform.tracing import trace
+from jaxlowp.transform.weights.usage import Usage, weight_usage
 
 _MEASURED = 12  # of the leaves with the worst estimates, each by a forward pass
 _SHOWN = 10
@@ -50,7 +54,7 @@ class Sensitivity(Tabular):
             ]
             for row in self.rows[:_SHOWN]
         ]
-        notes = [f"{len(self.rows) - _SHOWN} more are in rows."] * (len(self.rows) > _SHOWN)
+        notes = [f"{len(self.rows) - _SHOWN} more are in rows."] if self.rows[_SHOWN:] else []
         notes += grouped("Left out", ((row["path"], row["reason"]) for row in self.left_out))
         title = f"Relative error of the output: {self.error:.3g} with all these quantized"
         return Table(title, ["leaf", "scheme", "uses", "error alone"], lines, 3, notes)
@@ -84,15 +88,12 @@ def sensitivity(
         >>> [(row["path"], round(row["error"], 2)) for row in report.rows]
         [('b', 0.08), ('a', 0.01)]
     """
-    if isinstance(batches, Mapping):
-        raise TypeError("batches must be a list of batches, but is one dict. Pass [batch].")
-    if not (batches := list(batches)):
-        raise ValueError("batches is empty, and measuring needs at least one.")
-    names, leaves, structure = named_leaves(params)
+    batches, (names, leaves, structure) = check_batches(batches), named_leaves(params)
     matches = match(rules, names, leaves, None)
-    notes = survey(trace(fn, (params, batches[0]), {}, is_quantized), matrices(leaves))
-    found = usages(notes, [i for i, choice in enumerate(matches) if choice])
-    choices = {i: c for i, c in enumerate(with_axes(matches, found, leaves)) if c}
+    found = {i: u for i, u in weight_usage(fn, params, batches[0]).items() if matches[i]}
+    choices = {
+        i: c for i, given in enumerate(matches) if given and (c := found[i].with_axis(given))
+    }
     if not choices:
         raise ValueError(
             "No float leaf of params that a rule selects reaches a product, convolution or lookup."
@@ -118,13 +119,13 @@ def sensitivity(
         }
         for i, (scheme, axis) in choices.items()
     ]
-    reasons = {names[i]: u.why_float(leaves[i]) for i, u in found.items() if i not in choices}
+    reasons = {names[i]: u.why_float for i, u in found.items() if i not in choices}
     left_out = [{"path": path, "reason": why} for path, why in reasons.items() if why]
     return Sensitivity(total / norm, sorted(rows, key=lambda row: -row["error"]), left_out)
 
 
 def _uses(usage: Usage) -> list[str]:
-    return list(dict.fromkeys(use.kind for use in usage.uses)) + ["other"] * bool(usage.fallbacks)
+    return [*usage.kinds, "other"] if usage.fallbacks else usage.kinds
 
 
 def _is_plain(usage: Usage) -> bool:
@@ -140,8 +141,8 @@ def _round_trip(w: jax.Array, choice: Choice) -> jax.Array:
 def _estimates(model: Model, batches: list[Tree], choices: dict[int, Choice]) -> dict[int, float]:
     """The norm of the outputs' change with each leaf alone quantized."""
     return {
-        i: math.sqrt(gather_to_host(squared_error(model.weights[i], effect, *choices[i])))
-        for i, effect in effects(model, batches).items()
+        i: math.sqrt(gather_to_host(squared_error(model.weights[i], squares, *choices[i])))
+        for i, squares in squared_gradients(model, batches).items()
     }
 
 

@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxlowp._jax.jaxprs import operand_types
 from jaxlowp._types import DimensionNumbers
-from jaxlowp.transform.rules.capture import CapturedProduct
+from jaxlowp.calibration.capture import CapturedProduct
 
 SomeArray = TypeVar("SomeArray", jax.Array, np.ndarray)
 

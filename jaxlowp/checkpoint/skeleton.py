@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 import jax
 
+from jaxlowp._frameworks.recognize import is_flax_box_key
 from jaxlowp._types import Json, Leaf, Tree
 from jaxlowp.quant.array import is_quantized
-from jaxlowp.quant.paths import is_flax_box_key, key_name
+from jaxlowp.quant.paths import key_name
 
 _MAX_DEPTH = 64
 

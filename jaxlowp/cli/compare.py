@@ -9,7 +9,6 @@ from jaxlowp._display import progress_bar
 from jaxlowp.analysis import report
 from jaxlowp.checkpoint.plan import reasons_to_keep
 from jaxlowp.cli._options import add_model, open_argument, print_json
-from jaxlowp.quant.paths import default_axis
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,9 +29,9 @@ def run(args: argparse.Namespace) -> None:
     names = [name for name in weights if name not in kept]
     with progress_bar("Comparing", len(names)) as advance:
 
-        def leaves() -> Iterator[tuple[str, np.ndarray, int]]:
+        def leaves() -> Iterator[tuple[str, np.ndarray]]:
             for name in names:
-                yield name, weights[name].read(), default_axis(name, weights[name].spec.shape)
+                yield name, weights[name].read()
                 advance()
 
         result = report.compare_each(leaves(), schemes, kept)

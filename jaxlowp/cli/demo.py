@@ -13,7 +13,7 @@ from jaxlowp._display import Table, progress_bar
 from jaxlowp._types import Tree
 from jaxlowp.analysis.verify import device_name
 from jaxlowp.models import byte_model
-from jaxlowp.transform.models import packed_if_quantized
+from jaxlowp.transform.weights.api import packed_if_quantized
 
 _SCHEMES = "mxint8", "mxfp8_e4m3", "mxfp8_e5m2", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp4"
 

@@ -56,7 +56,9 @@ def by_layer(
 ) -> Callable[[str], QuantizedArray]:
     """A function that gives each weight, in the layers' order. It adds their inputs to `peaks`."""
     config, ready = model.config, dict[str, QuantizedArray]()
-    calibrate = Calibrator(lambda w, x: llama.layer(config, w, x)[0], shares=True, chains=True)
+    calibrate = Calibrator(
+        lambda w, x: llama.layer(config, w, x)[0], share_tensor_scales=True, returns_next_batch=True
+    )
     step = max(WINDOW // windows.shape[1], 1)
     tokens = [windows[i : i + step] for i in range(0, len(windows), step)]
     layers = enumerate(gradients(model, tokens))

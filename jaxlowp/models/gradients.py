@@ -18,7 +18,7 @@ from jaxlowp.calibration.gram import NEAR_ZERO, discounted
 from jaxlowp.models import llama, loading
 from jaxlowp.models.config import Config
 from jaxlowp.models.loading import LanguageModel
-from jaxlowp.transform.models import packed_if_quantized
+from jaxlowp.transform.weights.api import packed_if_quantized
 
 # Only these weights have strongly correlated gradients among their outputs, mostly within a head.
 _BY_HEAD = "self_attn.q_proj.weight", "self_attn.k_proj.weight"

@@ -20,7 +20,7 @@ from jaxlowp.checkpoint.reading import Stored
 from jaxlowp.models import llama
 from jaxlowp.models.config import ELSEWHERE, Config, read_config
 from jaxlowp.quant.array import is_quantized
-from jaxlowp.transform.models import packed_if_quantized
+from jaxlowp.transform.weights.api import packed_if_quantized
 
 
 @dataclasses.dataclass

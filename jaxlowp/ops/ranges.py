@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxlowp._jax.compat import manual_axes, vary
+from jaxlowp._types import Array
 from jaxlowp.codec.inputs import to_number
 from jaxlowp.codec.number import INF, SIGN, as_int, as_uint, bits_of, magnitude_of, pick
 from jaxlowp.codec.rounding import to_float32
@@ -17,28 +18,37 @@ from jaxlowp.formats import FloatFormat
 
 # Bit flags: which non-finite values occur, and from which operand of a `where` they came.
 NAN, PLUS_INFINITY, MINUS_INFINITY, FROM_FIRST, FROM_OTHERS = FLAGS = 1, 2, 4, 8, 16
-MASK_MAGNITUDE = 2.0**120  # larger constants, as in an attention mask, only stand for infinity
+MASK = -1e9  # A constant that is no greater, as in an attention mask, only means "very large".
 _MOST_COUNTED = 2**31 - 1  # The most that an int32 can count.
 
 
 class Range(NamedTuple):
     """Scalar statistics of an array.
 
-    `largest` and `smallest` are the float32 bits of its extreme finite, nonzero magnitudes. The
-    last four fields count values.
+    `largest` and `smallest` are the float32 bits of its extreme finite, nonzero magnitudes. Values
+    as low as a mask's are kept apart, in `masked_largest` and `masked_overflow`. The last five
+    fields count values.
     """
 
     largest: jax.Array
     smallest: jax.Array
+    masked_largest: jax.Array
     flags: jax.Array
     overflow: jax.Array
+    masked_overflow: jax.Array
     infinite: jax.Array
     underflow: jax.Array
     below_normal: jax.Array
 
 
-_START = Range(*np.array([0, INF, 0, 0, 0, 0, 0], np.int32))
-_COMBINE = Range(lax.max, lax.min, lax.bitwise_or, *[lax.add] * 4)  # type: ignore[arg-type]
+_START = Range(*np.array([0, INF, *[0] * 7], np.int32))
+_COMBINE = Range(lax.max, lax.min, lax.max, lax.bitwise_or, *[lax.add] * 5)  # type: ignore[arg-type]
+
+
+def is_mask(x: Array) -> Array:
+    """Which elements of a constant only mean "very large": `MASK` or less, and `finfo`'s max."""
+    wide = x if x.dtype.itemsize >= 4 else x.astype(np.float32)
+    return ((wide <= MASK) & (wide > -np.inf)) | (wide == float(jnp.finfo(x.dtype).max))
 
 
 @functools.partial(jax.jit, static_argnames="fmt")
@@ -63,11 +73,12 @@ def value_range(
     bits = bits if exact is None else _float32_bits(exact)
     size = bits & ~SIGN
     # LLVM may turn `size != 0` into a comparison of floats, which takes subnormals for zero.
-    counts = as_uint(size - 1) < as_uint(pick(bits < 0, magnitude_of(MASK_MAGNITUDE) - 1, INF - 1))
-    high, low = pick(counts, size, 0), pick(counts, size, INF)
-    overflows, vanishes, is_normal = _limits(fmt)
-    masks = high >= overflows, size == INF, low <= vanishes, low < is_normal
-    return _reduced(Range(high, low, flags, *map(as_int, masks)))
+    counts = as_uint(size - 1) < np.uint32(INF - 1)
+    is_low = (bits < 0) & (size >= magnitude_of(-MASK))
+    high, masked = pick(counts & ~is_low, size, 0), pick(counts & is_low, size, 0)
+    low, (overflows, vanishes, is_normal) = pick(counts, size, INF), _limits(fmt)
+    tests = high >= overflows, masked >= overflows, size == INF, low <= vanishes, low < is_normal
+    return _reduced(Range(high, low, masked, flags, *map(as_int, tests)))
 
 
 def _float32_bits(x: jax.Array) -> jax.Array:
@@ -106,7 +117,7 @@ def _reduced(parts: Range) -> Range:
     parts = reduce(Range(*(vary(x, varying) for x in parts)), range(first, len(shape)))
     if not first:
         return parts
-    return reduce(Range(*parts[:3], *(x.astype(jnp.float32) for x in parts[3:])), range(first))
+    return reduce(Range(*parts[:4], *(x.astype(jnp.float32) for x in parts[4:])), range(first))
 
 
 def _combined(a: Range, b: Range) -> Range:

@@ -30,7 +30,7 @@ def round_to_target(x: jax.Array, target: Target, seed: Seed | None, dtype: np.d
     value = operations.round_array(
         lax.stop_gradient(x), target, seed and for_each_shard(seed, x), dtype
     )
-    value = value if target.is_short else _stored(value)
+    value = value if target.is_short else _materialized(value)
     return straight_through(x, value) if is_float(x.dtype) else value
 
 
@@ -52,13 +52,13 @@ def apply_operator(
     plain, operands = getattr(lax, name)(*operands), lax.stop_gradient(operands)
     if name in operations.OPERATORS:
         value = operations.compute(name, operands, target, seed and for_each_shard(seed, plain))
-        value = value if target.is_short_for(name) else _stored(value)
+        value = value if target.is_short_for(name) else _materialized(value)
     else:
         value = operations.compare_floats(name, *operands)
     return straight_through(plain, value) if is_float(plain.dtype) else value
 
 
-def _stored(value: jax.Array) -> jax.Array:
+def _materialized(value: jax.Array) -> jax.Array:
     """Keeps XLA from recomputing a value that the general rounding code produced.
 
     That code is long, and a residual stream would repeat it in every later layer.

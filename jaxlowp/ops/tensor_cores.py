@@ -24,7 +24,7 @@ from jaxlowp.ops.primitives import dispatch_to_backend
 Instruction = tuple[int, int]  # how many products it adds, and in how many fraction bits
 _MOST_PRODUCTS = 64  # each is written out in the program
 # The field of `Chip` that describes the instruction for operands of each dtype.
-_MODES = {
+INSTRUCTIONS = {
     "float16": "float16",
     "bfloat16": "bfloat16",
     "float32": "tf32",
@@ -65,7 +65,7 @@ class Chip:
     least_exponent: int | None = None
 
     def __post_init__(self) -> None:
-        for mode in dict.fromkeys(_MODES.values()):
+        for mode in dict.fromkeys(INSTRUCTIONS.values()):
             if (pair := getattr(self, mode)) is None:
                 continue
             if not isinstance(pair, tuple | list) or len(pair) != 2:
@@ -96,14 +96,14 @@ def as_chip(chip: Chip | str) -> Chip:
 
 def instruction_for(chip: Chip, a: np.dtype, b: np.dtype) -> Instruction:
     """The instruction that multiplies operands of these dtypes, or an error that says why not."""
-    mode = _MODES.get(a.name)
-    if mode is None or mode != _MODES.get(b.name):
+    mode = INSTRUCTIONS.get(a.name)
+    if mode is None or mode != INSTRUCTIONS.get(b.name):
         raise TypeError(
             f"Tensor cores cannot multiply {a} by {b}. Both operands must be float16, bfloat16 or "
             "float32, or each one of float8_e4m3fn and float8_e5m2."
         )
     if (instruction := getattr(chip, mode)) is None:
-        known = ", ".join(dtype for dtype, field in _MODES.items() if getattr(chip, field))
+        known = ", ".join(dtype for dtype, field in INSTRUCTIONS.items() if getattr(chip, field))
         raise ValueError(
             f"No measured instruction of the {chip.name} multiplies {a}. "
             f"It has one for: {known or 'nothing'}."

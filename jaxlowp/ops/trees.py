@@ -1,7 +1,6 @@
 """Quantization of whole pytrees."""
 
 import functools
-import warnings
 from typing import Any
 
 import jax
@@ -10,6 +9,7 @@ from jax import lax
 
 from jaxlowp._checks import prefix_errors
 from jaxlowp._types import Array, DTypeLike, Key, Leaf, Tree
+from jaxlowp._warnings import warn
 from jaxlowp.codec.rounding import Mode
 from jaxlowp.codec.stochastic import check_mode
 from jaxlowp.ops.convert import straight_through
@@ -58,11 +58,10 @@ def quantize_tree(
     new = quantize_leaves(names, leaves, choices, rounding, key, share_tensor_scales)
     guessed = [(n, q) for n, q, c in zip(names, new, choices, strict=True) if c and c.axis is None]
     if wasteful := [f"{n} ({q.bits_per_value:.3g})" for n, q in guessed if _is_wasteful(q)]:
-        warnings.warn(
+        warn(
             f"{len(wasteful)} leaves are blocked along a short axis, and take far more bits a "
             f"value than their scheme: {', '.join(wasteful[:4])}. quantize_model finds each "
-            "leaf's axis from how the model uses it.",
-            stacklevel=2,
+            "leaf's axis from how the model uses it."
         )
     return structure.unflatten(new)
 

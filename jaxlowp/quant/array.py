@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import numbers
-import warnings
 from collections.abc import Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn, Self
@@ -14,6 +13,7 @@ import numpy as np
 
 from jaxlowp._jax.compat import ARRAY_READS_LEAVES
 from jaxlowp._types import ArrayLike, DTypeLike, Leaf
+from jaxlowp._warnings import warn
 from jaxlowp.codec.codes import code_dtype, from_native
 from jaxlowp.codec.dtypes import float_dtype, is_float
 from jaxlowp.codec.inputs import integer_array, real_array
@@ -232,10 +232,9 @@ class QuantizedArray(metaclass=_Advising):
                 raise TypeError(f"A QuantizedArray cannot be compared with values: {_ADVICE}.")
             return NotImplemented
         if other is not self and isinstance(self.data, jax.Array | np.ndarray):
-            warnings.warn(
+            warn(
                 "== tells whether two QuantizedArrays are one object. "
-                "To compare their values, call dequantize.",
-                stacklevel=2,
+                "To compare their values, call dequantize."
             )
         return other is self
 

@@ -2,7 +2,6 @@
 
 import collections
 import re
-import warnings
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -11,7 +10,9 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 
 from jaxlowp._checks import check_integer, prefix_errors
+from jaxlowp._frameworks.recognize import is_flax_box_key
 from jaxlowp._types import Leaf, Tree
+from jaxlowp._warnings import warn
 from jaxlowp.codec.dtypes import is_float
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.quant.blocks import spans_matrix
@@ -66,10 +67,6 @@ def key_name(key: Hashable) -> str:
     return jax.tree_util.keystr((key,), simple=True)
 
 
-def is_flax_box_key(key: Hashable) -> bool:
-    return getattr(key, "name", "") in ("value", "raw_value")
-
-
 def is_float_array(leaf: Leaf) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct) and is_float(leaf.dtype)
 
@@ -105,10 +102,7 @@ def first_matches(rules: Mapping, names: list[str]) -> list[Any]:
             continue
         shadowed = any(pattern.search(name) for name in names)
         problem = "matches nothing that an earlier rule left" if shadowed else "matches nothing"
-        warnings.warn(
-            f"The rule {pattern.pattern!r} {problem}. The first paths are {names[:3]}.",
-            stacklevel=4,
-        )
+        warn(f"The rule {pattern.pattern!r} {problem}. The first paths are {names[:3]}.")
     return [pattern and parsed[pattern] for pattern in winners]
 
 

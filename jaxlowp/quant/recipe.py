@@ -2,10 +2,10 @@
 
 import dataclasses
 import difflib
-import warnings
 from typing import NamedTuple
 
 from jaxlowp._checks import check_choice, prefix_errors
+from jaxlowp._warnings import warn
 from jaxlowp.codec.rounding import MODES, Mode
 from jaxlowp.quant.scheme import SCHEME_NAMES, Scheme, SchemeLike, get_scheme
 
@@ -121,9 +121,8 @@ def warn_of_shared_scales(recipe: Recipe) -> None:
     scheme = recipe.activations.scheme
     rows = scheme.block[0] if isinstance(scheme.block, tuple) else 1
     if scheme.tensor_scale or scheme.block == "tensor" or rows > 1:
-        warnings.warn(
+        warn(
             f"Activations in {scheme.name} share a scale between tokens. So a token's output "
             "depends on later tokens and on the rest of its batch, even in a causal model. The MX "
-            "schemes, int8 and fp8 scale each token by itself.",
-            stacklevel=3,
+            "schemes, int8 and fp8 scale each token by itself."
         )

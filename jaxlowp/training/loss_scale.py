@@ -1,7 +1,6 @@
 """Dynamic loss scaling as an optax transformation."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,8 +11,8 @@ import optax
 from jax import lax
 
 from jaxlowp._types import Array, AxisNames, Leaf, Tree
+from jaxlowp._warnings import warn
 from jaxlowp.quant.array import is_quantized
-from jaxlowp.quant.paths import leaves_with_paths
 from jaxlowp.training.finite import peak
 from jaxlowp.training.frozen import with_frozen_zeros, without_frozen
 from jaxlowp.training.leaves import (
@@ -112,18 +111,18 @@ def dynamic_loss_scale(
     ) -> tuple[Tree, LossScaleState]:
         _warn_of_stalled_moments(state.inner_state)
         # An older saved state may have entries for quantized arrays, and must keep its structure.
-        kept = any(
+        has_quantized_slots = any(
             is_quantized(x) and x.data is None
             for x in jax.tree.leaves(state.inner_state, is_quantized)
         )
-        parts = (grads, params) if kept else without_frozen((grads, params))
+        parts = (grads, params) if has_quantized_slots else without_frozen((grads, params))
         # A line search is given the gradient a second time.
-        again = [name for name, value in extra.items() if value is grads]
-        updates, state = step(parts[0], state, parts[1], extra, again)
+        gradient_arguments = [name for name, value in extra.items() if value is grads]
+        updates, state = step(parts[0], state, parts[1], extra, gradient_arguments)
         return with_frozen_zeros(updates, grads), state
 
     def step(
-        grads: Tree, state: LossScaleState, params: Tree, extra: dict, again: list[str]
+        grads: Tree, state: LossScaleState, params: Tree, extra: dict, gradient_arguments: list[str]
     ) -> tuple[Tree, LossScaleState]:
         extra = with_original_params(state.inner_state, params, extra)
         # Lookahead's parameters are two copies, of which the gradients belong to one.
@@ -144,7 +143,7 @@ def dynamic_loss_scale(
             assert wrapped is not None
             true = unscale(grads)
             wide_grads, wide_params = retype((true, params), at_least_float32)
-            given = extra | dict.fromkeys(again, wide_grads)
+            given = extra | dict.fromkeys(gradient_arguments, wide_grads)
             updates, new = wrapped.update(wide_grads, state.inner_state, wide_params, **given)
             return narrow_updates(updates, true, new), typed_like(new, state.inner_state)
 
@@ -172,14 +171,18 @@ def _warn_of_stalled_moments(state: Tree) -> None:
 
     It cannot be widened here, since a state must keep its dtypes to be a loop's carry.
     """
-    for path, leaf in zip(*leaves_with_paths(state)[:2], strict=True):
-        if "nu" in path and getattr(leaf, "dtype", None) == jnp.bfloat16:
-            warnings.warn(
-                "The optimizer's second moment is bfloat16, in which a slow decay rounds away. "
-                "Cast the state to the dtypes that init gives.",
-                stacklevel=3,
-            )
-            return
+
+    def has_moment(node: Tree) -> bool:
+        return "nu" in getattr(node, "_fields", ()) and type(node).__name__.endswith("State")
+
+    moments = [node.nu for node in jax.tree.leaves(state, has_moment) if has_moment(node)]
+    if any(
+        getattr(x, "dtype", None) == jnp.bfloat16 for x in jax.tree.leaves(moments, is_quantized)
+    ):
+        warn(
+            "The optimizer's second moment is bfloat16, in which a slow decay rounds away. "
+            "Cast the state to the dtypes that init gives."
+        )
 
 
 def _unscale(scale: jax.Array, grad: Leaf, param: Leaf) -> Leaf:

@@ -1,17 +1,17 @@
 """Which dtype parameters are stored in, computed in and returned in."""
 
 import dataclasses
-import warnings
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxlowp._checks import check_choice
+from jaxlowp._frameworks import nnx
 from jaxlowp._types import DTypeLike, Leaf, Tree
+from jaxlowp._warnings import warn
 from jaxlowp.codec.dtypes import compute_dtype, is_float
 from jaxlowp.quant.array import is_quantized
-from jaxlowp.transform.flax_state import flax_state_in_modules
 
 
 @jax.tree_util.register_static
@@ -74,11 +74,10 @@ class Policy:
 
     def cast_to_compute(self, tree: Tree) -> Tree:
         """Casts to `compute_dtype`. It warns if the copy would lose a Flax NNX layer's updates."""
-        if lost := flax_state_in_modules(tree):
-            warnings.warn(
+        if lost := nnx.state_in_modules(tree):
+            warn(
                 f"Casting copies this NNX module, so updates to its {', '.join(lost)} are lost: "
-                "Dropout repeats its mask and BatchNorm keeps no statistics. Use jaxlowp.autocast.",
-                stacklevel=2,
+                "Dropout repeats its mask and BatchNorm keeps no statistics. Use jaxlowp.autocast."
             )
         return _cast(tree, self.compute_dtype)
 

@@ -1,7 +1,6 @@
 """Optimizer state stored in a block scheme."""
 
 import dataclasses
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,10 +10,13 @@ import numpy as np
 import optax
 from jax.tree_util import PyTreeDef
 
+from jaxlowp._frameworks import nnx
 from jaxlowp._types import Key, Leaf, Tree
+from jaxlowp._warnings import warn
 from jaxlowp.codec.stochastic import check_key
 from jaxlowp.formats import has_zero
 from jaxlowp.ops.choose import likely_backend
+from jaxlowp.program.dependence import dependencies
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.quant.paths import first_matches, is_float_array, named_leaves
 from jaxlowp.quant.scheme import SchemeLike, default_rule, get_scheme
@@ -27,8 +29,6 @@ from jaxlowp.training.leaves import (
     typed_like,
 )
 from jaxlowp.training.updates import narrow_updates, with_original_params
-from jaxlowp.transform.dependence import depends
-from jaxlowp.transform.flax_state import is_flax_variable
 
 # These optimizers take differences of stored values, which rounding errors would swamp.
 _EXACT = (
@@ -96,7 +96,7 @@ def quantize_state(
         shapes = {np.shape(p) for p in jax.tree.leaves(params)} - {()}
         skipped = first_matches(dict.fromkeys(skip, True), names) if shapes else [True] * len(names)
         kinds = zip(
-            leaves, skipped, depends(inner.init, params), _must_stay_exact(state), strict=True
+            leaves, skipped, dependencies(inner.init, params), _must_stay_exact(state), strict=True
         )
         layouts = {
             i: storage.choose_layout(x, scheme)
@@ -104,12 +104,10 @@ def quantize_state(
             if is_float_array(x) and x.shape in shapes and not any(stays)
         }
         if cut := [names[i] for i, layout in layouts.items() if layout is None]:
-            warnings.warn(
-                f"These stay float, as their shards cut any block: {', '.join(cut)}.", stacklevel=2
-            )
+            warn(f"These stay float, as their shards cut any block: {', '.join(cut)}.")
         stored = store(state, {i: layout for i, layout in layouts.items() if layout}, steps)
         return QuantizedState(
-            steps, jax.tree.map(_out_of_variable, stored, is_leaf=is_flax_variable)
+            steps, jax.tree.map(_out_of_variable, stored, is_leaf=nnx.is_variable)
         )
 
     def update(
@@ -139,10 +137,7 @@ def _must_stay_exact(state: Tree) -> list[bool]:
     parts = jax.tree.leaves(state, lambda node: isinstance(node, _EXACT))
     found = [isinstance(part, _EXACT) for part in parts for _ in jax.tree.leaves(part)]
     if any(found):
-        warnings.warn(
-            "The state of L-BFGS and line searches stays float, as they need it exact.",
-            stacklevel=3,
-        )
+        warn("The state of L-BFGS and line searches stays float, as they need it exact.")
     return found
 
 
@@ -159,14 +154,14 @@ def _out_of_variable(node: Tree) -> Tree:
     leaves, structure = jax.tree.flatten(node, is_quantized)
     return (
         Slot(leaves[0], structure)
-        if is_flax_variable(node) and any(map(is_quantized, leaves))
+        if nnx.is_variable(node) and any(map(is_quantized, leaves))
         else node
     )
 
 
 def _boxed_like(grads: Tree, state: Tree) -> Tree:
     """Puts the variables back, unless `nnx.Optimizer` took those of the gradients away."""
-    boxed = any(map(is_flax_variable, jax.tree.leaves(grads, is_flax_variable)))
+    boxed = any(map(nnx.is_variable, jax.tree.leaves(grads, nnx.is_variable)))
 
     def restore(node: Tree) -> Tree:
         if not isinstance(node, Slot):

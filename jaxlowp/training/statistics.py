@@ -1,24 +1,15 @@
 """What a model's forward pass updates, such as BatchNorm's statistics in Flax NNX and Equinox."""
 
-import warnings
-
 import jax
 import jax.numpy as jnp
 
+from jaxlowp._frameworks import nnx
+from jaxlowp._frameworks.recognize import is_equinox_state
 from jaxlowp._types import Tree
+from jaxlowp._warnings import warn
 from jaxlowp.training import replicas
 from jaxlowp.training.leaves import is_inexact
 from jaxlowp.training.step import unless_skipped
-from jaxlowp.transform.flax_state import is_flax_state
-
-
-def _is_instance(node: Tree, package: str, name: str) -> bool:
-    """`isinstance` by name, without importing the package."""
-    return any(c.__name__ == name and c.__module__.startswith(package) for c in type(node).__mro__)
-
-
-def is_equinox_state(node: Tree) -> bool:
-    return _is_instance(node, "equinox.", "State")
 
 
 def copied(tree: Tree) -> Tree:
@@ -41,16 +32,21 @@ def without_equinox_state(tree: Tree) -> Tree:
 
 def with_flax_state(params: Tree, changed: Tree, opt_state: Tree, axes: tuple) -> Tree:
     """`params` with the NNX state of its `changed` copy. A skipped step keeps the old floats."""
+    if len(jax.tree.leaves(params)) != len(jax.tree.leaves(changed)):
+        raise ValueError(
+            "loss_fn adds variables to the model, as sow does, but a step must keep its structure. "
+            "Take them out with nnx.pop, and return them as aux."
+        )
 
     def choose(old: Tree, new: Tree) -> Tree:
-        if not is_flax_state(old):
+        if not nnx.is_state(old):
             return old
-        if _is_instance(old, "flax.nnx", "BatchStat"):
+        if nnx.is_statistic(old):
             new = replicas.mean(new, axes, old)
-        is_float = is_inexact(jax.tree.leaves(old)[0])
+        is_float = all(map(is_inexact, jax.tree.leaves(old)))
         return unless_skipped(opt_state, new, old) if is_float else new
 
-    return jax.tree.map(choose, params, changed, is_leaf=is_flax_state)
+    return jax.tree.map(choose, params, changed, is_leaf=nnx.is_state)
 
 
 def with_equinox_state(aux: Tree, given: list[Tree], opt_state: Tree) -> Tree:
@@ -71,9 +67,8 @@ def with_equinox_state(aux: Tree, given: list[Tree], opt_state: Tree) -> Tree:
         if len(olds) in (1, len(news)):
             nodes[i] = unless_skipped(opt_state, nodes[i], olds[news.index(i) % len(olds)])
         else:
-            warnings.warn(
+            warn(
                 f"loss_fn takes {len(olds)} eqx.nn.State like one that it returns, so a skipped "
-                "step cannot restore it. Return each state that it takes, in the same order.",
-                stacklevel=3,
+                "step cannot restore it. Return each state that it takes, in the same order."
             )
     return jax.tree.unflatten(structure, nodes) if returned else aux

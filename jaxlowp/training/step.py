@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxlowp._frameworks import nnx
 from jaxlowp._types import ArrayLike, Tree
+from jaxlowp.program.tracing import Invocation
 from jaxlowp.training.frozen import merged, with_frozen_zeros, without_frozen
 from jaxlowp.training.leaves import at_least_float32, dtype_of, is_inexact
 from jaxlowp.training.loss_scale import LossScaleState
-from jaxlowp.transform import flax_state
 
 
 class LossScaleStats(NamedTuple):
@@ -112,18 +113,15 @@ def scaled_value_and_grad(
     numbers = [argnums] if isinstance(argnums, int) else list(argnums)
 
     def value_and_grad(*args: Any, **kwargs: Any) -> tuple[Any, Tree]:
-        variables = flax_state.variables((args, kwargs))
+        real = nnx.Mutables(call := Invocation(args, kwargs, nnx.as_pytree(loss_fn)), nnx.is_state)
         if not all(-len(args) <= n < len(args) for n in numbers):
             raise TypeError(
                 f"argnums is {argnums}, but there are {len(args)} positional arguments."
             )
 
         def scaled(floats: dict[int, Tree]) -> Tree:
-            copy, options = (
-                jax.tree.map(lambda x: x, (args, kwargs)) if variables else (args, kwargs)
-            )
-            copy = tuple(merged(floats[n], x) if n in floats else x for n, x in enumerate(copy))
-            out, changes = flax_state.run_on_copy(loss_fn, variables, copy, options)
+            copy = tuple(merged(floats[n], x) if n in floats else x for n, x in enumerate(args))
+            out, changes = real.run_on_copy(Invocation.run, call._replace(args=copy))
             if has_aux != (isinstance(out, tuple | list) and len(out) == 2):
                 raise TypeError(
                     "loss_fn must return a loss, or with has_aux=True a pair (loss, aux)."
@@ -132,8 +130,8 @@ def scaled_value_and_grad(
 
         floats = {n % len(args): without_frozen(args[n], is_inexact) for n in numbers}
         grads, (out, changes) = jax.grad(scaled, has_aux=True)(floats)
-        flax_state.write_back(variables, changes)
         results = tuple(with_frozen_zeros(grads[n % len(args)], args[n]) for n in numbers)
+        real.write_back(changes)
         return out, results[0] if isinstance(argnums, int) else results
 
     return value_and_grad

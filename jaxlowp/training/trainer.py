@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxlowp._frameworks import nnx
 from jaxlowp._types import AxisNames, Tree
 from jaxlowp.training import replicas, statistics
 from jaxlowp.training.frozen import merged, without_frozen
@@ -20,7 +21,6 @@ from jaxlowp.training.leaves import (
 from jaxlowp.training.loss_scale import dynamic_loss_scale
 from jaxlowp.training.step import loss_scale_stats, scaled_value_and_grad, scalers
 from jaxlowp.training.updates import apply_updates
-from jaxlowp.transform.flax_state import is_flax_state
 
 
 class ScaledTraining(NamedTuple):
@@ -134,6 +134,6 @@ def _differentiable(value_and_grad: Callable) -> Callable:
 
 def _trainable(tree: Tree) -> Tree:
     def emptied(node: Tree) -> Tree:
-        return jax.tree.map(lambda _: None, node) if is_flax_state(node) else node
+        return jax.tree.map(lambda _: None, node) if nnx.is_state(node) else node
 
-    return without_frozen(jax.tree.map(emptied, tree, is_leaf=is_flax_state), is_inexact)
+    return without_frozen(jax.tree.map(emptied, tree, is_leaf=nnx.is_state), is_inexact)

@@ -114,3 +114,8 @@ def test_a_negative_scale_clips_only_what_is_out_of_range():
     """The scale is -1, so the range is from -7 to 8."""
     w = np.float32([[8, -7.5, 3, -3] * 8])
     assert lp.compare({"w": w}, ["q4_0"]).totals[0]["clipped"] == 0.25
+
+
+def test_each_scheme_has_its_own_axis():
+    report = lp.compare({"query": {"kernel": normal(256, 4, 32)}}, ["fp8_block", "mxfp4"])
+    assert report.totals[1]["bits_per_value"] == 4.25

@@ -260,7 +260,9 @@ def test_a_weight_is_not_taken_for_an_earlier_one_at_its_address():
         moved = weights._target(w, np.eye(512, dtype="f4"), drift, np.float32(1))
         np.testing.assert_allclose(moved, w + drift @ w / 2.02, atol=1e-3)
 
-    calibrate = Calibrator(lambda p, x: x @ p["a"] @ p["b"], shares=False, chains=True)
+    calibrate = Calibrator(
+        lambda p, x: x @ p["a"] @ p["b"], share_tensor_scales=False, returns_next_batch=True
+    )
     for w in at_one_address(normal(512, 512, seed=2), normal(512, 512, seed=3)):
         params = {"a": jax.device_put(w), "b": W.repeat(16, 0)}
         (out,) = calibrate(params, [Sample(x, x)], {"b": "int8"}).outputs

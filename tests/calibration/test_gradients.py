@@ -51,7 +51,7 @@ def test_a_bad_weight_spoils_no_other_output():
 @pytest.mark.slow
 def test_rows_with_large_gradients_get_the_care():
     x = np.concatenate([normal(256, 24, seed=s) @ normal(24, 64, seed=s + 2) for s in (1, 2)])
-    calibrate = Calibrator(lambda p, x: x @ p["w"], shares=False)
+    calibrate = Calibrator(lambda p, x: x @ p["w"], share_tensor_scales=False)
 
     def errors(*lengths):
         sample = Sample(x, x, None, {"w": np.repeat(np.float32(lengths), 256)})

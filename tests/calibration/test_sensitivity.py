@@ -1,3 +1,5 @@
+import functools
+
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
@@ -100,3 +102,11 @@ def test_a_nan_from_quantizing_is_an_infinite_error():
 def test_refusals(fn, batches, message):
     with pytest.raises((TypeError, ValueError), match=message):
         lp.sensitivity(fn, normal(32, 32), batches, "mxfp4")
+
+
+@pytest.mark.parametrize(
+    "call", [lp.sensitivity, lp.quantize_calibrated, functools.partial(lp.choose_schemes, bits=9)]
+)
+def test_one_dict_is_no_list_of_batches(call):
+    with pytest.raises(TypeError, match=r"Pass \[batch\]"):
+        call(lambda w, batch: batch["x"] @ w, normal(32, 32), {"x": X}, ["int8"])

@@ -128,7 +128,7 @@ def test_a_layer_at_a_time_is_the_whole_model_at_once(model):
     for layer, own in enumerate(gradients(loaded, [IDS])):
         lengths |= {llama.prefix(layer) + name: x for name, x in own.lengths[0].items()}
         grams |= {llama.prefix(layer) + name: x for name, x in own.grams.items()}
-    calibrate = Calibrator(functools.partial(llama.logits, config), shares=True)
+    calibrate = Calibrator(functools.partial(llama.logits, config), share_tensor_scales=True)
     sample = Sample(IDS, IDS, None, lengths)
     whole = calibrate(weights, [sample], {"_proj": "mxfp4"}, output_grams=grams).params
     schemes = {name: lp.get_scheme("mxfp4") for name in weights if "_proj" in name}

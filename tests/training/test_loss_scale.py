@@ -329,3 +329,26 @@ def test_a_stored_bfloat16_state_goes_on(tmp_path):
     assert_trees_equal(lp.load(tmp_path / "run", like=like), want)
     with pytest.raises(ValueError, match=r"is bfloat16\[2\] in the file"):
         lp.load(tmp_path / "run", like=(jnp.ones(2), like[1]))
+
+
+@pytest.mark.usefixtures("standard_promotion")
+def test_a_parameter_named_nu_is_no_second_moment():
+    tx, params = lp.dynamic_loss_scale(optax.adam(0.25, mu_dtype=jnp.bfloat16)), {"nu": jnp.ones(1)}
+    state = tx.init(params)
+    grads = {"nu": lp.scale_loss(jnp.ones(1), state)}
+    np.testing.assert_allclose(tx.update(grads, state, params)[0]["nu"], -0.25, 1e-4)
+
+
+def test_a_stored_state_with_entries_for_quantized_arrays_keeps_its_structure():
+    params = {"frozen": lp.quantize(jnp.ones((2, 32)), "int8"), "w": jnp.ones(2)}
+    inner = optax.sgd(0.5, momentum=0.5)
+    tx = lp.dynamic_loss_scale(inner, init_scale=4)
+
+    def floats(tree):
+        return jax.tree.map(lambda x: x if x.dtype == np.float32 else None, tree)
+
+    old = tx.init(params)._replace(inner_state=inner.init(floats(params)))
+    grads = floats(jax.tree.map(jnp.zeros_like, params)) | {"w": lp.scale_loss(params["w"], old)}
+    updates, new = jax.jit(tx.update)(grads, old, floats(params))
+    assert jax.tree.structure(new) == jax.tree.structure(old)
+    assert_same(lp.apply_updates(params, updates)["w"], [0.5, 0.5])

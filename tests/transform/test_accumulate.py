@@ -13,8 +13,6 @@ import jaxlowp as lp
 
 from helpers import assert_close, assert_same, normal
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-
 
 def half(*shape, seed=0):
     return normal(*shape, seed=seed).astype("f2").astype("f4")

@@ -12,8 +12,8 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import pallas as pl
 
 import jaxlowp as lp
-from jaxlowp.transform.plan import Run
-from jaxlowp.transform.rules.capture import FlatProgram
+from jaxlowp.calibration.capture import FlatProgram
+from jaxlowp.calibration.segments import Run
 
 from helpers import assert_close, compilations, flag_set, normal
 

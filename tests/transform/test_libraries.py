@@ -236,21 +236,14 @@ def test_a_whole_nnx_step_updates_the_parameters(how):
     assert_close(moved(nnx.jit(changed)), moved(nnx.jit(step)), 0.01)
 
 
-@pytest.mark.filterwarnings("ignore:Using .Module.sow")
-def test_nnx_changes_that_cannot_be_kept_are_told():
+def test_a_quantized_nnx_weight_cannot_be_assigned():
     def double(model, x):
         model.kernel[...] *= 2
-        return model(x)
-
-    def sow(model, x):
-        model.sow(nnx.Intermediate, "seen", x)
         return model(x)
 
     model, x = nnx.Linear(64, 4, rngs=nnx.Rngs(0)), normal(2, 64)
     with pytest.raises(ValueError, match="holds a QuantizedArray"):
         lp.quantized(double)(lp.quantize_model(models.call, model, x, "int8"), x)
-    with pytest.warns(UserWarning, match="adds variables"):
-        lp.autocast(sow, "bf16")(model, x)
 
 
 def test_equinox_state_passes_through():

@@ -12,7 +12,6 @@ import jaxlowp as lp
 
 from helpers import assert_close, normal
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 N = 32  # one block
 
 # Each makes an (N, N) matrix of a stack of two, with its rows still the rows.

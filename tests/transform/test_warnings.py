@@ -10,7 +10,6 @@ import jaxlowp as lp
 
 from helpers import assert_close, normal
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 X, IDS = normal(4, 64), np.int32([2, 0])
 PARAMS = {"w": normal(64, 64), "other": normal(64, 64, seed=1)}
 MXFP4 = lp.Recipe("mxfp4")

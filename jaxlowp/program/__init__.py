@@ -1,0 +1,1 @@
+"""Reads a traced function, and never rewrites it."""

@@ -1,0 +1,1 @@
+"""`autocast`: matmuls in 16 bits."""

@@ -1,1 +1,0 @@
-"""One file of rules for each transformation."""

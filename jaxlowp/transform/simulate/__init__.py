@@ -1,0 +1,1 @@
+"""`simulate`: a function in any format."""

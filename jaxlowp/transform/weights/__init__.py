@@ -1,0 +1,1 @@
+"""The transformations that follow weights to their matmuls."""

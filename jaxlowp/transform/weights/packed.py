@@ -1,0 +1,227 @@
+"""The rules of `quantized` and `quantization_aware`: products that read packed weights."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.export import is_symbolic_dim
+from jax.extend.core import JaxprEqn
+
+from jaxlowp._jax.compat import vary, varying_axes
+from jaxlowp._jax.jaxprs import bind_equation, operand_types, result_types
+from jaxlowp._types import DimensionNumbers, Precision
+from jaxlowp.backends.xla import Xla, scales_factor_out
+from jaxlowp.ops.convert import straight_through
+from jaxlowp.ops.meshes import result_type, with_out_types
+from jaxlowp.ops.primitives import dispatch_to_backend
+from jaxlowp.ops.products.backward import with_rounded_gradient
+from jaxlowp.ops.products.forward import (
+    Layer,
+    maybe_quantize,
+    quantize_operand,
+    straight_through_dot,
+)
+from jaxlowp.ops.products.layers import layer_product
+from jaxlowp.ops.products.ragged import ragged_product
+from jaxlowp.ops.products.shards import Shard
+from jaxlowp.ops.quantize import dequantize
+from jaxlowp.quant import views
+from jaxlowp.quant.array import AnyArray, QuantizedArray, is_quantized
+from jaxlowp.quant.contraction import Contraction, inverse, swapped_precision
+from jaxlowp.quant.recipe import Recipe
+from jaxlowp.transform.autocast.gathered import from_narrow_p
+from jaxlowp.transform.autocast.interpreter import narrow_products, narrowed_p
+from jaxlowp.transform.core.boxes import Value
+from jaxlowp.transform.weights.box import Weight, is_weight
+from jaxlowp.transform.weights.follow import WeightFollower
+
+
+@dataclasses.dataclass(frozen=True)
+class Packed(WeightFollower):
+    """Multiplies each weight under the recipe that it carries."""
+
+    def apply(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value] | None:
+        if eqn.primitive is narrowed_p:
+            return self._narrowed(eqn, inputs)
+        if eqn.primitive is from_narrow_p:
+            return inputs[:1]
+        if eqn.primitive.name == "all_gather":
+            return self._all_gathered(eqn, *inputs)
+        return super().apply(eqn, inputs)
+
+    def product(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value] | None:
+        match eqn.primitive.name:
+            case "dot_general":
+                return self._dot(eqn, *inputs)
+            case "ragged_dot_general":
+                return self._ragged(eqn, *inputs)
+        return self._convolution(eqn, *inputs)
+
+    def _recipe(self, weight: Weight) -> Recipe:
+        return Recipe() if self.linear else weight.recipe
+
+    def _narrowed(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
+        """A product that `autocast` has already rewritten."""
+        leaves, structure = jax.tree.flatten(inputs)
+
+        def product(*leaves: jax.Array) -> Sequence[Value]:
+            return self.equation(eqn.params["eqn"], jax.tree.unflatten(structure, leaves))
+
+        outputs = narrow_products(product, eqn.params["dtype"], *leaves)
+        return [y.astype(like.dtype) for y, like in zip(outputs, result_types(eqn), strict=True)]
+
+    def _as_cast(self, w: Value, eqn: JaxprEqn) -> Value:
+        """Decodes a weight whose narrowing cast would otherwise be lost.
+
+        A matmul that applies the scales afterwards never forms the weight's values, so it cannot
+        round them.
+        """
+        if not (is_weight(w) and w.narrowed and w.packed is not None):
+            return w
+        widened = (
+            max(aval.dtype.itemsize for aval in operand_types(eqn)[:2]) > w.packed.dtype.itemsize
+        )
+        return self.decoded(w, eqn) if widened and scales_factor_out(w.packed, ()) else w
+
+    def _dot(self, eqn: JaxprEqn, a: Value, b: Value) -> list[jax.Array] | None:
+        like = result_types(eqn)[0]
+        axes = Contraction.of(eqn.params["dimension_numbers"], *operand_types(eqn))
+        weights = [(x, axes.contracting[side]) for side, x in enumerate((a, b)) if is_weight(x)]
+        if not any(w.runs_along_a_leaf(contracting) for w, contracting in weights):
+            return None
+        for w, contracting in weights:
+            self.note_use(w, "product", contracting, alone=len(weights) == 1)
+        a, b = self._as_cast(a, eqn), self._as_cast(b, eqn)
+        precision = _one_if_same(eqn.params["precision"])
+        if len(weights) == 2:
+
+            def multiply(a: Weight, b: Weight) -> jax.Array:
+                settings = axes.numbers, precision, like.dtype
+                return straight_through_dot(
+                    _operand(a), _operand(b), *settings, (a.floats, b.floats)
+                )
+
+            return [with_out_types(multiply, like)(a, b)]
+        order = tuple(range(like.ndim))
+        if is_weight(a):
+            (axes, order), a, b = axes.swapped(), b, a
+            precision = swapped_precision(precision)
+        floats, packed, shard = b.floats, b.packed, b.shard
+        # XLA cancels the two transposes, and cannot fold one into a kernel.
+        if _is_transposed(b):
+            axes, back = axes.transposed()
+            floats, packed = (None if v is None else v.mT for v in (floats, packed))
+            order, rank = tuple(back[axis] for axis in order), b.type.ndim
+            shard = shard and shard.transpose((*range(rank - 2), rank - 1, rank - 2))
+        like = result_type(lambda y: y.transpose(inverse(order)), like)
+        layer = Layer(self._recipe(b), axes, precision, like)
+        return [layer_product(jnp.asarray(a), floats, packed, None, layer, shard).transpose(order)]
+
+    def _ragged(
+        self, eqn: JaxprEqn, x: Value, w: Value, sizes: Value, *rest: Value
+    ) -> list[jax.Array] | None:
+        numbers, like = eqn.params["ragged_dot_dimension_numbers"], result_types(eqn)[0]
+        (left, right), (batch, _) = numbers.dot_dimension_numbers
+        ranks = [aval.ndim for aval in operand_types(eqn)]
+        axes = [
+            tuple(a) for a in (left, numbers.lhs_ragged_dimensions, numbers.rhs_group_dimensions)
+        ]
+        usual = ranks == [2, 3, 1] and axes == [(1,), (0,), (0,)] and not batch
+        if not (usual and is_weight(w)) or is_symbolic_dim(like.size) or not like.size:
+            return None
+        self.note_use(w, "ragged product", right)
+        w, recipe = self.repacked(self._as_cast(w, eqn), views.sliceable, eqn), self._recipe(w)
+        precision = _one_if_same(eqn.params["precision"])
+
+        def product(x: jax.Array, w: Weight, sizes: jax.Array) -> jax.Array:
+            rounded = maybe_quantize(x, recipe.activations, -1, None)
+            # Decode all experts. Training needs the gradient of each, and older JAX cannot
+            # transpose the loop over tiles.
+            if w.packed is None or w.floats is not None or self.linear:
+                seen = straight_through(x, dequantize(rounded)) if is_quantized(rounded) else x
+                return lax.ragged_dot_general(
+                    seen, w.values(), sizes, numbers, eqn.params["precision"], like.dtype
+                )
+            per_expert = ((1,), (right[0] - 1,)), ((), ())
+            return _routed(x, rounded, w.packed, sizes, per_expert, precision, like.dtype)
+
+        y = with_out_types(product, like)(jnp.asarray(self.unbox(x, eqn)), w, jnp.asarray(sizes))
+        return [_rounding_gradient(y, recipe, -1)]
+
+    def _convolution(self, eqn: JaxprEqn, x: Value, w: Value) -> list[jax.Array] | None:
+        if not is_weight(w):
+            return None
+        numbers, recipe = eqn.params["dimension_numbers"], self._recipe(w)
+        x = jnp.asarray(self.unbox(x, eqn))
+        _, features, *window = numbers.rhs_spec
+        self.note_use(w, "convolution", [features], window)
+        if recipe.activations:
+            rounded = quantize_operand(x, recipe.activations, numbers.lhs_spec[1], None)
+            x = straight_through(x, dequantize(rounded))
+        if w.packed is None or self.linear:
+            kernel = w.values()
+        else:
+            kernel = w.values(_decoded_after(w.packed, x))
+        return [_rounding_gradient(bind_equation(eqn, x, kernel)[0], recipe, numbers.out_spec[1])]
+
+    def _all_gathered(self, eqn: JaxprEqn, w: Weight) -> list[Weight] | None:
+        axis = eqn.params["all_gather_dimension"]
+        if not eqn.params["tiled"]:
+            return None
+        # The factor may differ between the shards.
+        w = self.repacked(self.for_custom_rule(w, eqn), lambda q: views.joinable(q, axis), eqn)
+        gathered = jax.tree.map(lambda x: bind_equation(eqn, vary(x, varying_axes(w.type)))[0], w)
+        shard = None
+        if w.floats is not None and w.recipe.gradients:
+            names, groups = eqn.params["axis_name"], eqn.params["axis_index_groups"]
+            shard = Shard(lax.stop_gradient(w.floats), axis, names, groups)
+        return [gathered.replace(untouched=False, shard=shard)]
+
+
+@functools.partial(jax.jit, static_argnames=("numbers", "precision", "dtype"))
+def _routed(
+    x: jax.Array,
+    rounded: AnyArray,
+    experts: QuantizedArray,
+    sizes: jax.Array,
+    numbers: DimensionNumbers,
+    precision: Precision,
+    dtype: np.dtype,
+) -> jax.Array:
+    """Multiplies each row of `rounded`, the quantized `x`, by its packed expert."""
+
+    def tile(rows: tuple, expert: QuantizedArray) -> jax.Array:
+        return straight_through_dot(rows[1], expert, numbers, precision, dtype, (rows[0], None))
+
+    return ragged_product((x if is_quantized(rounded) else None, rounded), experts, sizes, tile)
+
+
+def _is_transposed(w: Weight) -> bool:
+    """Whether the weight's last two axes are swapped relative to how they are stored."""
+    return w.packed is not None and w.sources[0].along(w.type.ndim)[-2:] == ((-1,), (-2,))
+
+
+def _operand(w: Weight) -> Value:
+    return w.floats if w.packed is None else w.packed
+
+
+def _one_if_same(precision: Precision) -> Precision:
+    if not isinstance(precision, tuple) or isinstance(precision, lax.DotAlgorithm):
+        return precision
+    return precision[0] if precision[0] == precision[1] else precision
+
+
+def _rounding_gradient(y: jax.Array, recipe: Recipe, axis: int) -> jax.Array:
+    return with_rounded_gradient(y, recipe.gradients, axis) if recipe.gradients else y
+
+
+@jax.jit
+def _decoded_after(q: QuantizedArray, x: jax.Array) -> jax.Array:
+    def decode(backend: Xla, q: QuantizedArray, x: jax.Array) -> jax.Array:
+        return backend.dequantize(backend.ordered_after(q, x), q.dtype)
+
+    return dispatch_to_backend(decode, q, x)
