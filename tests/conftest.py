@@ -2,6 +2,8 @@ import collections
 import gc
 import hashlib
 import os
+import shutil
+import subprocess
 
 os.environ.setdefault("XLA_FLAGS", "--xla_force_host_platform_device_count=4")
 
@@ -13,51 +15,51 @@ from jaxlowp.ops import choose
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 gc.set_threshold(100_000, 50, 100)  # by default, scanning JAX's caches takes a sixth of the time
-MOST_CASES = 3  # of a slow test, in each half
 
 
 def pytest_addoption(parser):
+    parser.addoption("--seed", help="decides which cases of a sweep run. By default, the commit")
     parser.addoption(
-        "--half", type=int, choices=[1, 2], help="run this half, with slow sweeps thinned"
+        "--shard",
+        default="1/1",
+        metavar="I/N",
+        help="deal each test function's cases into N shards, and run one. The first gets a case "
+        "of every function",
+    )
+
+
+def pytest_configure(config):
+    if config.option.seed is None:
+        git = shutil.which("git") and subprocess.run(
+            ["git", "rev-parse", "--short=7", "HEAD"], cwd=config.rootpath, capture_output=True
+        )
+        config.option.seed = (git and git.stdout.decode().strip()) or "0"
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    terminalreporter.write_line(
+        f"These cases: --seed {config.option.seed} --shard {config.option.shard}"
     )
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
-    mark_samples(items)
+    for cases in sweeps(items, config.option.seed):
+        if sampled := cases[0].get_closest_marker("sampled"):
+            for case in cases[sampled.args[0] :]:
+                case.add_marker("slow")
     yield  # to pytest, which applies -m and -k
-    # The longest go first, or one worker would end with them while the other idles.
-    items.sort(key=lambda item: not item.get_closest_marker("notebooks"))
-    if half := config.getoption("--half"):
-        chosen = set(share_of(items, half))
-        items[:] = [item for item in items if item in chosen]
+    shard, count = map(int, config.option.shard.split("/"))
+    chosen = {c for cases in sweeps(items, config.option.seed) for c in cases[shard - 1 :: count]}
+    items[:] = [item for item in items if item in chosen]
 
 
-def digest(item):
-    """Cases are chosen by their names, so they are the same in every environment."""
-    return hashlib.sha256(item.nodeid.encode()).digest()
-
-
-def mark_samples(items):
-    taken = collections.Counter()
-    for item in sorted(items, key=digest):
-        if sampled := item.get_closest_marker("sampled"):
-            item.add_marker("slow")
-            taken[item.function] += 1
-            if taken[item.function] <= sampled.args[0]:
-                item.add_marker("quick")
-
-
-def share_of(items, half):
-    taken = collections.Counter()
-    for item in sorted(items, key=digest):
-        if item.get_closest_marker("notebooks"):
-            yield item
-        elif digest(item)[0] % 2 == half - 1:
-            taken[item.function] += 1
-            thinned = item.get_closest_marker("slow") and not item.get_closest_marker("unthinned")
-            if not thinned or taken[item.function] <= MOST_CASES:
-                yield item
+def sweeps(items, seed):
+    """Each test function's cases, shuffled by their names, so alike in every environment."""
+    found = collections.defaultdict(list)
+    for item in sorted(items, key=lambda i: hashlib.sha256(f"{seed}{i.nodeid}".encode()).digest()):
+        found[item.function].append(item)
+    return found.values()
 
 
 @pytest.fixture

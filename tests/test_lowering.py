@@ -23,8 +23,6 @@ def test_every_public_name_is_accounted_for():
 
 
 @pytest.mark.parametrize("name", CALLS)
-@pytest.mark.slow
-@pytest.mark.unthinned
 @pytest.mark.sampled(1)
 def test_lowering(name):
     def fn(x):

@@ -18,7 +18,7 @@ import models
 import oracle
 from helpers import compilations, normal, random_floats
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*includes a pmap")
+pytestmark = pytest.mark.filterwarnings("ignore:.*includes a pmap")
 
 
 def is_at(row, fn, text):
@@ -237,7 +237,6 @@ def equinox():
         (equinox, [f"layers/{i}/eqx.nn.MLP/eqx.nn.Linear" for i in range(3)]),
     ],
 )
-@pytest.mark.slow
 @pytest.mark.sampled(1)
 def test_rows_name_the_layer(make, scopes, standard_promotion):
     fn, params, _ = make()

@@ -18,8 +18,6 @@ from jaxlowp.backends.xla import Xla
 import oracle
 from helpers import ASYMMETRIC, PRESETS, assert_same, assert_trees_equal, normal
 
-pytestmark = pytest.mark.slow
-
 BF16 = ml_dtypes.bfloat16
 PLATFORM = jax.default_backend()
 KERNELS = {
@@ -98,6 +96,7 @@ def test_the_bits(backend, name, length, width, axis, dtype):
 
 
 @pytest.mark.parametrize("name", [*PRESETS, ASYMMETRIC, "mxfp4:mse", "q4_0", "q4_1"], ids=str)
+@pytest.mark.slow
 def test_all_backends_agree_on_every_scheme(use_backend, name):
     axis = -1 - len(str(name)) % 2
     x = np.stack([awkward(256, 128, axis), awkward(256, 128, axis)[::-1] / 3])
@@ -115,6 +114,7 @@ def test_all_backends_agree_on_every_scheme(use_backend, name):
 
 
 @pytest.mark.parametrize("name", ["mxfp4", "mxfp8_e4m3", "mxfp8_e5m2", "mxfp6_e2m3", "mxfp6_e3m2"])
+@pytest.mark.slow
 def test_every_code_under_every_scale(backend, name):
     table = oracle.values(lp.get_scheme(name).element.name)
     codes = np.tile(np.arange(256) % len(table), (256, 1))
@@ -124,6 +124,7 @@ def test_every_code_under_every_scale(backend, name):
     assert_same(run(lp.dequantize, q)[0], want)
 
 
+@pytest.mark.slow
 def test_optimizer_state_never_rounds_a_second_moment_to_zero(backend):
     grads = normal(128, 256) * np.tile(np.logspace(0, -9, 32, dtype=np.float32), 8)
     grads[0] = 0
@@ -173,6 +174,7 @@ def test_products(backend, name, rows, shape, axis, dtype):
 
 
 @pytest.mark.parametrize("name", ["mxfp4", "mxfp8_e4m3", "mxfp8_e5m2", "mxint8", "nf4"])
+@pytest.mark.slow
 def test_a_product_reads_every_code(backend, name):
     scheme = lp.get_scheme(name)
     codes = np.zeros((256, 256), np.uint8)
@@ -185,6 +187,7 @@ def test_a_product_reads_every_code(backend, name):
     )
 
 
+@pytest.mark.slow
 def test_a_few_rows_read_float16_subnormals(use_backend):
     q = lp.quantize((normal(256, 128) * 5e-5).astype("f2"), "int4", axis=0)
     want, x = np.asarray(q, "f4")[:3], np.eye(3, 256, dtype="f4")
@@ -192,6 +195,7 @@ def test_a_few_rows_read_float16_subnormals(use_backend):
     np.testing.assert_array_equal(run(lp.matmul, x, q)[0], want)
 
 
+@pytest.mark.slow
 def test_many_rows_and_the_gradient(backend):
     x, g = whole_numbers(1100, 288).astype(BF16), whole_numbers(1100, 520).astype(BF16)
     q = lp.quantize(normal(288, 520).astype(BF16), "mxfp4", axis=0)
@@ -210,6 +214,7 @@ def test_many_rows_and_the_gradient(backend):
 @pytest.mark.parametrize(
     "names", [("int8", "int8"), ("fp8", "fp8"), ("fp8", "int8"), ("mxfp8", "int4")]
 )
+@pytest.mark.slow
 def test_two_quantized_operands(backend, names):
     x = normal(20, 256).astype(BF16)
     x[3, 5] = np.nan
@@ -222,6 +227,7 @@ def test_two_quantized_operands(backend, names):
 
 
 @pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.slow
 def test_kernels_under_vmap(use_backend, name):
     w, x = normal(2, 256, 128).astype(BF16), whole_numbers(2, 3, 256).astype(BF16)
     want = jax.device_get(lp.quantize(w, "mxfp4", axis=1))

@@ -32,7 +32,6 @@ CHIP = pltpu.InterpretParams(
 )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "scheme", "axis", "contracting"),
     [

@@ -22,7 +22,6 @@ from helpers import normal
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.filterwarnings("error::UserWarning"),
     pytest.mark.skipif(jax.default_backend() != "cpu", reason="the faults are a CPU's"),
 ]
 

@@ -11,7 +11,7 @@ from jaxlowp.calibration.model import Calibrator, Sample
 
 from helpers import assert_trees_equal, at_one_address, normal, sqnr
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*a table that is also")
+pytestmark = pytest.mark.filterwarnings("ignore:.*a table that is also")
 # Whole numbers make every Gram matrix exact, so results can be compared bit for bit.
 X = np.round(normal(2, 48, 8) @ normal(2, 8, 32, seed=1))
 W = normal(32, 32, seed=2)

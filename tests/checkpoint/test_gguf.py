@@ -56,7 +56,6 @@ def write(path, tensors, family="llama", keys=(), alignment=None, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.unthinned
 @pytest.mark.parametrize("kind", PACKED)
 def test_each_type_stays_packed_with_its_values(tmp_path, kind):
     rows = random_rows(kind)

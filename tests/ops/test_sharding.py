@@ -10,8 +10,6 @@ from jaxlowp.backends.tpu import Tpu
 
 from helpers import assert_same, assert_trees_equal, normal, round_trip, run_sharded
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 @pytest.mark.parametrize("spec", [P("d", None), P(None, "d")], ids=["rows", "columns"])
@@ -34,6 +32,7 @@ def test_arrays_stay_sharded(make_mesh, kind, spec, name):
     assert_same(got, want)
 
 
+@pytest.mark.slow
 def test_shards_that_cut_a_block(make_mesh):
     x = normal(4, 80)
     auto, explicit = (
@@ -45,6 +44,7 @@ def test_shards_that_cut_a_block(make_mesh):
         lp.quantize(explicit, "mxfp4")
 
 
+@pytest.mark.slow
 def test_shard_map_shares_a_tensor_scale(make_mesh):
     def per_shard(x):
         shared = jax.lax.pmax(lp.quantize(x, "nvfp4").tensor_scale, "d")
@@ -57,6 +57,7 @@ def test_shard_map_shares_a_tensor_scale(make_mesh):
     assert_trees_equal(jax.jit(mapped)(x), want)
 
 
+@pytest.mark.slow
 def test_partition_specs_place_a_tree(make_mesh):
     mesh = make_mesh()
     params = {"a": normal(4, 8, 128), "b": normal(8, 64), "bias": normal(8)}
@@ -84,6 +85,7 @@ def test_matmul_gathers_no_weights(make_mesh, kind, spec):
     np.testing.assert_allclose(got, want, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_matmul_in_shard_map(make_mesh):
     x, q = normal(2, 512), lp.quantize(normal(512, 2048), "mxfp4", axis=0)
     specs = {"in_specs": (P(), lp.partition_specs(q, P(None, "d"))), "out_specs": P(None, "d")}
@@ -95,6 +97,7 @@ def test_matmul_in_shard_map(make_mesh):
 @pytest.mark.parametrize("backend", [Cpu(False), Tpu(False), Gpu(False)], ids=str)
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 @pytest.mark.parametrize("name", ["mxfp4", "int8"])
+@pytest.mark.slow
 def test_a_sharded_product_and_its_gradient(make_mesh, use_backend, backend, kind, name):
     def both(x, w):
         q = lp.quantize(w, name)
@@ -110,6 +113,7 @@ def test_a_sharded_product_and_its_gradient(make_mesh, use_backend, backend, kin
     np.testing.assert_allclose(dx, x @ values.T @ values, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_an_explicit_sum_takes_out_sharding(make_mesh):
     x, q, mesh = normal(4, 128), lp.quantize(normal(128, 8), "mxfp4", axis=0), make_mesh("Explicit")
     want, numbers = x @ np.asarray(q), (((1,), (0,)), ((), ()))
@@ -120,6 +124,7 @@ def test_an_explicit_sum_takes_out_sharding(make_mesh):
     np.testing.assert_allclose(got, want, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_gradients_in_shard_map_are_summed_over_the_shards(make_mesh):
     x, w = np.round(normal(2, 64)), np.round(normal(64, 128, seed=1))
     dot = lp.quantized_dot_general("mxfp8")

@@ -9,8 +9,6 @@ from jaxlowp.quant import views
 
 from helpers import ASYMMETRIC, normal
 
-pytestmark = pytest.mark.slow
-
 SCHEMES = [
     "mxfp4",
     "mxfp6_e2m3",
@@ -64,6 +62,7 @@ def test_a_view_decodes_to_the_same_view_of_the_values(seed):
     ("shape", "axis", "new"),
     [((64, 4, 8), 0, (64, 32)), ((4, 16, 8), 1, (64, 8)), ((8, 96), 1, (8, 4, 24))],
 )
+@pytest.mark.slow
 def test_heads_merge_and_split(scheme, shape, axis, new):
     q = lp.quantize(normal(*shape), scheme, axis=axis)
     merged = jax.jit(lambda q: views.reshaped(q, new))(q)
@@ -71,12 +70,14 @@ def test_heads_merge_and_split(scheme, shape, axis, new):
 
 
 @pytest.mark.parametrize("shape", [(16, 40), (2, 16, 40)])
+@pytest.mark.slow
 def test_every_order_of_axes_in_oblong_tiles(shape):
     q = lp.quantize(normal(*shape), lp.Scheme("e4m3", (6, 32)))
     for order in itertools.permutations(range(q.ndim)):
         np.testing.assert_array_equal(views.transposed(q, order), np.asarray(q).transpose(order))
 
 
+@pytest.mark.slow
 def test_what_would_cut_a_byte_is_declined():
     q = lp.quantize(normal(4, 64), "mxfp4")
     assert views.sliced(q, 1, 3, 8) is None

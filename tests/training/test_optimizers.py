@@ -11,7 +11,7 @@ import jaxlowp as lp
 
 from helpers import normal
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("standard_promotion")]
+pytestmark = pytest.mark.usefixtures("standard_promotion")
 START, X, Y = {"w": normal(64, 32) / 8}, normal(96, 64, seed=1), normal(96, 32, seed=2)
 ARGUMENTS = {
     "learning_rate": 0.01,
@@ -77,6 +77,7 @@ def test_alone_and_inside_the_scaler(make):
         assert np.linalg.norm(got - want) < 0.2 * np.linalg.norm(want - START["w"])
 
 
+@pytest.mark.slow
 def test_a_line_search_keeps_exact_state_and_gets_unscaled_gradients():
     tx = lp.dynamic_loss_scale(lp.quantize_state(optax.lbfgs(), "mxfp8"), init_scale=1024)
     with pytest.warns(UserWarning, match="L-BFGS"):

@@ -54,7 +54,6 @@ CONVOLUTIONS = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", CONVOLUTIONS)
 @pytest.mark.sampled(1)
 def test_a_convolution_goes_by_window_and_then_by_channel(name):

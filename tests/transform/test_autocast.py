@@ -109,7 +109,6 @@ LEFT_ALONE = {
 }
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.usefixtures("standard_promotion")
 @pytest.mark.parametrize("name", LEFT_ALONE)
 @pytest.mark.sampled(3)

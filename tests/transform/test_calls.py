@@ -17,7 +17,7 @@ from jaxlowp.calibration.segments import Run
 
 from helpers import assert_close, compilations, flag_set, normal
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*includes a pmap")
+pytestmark = pytest.mark.filterwarnings("ignore:.*includes a pmap")
 X, W = normal(4, 64), normal(64, 64, seed=1)
 Q = lp.quantize(W, "mxfp4", axis=0)
 

@@ -14,8 +14,6 @@ import jaxlowp as lp
 
 from helpers import assert_close, normal
 
-pytestmark = pytest.mark.slow
-
 W, X = normal(128, 128) / 11, normal(512, 128, seed=1)
 
 
@@ -84,6 +82,7 @@ def test_autocast_gathers_16_bits_in_shard_map(make_mesh, activations):
     check(lambda f: lp.autocast(f, "f16", activations=activations), "shard_map", make_mesh(), 2)
 
 
+@pytest.mark.slow
 def test_autocast_gathers_once_on_an_explicit_mesh(make_mesh):
     # A CPU widens the operands of its products, and would gather 4 bytes each time.
     mesh = make_mesh("Explicit")
@@ -99,27 +98,32 @@ def test_autocast_gathers_once_on_an_explicit_mesh(make_mesh):
     [("Auto", lp.Recipe("mxfp4"), 1.1), ("Explicit", lp.Recipe("mxfp8", "int8"), 2.1)],
     ids=["Auto", "Explicit"],
 )
+@pytest.mark.slow
 def test_xla_gathers_packed_weights(make_mesh, style, recipe, most):
     check(aware(recipe), style, make_mesh(style), most)
 
 
 @pytest.mark.parametrize(("scheme", "axis", "most"), [("int8", 1, 2.2), ("nvfp4", 0, 1.4)])
+@pytest.mark.slow
 def test_the_backward_weight_is_quantized_before_its_gather(make_mesh, scheme, axis, most):
     """Its scales are those of the whole weight, also where they span the shards."""
     check(aware(lp.Recipe(scheme, gradients="mxfp8")), "shard_map", make_mesh(), most, axis)
 
 
+@pytest.mark.slow
 def test_a_dividing_tensor_scale_is_that_of_the_whole_weight(make_mesh):
     scheme = lp.get_scheme("nvfp4", tensor_scale="divide")
     check(aware(lp.Recipe(scheme, gradients="mxfp8")), "shard_map", make_mesh(), 1.4)
 
 
+@pytest.mark.slow
 def test_a_recipe_follows_a_weight_that_autocast_gathers(make_mesh):
     fn = aware(lp.Recipe("mxfp8", "mxfp4"))
     got = jax.jit(fn(lp.autocast(layer("shard_map", make_mesh()), "f16")))(W, X)
     assert_close(got, jax.jit(fn(lp.autocast(plain, "f16")))(W, X))
 
 
+@pytest.mark.slow
 def test_tensor_parallel_weights_stay_where_they_are(make_mesh):
     """Both products have one shape, and so share a traced function."""
     mesh, q = make_mesh(), lp.quantize(W, "mxfp4", axis=0)

@@ -20,7 +20,7 @@ from models import IDS, KEY, MODELS
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.usefixtures("standard_promotion"),
-    pytest.mark.filterwarnings("error::UserWarning", "ignore:.*a table that is also"),
+    pytest.mark.filterwarnings("ignore:.*a table that is also"),
 ]
 
 

@@ -9,8 +9,6 @@ import jaxlowp as lp
 
 from helpers import assert_close, normal, run_sharded
 
-pytestmark = pytest.mark.slow
-
 PARAMS = {
     "table": normal(16, 64),
     "up": normal(2, 64, 128, seed=1) / 8,
@@ -57,6 +55,7 @@ def gradient(fn):
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit", "shard_map"])
+@pytest.mark.slow
 def test_tensor_parallel(make_mesh, kind):
     floats = lp.dequantize_tree(
         jax.jit(lambda p: lp.quantize_model(plain, p, IDS, "nvfp4"))(PARAMS)
@@ -98,6 +97,7 @@ def trained_by_hand():
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit", "shard_map"])
+@pytest.mark.slow
 def test_tensor_parallel_with_quantized_gradients(make_mesh, trained_by_hand, kind):
     (params, want), mesh = trained_by_hand, make_mesh("Explicit" if kind == "Explicit" else "Auto")
     with jax.set_mesh(mesh):
@@ -127,6 +127,7 @@ def test_data_parallel(make_mesh, kind):
 
 
 @pytest.mark.parametrize("rows", [64, 12])
+@pytest.mark.slow
 def test_shards_that_would_cut_blocks(make_mesh, rows):
     specs = {"in_specs": (P("d"), P(None, "d")), "out_specs": P(), "mesh": make_mesh()}
     fn = jax.shard_map(lambda w, x: lax.psum(x @ w, "d"), **specs)
@@ -135,6 +136,7 @@ def test_shards_that_would_cut_blocks(make_mesh, rows):
     assert bool(lp.explain(fn, q, x).rows[0]["decodes"]) == (rows == 12)
 
 
+@pytest.mark.slow
 def test_weights_are_gathered_packed(make_mesh):
     specs = {"in_specs": P("d"), "out_specs": P("d"), "mesh": make_mesh()}
     fn = jax.shard_map(lambda w, x: x @ lax.all_gather(w, "d", tiled=True), **specs)
@@ -144,6 +146,7 @@ def test_weights_are_gathered_packed(make_mesh):
     assert not lp.explain(fn, q, x).rows[0]["decodes"]
 
 
+@pytest.mark.slow
 def test_an_inner_jit_keeps_its_shardings(make_mesh):
     rows = jax.NamedSharding(make_mesh(), P("d"))
     fn, q = jax.jit(jnp.dot, out_shardings=rows), lp.quantize(normal(64, 8), "mxfp4", axis=0)

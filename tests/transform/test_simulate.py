@@ -17,7 +17,7 @@ from jaxlowp.codec.rounding import to_float32
 import oracle
 from helpers import MODES, assert_close, assert_same, compilations, normal, random_floats
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*includes a pmap")
+pytestmark = pytest.mark.filterwarnings("ignore:.*includes a pmap")
 KEY = jax.random.key(0)
 WIDTHS = {"bfloat16": (8, 7), "tf32": (8, 10), "float32": (8, 23), "e7m22": (7, 22)}
 
