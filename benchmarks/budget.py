@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxlowp as lp
-from jaxlowp.models import llama
-from jaxlowp.models.scoring import score
-from jaxlowp.models.text import Tokenizer
+from jaxlowp.llm import llama
+from jaxlowp.llm.scoring import score
+from jaxlowp.llm.text import Tokenizer
 
 import smollm
 from calibrated import other_text

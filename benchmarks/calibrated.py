@@ -18,8 +18,8 @@ from pydoc_data.topics import topics
 import numpy as np
 
 from jaxlowp.analysis.verify import device_name
-from jaxlowp.models.scoring import score
-from jaxlowp.models.text import WINDOW, Tokenizer
+from jaxlowp.llm.scoring import score
+from jaxlowp.llm.text import WINDOW, Tokenizer
 
 import smollm
 

@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlowp.models import calibrating, loading
-from jaxlowp.models.text import WINDOW, Tokenizer
+from jaxlowp.llm import calibrating, loading
+from jaxlowp.llm.text import WINDOW, Tokenizer
 
 import smollm
 from calibrated import other_text
@@ -35,10 +35,13 @@ def made(path, *command):
 
 
 def log_shares(model, windows):
-    xs = [loading.embed(model.ends, ids[None]) for ids in windows]
+    xs = [loading.embed(model.embedding_and_head, ids[None]) for ids in windows]
     for weights in model.layers():
         xs = jax.block_until_ready([loading.layer(model.config, weights, x, None)[0] for x in xs])
-    return (jax.nn.log_softmax(loading.head(model.config, model.ends, x)[0, :-1]) for x in xs)
+    return (
+        jax.nn.log_softmax(loading.head(model.config, model.embedding_and_head, x)[0, :-1])
+        for x in xs
+    )
 
 
 @jax.jit

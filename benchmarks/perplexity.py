@@ -6,8 +6,8 @@ import pathlib
 
 import jaxlowp as lp
 from jaxlowp.analysis.verify import device_name
-from jaxlowp.models.scoring import score
-from jaxlowp.models.text import WINDOW, Tokenizer
+from jaxlowp.llm.scoring import score
+from jaxlowp.llm.text import WINDOW, Tokenizer
 from jaxlowp.quant.scheme import PRESETS
 
 import smollm

@@ -8,7 +8,7 @@ import numpy as np
 import optax
 
 import jaxlowp as lp
-from jaxlowp.models import byte_model
+from jaxlowp.cli import _byte_model as byte_model
 
 STEPS, FOLDER = 1000, pathlib.Path(__file__).parents[1] / "docs" / "images"
 FORMATS = "e2m1", "nf4", "e3m2", "e4m3", "e5m2"

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jaxlowp.checkpoint.hub import locate
 from jaxlowp.checkpoint.pretrained import open_model
 from jaxlowp.checkpoint.reading import Stored
-from jaxlowp.models import llama
-from jaxlowp.models.config import Config
-from jaxlowp.models.loading import language_model
+from jaxlowp.llm import llama
+from jaxlowp.llm.config import Config
+from jaxlowp.llm.loading import language_model
 
 REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONFIG = Config(49152, 576, 1536, 30, 9, 3, tuple(1e5 ** -(i / 32) for i in range(32)), 1e-5)

@@ -15,8 +15,8 @@ import safetensors.numpy
 
 import jaxlowp as lp
 from jaxlowp._display import Table, byte_size
-from jaxlowp.models import llama
-from jaxlowp.models.config import read_config
+from jaxlowp.llm import llama
+from jaxlowp.llm.config import read_config
 
 import smollm
 

@@ -15,7 +15,7 @@ import optax
 import jaxlowp as lp
 from jaxlowp._display import Table
 from jaxlowp.analysis.verify import device_name
-from jaxlowp.models import byte_model
+from jaxlowp.cli import _byte_model as byte_model
 from jaxlowp.transform.weights.api import packed_if_quantized
 
 from transformer import Transformer

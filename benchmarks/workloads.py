@@ -11,8 +11,8 @@ import optax
 import jaxlowp as lp
 from jaxlowp.analysis import bench
 from jaxlowp.analysis.bench import FEW, SCHEMES, TimedCall
+from jaxlowp.cli import _byte_model as byte_model
 from jaxlowp.cli import demo
-from jaxlowp.models import byte_model
 
 import smollm
 

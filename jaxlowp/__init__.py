@@ -10,11 +10,11 @@ from jaxlowp.calibration.budget import choose_schemes
 from jaxlowp.calibration.gptq import gptq
 from jaxlowp.calibration.model import quantize_calibrated
 from jaxlowp.calibration.sensitivity import sensitivity
-from jaxlowp.checkpoint import exported as _exported
+from jaxlowp.checkpoint import jax_export as _jax_export
 from jaxlowp.checkpoint.export import save_pretrained
 from jaxlowp.checkpoint.native import load, save
 from jaxlowp.checkpoint.pretrained import load_pretrained
-from jaxlowp.codec.convert import decode, to_int
+from jaxlowp.codec.arrays import decode, to_int
 from jaxlowp.codec.minifloat import Minifloat
 from jaxlowp.formats import FloatFormat, get_format
 from jaxlowp.ops.convert import cast, encode, round_to
@@ -51,7 +51,7 @@ from jaxlowp.transform.simulate.api import simulate
 from jaxlowp.transform.weights.api import quantize_model, quantized
 from jaxlowp.transform.weights.quantization_aware import quantization_aware
 
-_exported.register(_LossScaleState, _LossScaleStats, _QuantizedState, _StochasticUpdatesState)
+_jax_export.register(_LossScaleState, _LossScaleStats, _QuantizedState, _StochasticUpdatesState)
 
 __version__ = "0.1.0"
 

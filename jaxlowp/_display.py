@@ -28,7 +28,7 @@ def grouped(title: str, reasons: Iterable[tuple[str, str]], most: int = 3) -> li
         groups.setdefault(reason, []).append(name)
     return [
         f"{title} ({reason}): {', '.join(names[:most])}"
-        + f" and {len(names) - most} more" * (len(names) > most)
+        + (f" and {len(names) - most} more" if len(names) > most else "")
         for reason, names in groups.items()
     ]
 

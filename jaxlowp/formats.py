@@ -326,14 +326,6 @@ def get_format(spec: FormatLike) -> Format:
     return FORMATS[full_name(check_choice("format", spelled, names_of(FORMATS)))]
 
 
-def has_zero(fmt: Format) -> bool:
-    return fmt.has_zero
-
-
-def least_positive(fmt: Format) -> float:
-    return fmt.least_positive
-
-
 def holds(wide: FloatFormat, narrow: Format) -> bool:
     """Whether every value of `narrow`, special ones included, is a value of `wide`."""
     if narrow.grid is None:

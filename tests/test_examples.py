@@ -105,7 +105,7 @@ def texts_of_warnings():
     """For each warning that the package spells out in place: where, and the text's fixed parts."""
     for path in sorted(ROOT.glob("jaxlowp/**/*.py")):
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-            if isinstance(node, ast.Call) and ast.unparse(node.func) in ("warn", "warnings.warn"):
+            if isinstance(node, ast.Call) and ast.unparse(node.func) == "warn":
                 parts = [n.value for n in ast.walk(node.args[0]) if isinstance(n, ast.Constant)]
                 text = "…".join(part for part in parts if isinstance(part, str))
                 if len(text.split()) > 3:

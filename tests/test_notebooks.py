@@ -3,6 +3,7 @@ import json
 import re
 import subprocess
 import types
+import warnings
 
 import pytest
 
@@ -87,7 +88,7 @@ def text_of(outputs):
 def check_that_it_shows_what_it_says(path, outputs):
     assert any("image/png" in output.get("data", {}) for output in outputs)
     text = text_of(outputs)
-    assert "UserWarning" not in text
+    assert not re.search("(User|Jaxlowp)Warning", text)
     match path.name[0]:
         case "1":
             assert "1.0 1.0078125" in text  # rounded twice, and once
@@ -117,6 +118,20 @@ def test_the_saved_outputs_are_fit_for_the_site(path):
     assert path.stat().st_size < 200_000
 
 
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def is_served(repo):
+    """A mirror of the hub may hold only some models."""
+    import huggingface_hub
+
+    try:
+        huggingface_hub.snapshot_download(repo, allow_patterns=["config.json"])
+    except OSError:
+        return False
+    return True
+
+
 @pytest.mark.notebooks
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_it_runs_and_shows_what_it_says(path, tmp_path):
@@ -126,6 +141,9 @@ def test_it_runs_and_shows_what_it_says(path, tmp_path):
     notebook = nbformat.read(path, as_version=4)
     for cell in notebook.cells:
         cell.get("outputs", []).clear()
+        if CHAT_MODEL in cell.source and not is_served(CHAT_MODEL):
+            warnings.warn(f"The hub lacks {CHAT_MODEL}, so its base model stands in.", stacklevel=1)
+            cell.source = cell.source.replace(CHAT_MODEL, CHAT_MODEL.removesuffix("-Instruct"))
     outputs = outputs_of(nbclient.execute(notebook, cwd=tmp_path, timeout=900))
     check_that_it_shows_what_it_says(path, outputs)
     if path.name[0] == "1":

@@ -24,7 +24,7 @@ LAYERS = [
     {"program"},
     {"transform"},
     {"calibration", "training", "checkpoint", "analysis"},
-    {"models"},
+    {"llm"},
     {"__init__"},
     {"cli"},
     {"__main__"},
@@ -95,8 +95,7 @@ def test_only_the_codec_and_the_reference_look_at_a_formats_class():
         names = {getattr(n, "id", None) or getattr(n, "attr", None) for n in set(nodes) - allowed}
         if names & {"FloatFormat", "IntFormat", "TableFormat"}:
             users.add(module.removeprefix("jaxlowp."))
-    exempt = {"analysis.audit", "training.storage", "transform.rules.simulate"}
-    assert users - exempt - {"formats"} == {"codec.codes", "analysis.reference"}
+    assert users - {"formats"} == {"codec.codes", "analysis.verify.reference"}
 
 
 def test_a_cpu_needs_no_more_than_jax_and_optax_and_no_pallas():

@@ -10,10 +10,10 @@ import safetensors.numpy
 
 from jaxlowp.checkpoint.pretrained import open_model
 from jaxlowp.cli import main
-from jaxlowp.models import llama
-from jaxlowp.models.config import read_config
-from jaxlowp.models.loading import language_model
-from jaxlowp.models.text import Tokenizer
+from jaxlowp.llm import llama
+from jaxlowp.llm.config import read_config
+from jaxlowp.llm.loading import language_model
+from jaxlowp.llm.text import Tokenizer
 
 AWKWARD = (
     "  Two spaces lead,\tthen a tab.\r\n\r\n   it's THEY'RE we'Ve 'tis  3.14159 1234567 x2 ½ ٣٤\n"

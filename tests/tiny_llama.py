@@ -6,8 +6,8 @@ import pathlib
 import ml_dtypes
 
 import jaxlowp as lp
-from jaxlowp.models import llama
-from jaxlowp.models.config import read_config
+from jaxlowp.llm import llama
+from jaxlowp.llm.config import read_config
 
 from helpers import normal
 

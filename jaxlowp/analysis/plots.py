@@ -10,7 +10,7 @@ from jaxlowp._display import printable
 from jaxlowp._types import Tree
 from jaxlowp.analysis.audit import AuditReport, short_place
 from jaxlowp.analysis.report import Report
-from jaxlowp.codec.convert import decode
+from jaxlowp.codec.arrays import decode
 from jaxlowp.formats import Format, FormatLike, get_format
 from jaxlowp.quant.paths import is_float_array
 

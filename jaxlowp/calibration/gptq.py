@@ -58,7 +58,7 @@ def gptq(
     """
     nearest, gram = quantize(w, check_scheme(scheme), axis=axis), real_array(gram, "gram")
     square = (nearest.shape[nearest.axis],) * 2
-    shapes = {square, nearest.shape[:-2] * (nearest.axis >= -2) + square}
+    shapes = {square, nearest.shape[:-2] + square if nearest.axis >= -2 else square}
     if gram.shape not in shapes:
         raise ValueError(
             f"gram has shape {gram.shape}, but axis {axis} of shape {nearest.shape} "

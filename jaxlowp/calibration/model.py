@@ -17,8 +17,8 @@ from jaxlowp._types import Array, ArrayLike, Leaf, Tree
 from jaxlowp._warnings import warn
 from jaxlowp.calibration.capture import FlatProgram
 from jaxlowp.calibration.moments import Moments, combined, observe
+from jaxlowp.calibration.products import ProductUse, find_uses
 from jaxlowp.calibration.segments import Plan, Run
-from jaxlowp.calibration.uses import ProductUse, find_uses
 from jaxlowp.calibration.weights import CalibratedWeight
 from jaxlowp.ops.trees import quantize_leaves
 from jaxlowp.quant.array import is_quantized

@@ -11,7 +11,7 @@ import numpy as np
 from jaxlowp._types import Array
 from jaxlowp.calibration.gptq import precise_matmul
 from jaxlowp.calibration.gram import NEAR_ZERO
-from jaxlowp.calibration.uses import Arrangement, ProductUse, Windows
+from jaxlowp.calibration.products import Arrangement, ProductUse, Windows
 from jaxlowp.ops.hosts import gather_to_host
 
 _LARGEST = 2.0**48  # The limit for an input. Sums of the squares of larger ones could overflow.

@@ -3,7 +3,6 @@
 import json
 import os
 import pathlib
-import warnings
 from collections.abc import Collection, Iterable, Mapping
 
 import jax
@@ -11,6 +10,7 @@ import numpy as np
 
 from jaxlowp._checks import prefix_errors
 from jaxlowp._types import Json, Leaf
+from jaxlowp._warnings import warn
 from jaxlowp.checkpoint.companions import old_weights
 from jaxlowp.checkpoint.folder import INDEX, SINGLE, WEIGHTS_KEY
 from jaxlowp.checkpoint.layouts.activations import with_activations
@@ -65,11 +65,10 @@ def _warn_of_unshared_scales(weights: Mapping[str, Leaf]) -> None:
         if len({np.asarray(scaled[name].tensor_scale).tobytes() for name in group}) > 1
     ]
     if unshared:
-        warnings.warn(
+        warn(
             f"{' and '.join(unshared[0])} have different tensor scales. Engines such as vLLM fuse "
             f"them under one, and give wrong results ({len(unshared)} such sets in all). "
-            "Use quantize_tree(..., share_tensor_scales=True).",
-            stacklevel=3,
+            "Use quantize_tree(..., share_tensor_scales=True)."
         )
 
 

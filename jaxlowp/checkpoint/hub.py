@@ -5,10 +5,10 @@ import glob
 import os
 import pathlib
 import re
-import warnings
 from collections.abc import Iterable, Iterator
 
 from jaxlowp._checks import import_extra
+from jaxlowp._warnings import warn
 from jaxlowp.checkpoint.companions import companions, files_in
 from jaxlowp.checkpoint.folder import (
     INDEX,
@@ -69,9 +69,7 @@ def _download(
             with _failure_of(repo):
                 paths = map(pathlib.PurePosixPath, hub.list_repo_files(repo, revision=revision))
         except OSError:
-            warnings.warn(
-                f"{repo} cannot be listed, so only its cached files are used.", stacklevel=2
-            )
+            warn(f"{repo} cannot be listed, so only its cached files are used.")
             return files_in(cached)
         return [str(path.relative_to(inside)) for path in paths if inside in path.parents]
 

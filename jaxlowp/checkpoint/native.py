@@ -9,7 +9,7 @@ import numpy as np
 from jaxlowp._checks import check_integer, prefix_errors
 from jaxlowp._types import Json, Leaf, Tree
 from jaxlowp.checkpoint.documents import expect, parse_json
-from jaxlowp.checkpoint.leaves import describe_leaf, restore, version_needed
+from jaxlowp.checkpoint.leaf_records import describe_leaf, restore, version_needed
 from jaxlowp.checkpoint.placing import to_device
 from jaxlowp.checkpoint.reading import Stored, open_file
 from jaxlowp.checkpoint.skeleton import rebuild, skeleton_of

@@ -5,7 +5,6 @@ import dataclasses
 import math
 import os
 import pathlib
-import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from typing import BinaryIO
@@ -16,6 +15,7 @@ import numpy as np
 
 from jaxlowp._checks import prefix_errors
 from jaxlowp._types import Json, Leaf
+from jaxlowp._warnings import warn
 from jaxlowp.checkpoint.documents import MAX_JSON_BYTES, expect, parse_json, refuse_lfs_pointer
 
 MOST_OPEN_FILES = 64  # More shards held open could use up the process's file descriptors.
@@ -120,7 +120,7 @@ def _tensor(source: OpenFile, base: int, name: str, entry: Json) -> Stored:
 
     def raw() -> np.ndarray:
         message = f"{name} is {code}, which has no agreed order of bits. These are its raw bytes."
-        warnings.warn(message, stacklevel=2)
+        warn(message)
         return data()
 
     if code == "F4":

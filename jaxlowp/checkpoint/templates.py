@@ -26,7 +26,9 @@ def load_like(stored: dict[Keys, Stored], like: Tree) -> Tree:
         )
         if _is_narrow_state(keys, stored, template):
             widened.add(keys)
-        elif found != wanted and not numbers and not _is_stored_otherwise(keys, stored, template):
+        elif (
+            found != wanted and not numbers and not _has_other_block_layout(keys, stored, template)
+        ):
             raise ValueError(f"{'/'.join(keys)} is {found} in the file, but {wanted} in like.")
     leaves = (
         stored[k].read().astype("float32") if k in widened else stored[k].read() for k in paths
@@ -51,7 +53,7 @@ def _is_narrow_state(keys: Keys, stored: dict[Keys, Stored], template: Leaf) -> 
     )
 
 
-def _is_stored_otherwise(keys: Keys, stored: dict[Keys, Stored], template: Leaf) -> bool:
+def _has_other_block_layout(keys: Keys, stored: dict[Keys, Stored], template: Leaf) -> bool:
     """Which leaves `quantize_state` packs, and in what blocks, depends on its version and mesh.
 
     It goes on with each leaf as it finds it.

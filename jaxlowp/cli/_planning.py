@@ -2,11 +2,11 @@
 
 import math
 import re
-import warnings
 from collections.abc import Sequence
 
 from jaxlowp._checks import prefix_errors
-from jaxlowp.checkpoint import plan as folders
+from jaxlowp._warnings import warn
+from jaxlowp.checkpoint import folder_plan as folders
 from jaxlowp.checkpoint.architectures import LAYER
 from jaxlowp.checkpoint.gguf import plan as files
 from jaxlowp.checkpoint.gguf.blocks import kind_of
@@ -14,8 +14,8 @@ from jaxlowp.checkpoint.gguf.header import gguf_package
 from jaxlowp.checkpoint.layouts.compressed_tensors_writer import layout_of
 from jaxlowp.checkpoint.pretrained import Checkpoint
 from jaxlowp.checkpoint.reading import Stored
-from jaxlowp.models import llama, mixing
-from jaxlowp.models.loading import LanguageModel
+from jaxlowp.llm import llama, mixing
+from jaxlowp.llm.loading import LanguageModel
 from jaxlowp.quant.scheme import Scheme, get_scheme
 
 FLOAT = "float"
@@ -128,9 +128,7 @@ def for_folder_tables(model: Checkpoint, original: LanguageModel, scheme: Scheme
                 f"copies in {scheme.name} would save nothing. Use --embedding int4, or write GGUF."
             )
         weights = {llama.HEAD: table} | weights
-        warnings.warn("Readers cannot tie quantized tables, so the head is a copy.", stacklevel=2)
+        warn("Readers cannot tie quantized tables, so the head is a copy.")
     if layout == "pack-quantized":
-        warnings.warn(
-            "vLLM loads an integer embedding, but transformers 5.27 cannot.", stacklevel=2
-        )
+        warn("vLLM loads an integer embedding, but transformers 5.27 cannot.")
     return model._replace(weights=weights, config=model.config | {"tie_word_embeddings": False})

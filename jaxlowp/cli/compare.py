@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxlowp._display import progress_bar
 from jaxlowp.analysis import report
-from jaxlowp.checkpoint.plan import reasons_to_keep
+from jaxlowp.checkpoint.folder_plan import reasons_to_keep
 from jaxlowp.cli._options import add_model, open_argument, print_json
 
 

@@ -12,7 +12,7 @@ from jaxlowp._checks import check_integer
 from jaxlowp._display import Table, progress_bar
 from jaxlowp._types import Tree
 from jaxlowp.analysis.verify import device_name
-from jaxlowp.models import byte_model
+from jaxlowp.cli import _byte_model as byte_model
 from jaxlowp.transform.weights.api import packed_if_quantized
 
 _SCHEMES = "mxint8", "mxfp8_e4m3", "mxfp8_e5m2", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp4"

@@ -9,9 +9,9 @@ from jaxlowp._display import Table, progress_bar
 from jaxlowp.checkpoint.hub import locate
 from jaxlowp.checkpoint.pretrained import open_model
 from jaxlowp.cli._options import add_model, open_argument, print_json
-from jaxlowp.models.loading import language_model
-from jaxlowp.models.scoring import score
-from jaxlowp.models.text import WINDOW, Tokenizer
+from jaxlowp.llm.loading import language_model
+from jaxlowp.llm.scoring import score
+from jaxlowp.llm.text import WINDOW, Tokenizer
 
 _ROWS = {
     "perplexity": ("perplexity", ".2f"),

@@ -6,16 +6,16 @@ import math
 import re
 import sys
 import time
-import warnings
 
 import numpy as np
 
 from jaxlowp._checks import check_integer
 from jaxlowp._display import printable
+from jaxlowp._warnings import warn
 from jaxlowp.cli._options import add_model, open_argument, print_json
-from jaxlowp.models.generation import continuation
-from jaxlowp.models.loading import language_model
-from jaxlowp.models.text import Tokenizer
+from jaxlowp.llm.generation import continuation
+from jaxlowp.llm.loading import language_model
+from jaxlowp.llm.text import Tokenizer
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey these
 
@@ -53,10 +53,13 @@ def run(args: argparse.Namespace) -> None:
             print(_CONTROL.sub(lambda found: printable(found[0]), piece), end="", flush=True)
     ended_at_once = len(pieces) < count and not "".join(pieces).strip()
     if ended_at_once and not args.chat and tokenizer.chat_template():
-        warnings.warn("The model ended at once. To ask it something, pass --chat.", stacklevel=2)
+        warn("The model ended at once. To ask it something, pass --chat.")
     # The first two tokens wait for the prompt and the compiler.
     rate = (len(times) - 2) / (times[-1] - times[1]) if len(times) > 2 else math.nan
     if args.json:
         return print_json({"text": "".join(pieces), "tokens": len(times), "tokens_a_second": rate})
     print(flush=True)
-    print(f"{len(times)} tokens" + f", {rate:.1f} a second" * (len(times) > 2), file=sys.stderr)
+    print(
+        f"{len(times)} tokens" + (f", {rate:.1f} a second" if len(times) > 2 else ""),
+        file=sys.stderr,
+    )

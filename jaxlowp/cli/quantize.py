@@ -11,16 +11,16 @@ from jaxlowp._display import Table, byte_size, printable, progress_bar
 from jaxlowp._types import Leaf
 from jaxlowp.analysis import report
 from jaxlowp.calibration.gptq import check_scheme
-from jaxlowp.checkpoint import convert
+from jaxlowp.checkpoint import quantizing
 from jaxlowp.checkpoint.gguf.files import has_suffix
 from jaxlowp.checkpoint.layouts.activations import activation_kind
 from jaxlowp.checkpoint.pretrained import open_model
 from jaxlowp.checkpoint.reading import Stored
 from jaxlowp.cli import _planning
 from jaxlowp.cli._options import add_model, open_argument, print_json
-from jaxlowp.models import calibrating, mixing, shipping
-from jaxlowp.models.loading import language_model
-from jaxlowp.models.scoring import score
+from jaxlowp.llm import calibrating, gguf_export, mixing
+from jaxlowp.llm.loading import language_model
+from jaxlowp.llm.scoring import score
 from jaxlowp.quant.scheme import Scheme
 
 
@@ -88,14 +88,14 @@ def run(args: argparse.Namespace) -> None:
     choices, embedding = _planning.named_schemes(args.scheme, args.bits, args.embedding, is_gguf)
     _check(args, choices, embedding)
     model = open_argument(args, with_companions=True)
-    convert.check_output(model.path, args.output, args.force)
+    quantizing.check_output(model.path, args.output, args.force)
     before = sum(stored.nbytes for stored in model.weights.values())
     runs = args.calibrate or args.bits is not None
     original = language_model(model) if runs or is_gguf or embedding or model.documents else None
     description, calibrated, held_out, peaks = None, None, None, dict[str, float]()
     if original and is_gguf:
-        description = shipping.describe_model(original, model.config, args.context)
-        model = model._replace(weights=shipping.shipped_weights(original))
+        description = gguf_export.describe_model(original, model.config, args.context)
+        model = model._replace(weights=gguf_export.shipped_weights(original))
     elif original and embedding:
         model = _planning.for_folder_tables(model, original, embedding)
     with prefix_errors(model.path):
@@ -107,7 +107,7 @@ def run(args: argparse.Namespace) -> None:
     kept = {name: reason for name, reason in (others | kept).items() if name not in tables}
     if original and runs:
         for name, stored in model.weights.items():  # or a NaN would spread before it is named
-            convert.check_values(name, stored.read(), schemes.get(name))
+            quantizing.check_values(name, stored.read(), schemes.get(name))
         text = args.calibrate if isinstance(args.calibrate, pathlib.Path) else None
         tokens = args.tokens or (calibrating.TOKENS if args.calibrate else mixing.TOKENS)
         windows, held_out = calibrating.samples(original, text, tokens)
@@ -123,12 +123,12 @@ def run(args: argparse.Namespace) -> None:
                 errors.append(report.leaf_errors(name, x, result))
             advance(x.nbytes)
 
-        stream = convert.quantized_weights(model, schemes, observe, calibrated)
+        stream = quantizing.quantized_weights(model, schemes, observe, calibrated)
         if description:
-            convert.to_gguf(model, stream, args.output, args.force, description, schemes)
+            quantizing.to_gguf(model, stream, args.output, args.force, description, schemes)
         else:
             inputs = peaks if args.activations else None
-            convert.to_folder(model, stream, args.output, args.force, inputs)
+            quantizing.to_folder(model, stream, args.output, args.force, inputs)
 
     scores = None
     if held_out is not None:

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlowp.codec.convert import decode, encode_input
+from jaxlowp.codec.arrays import decode, encode_input
 from jaxlowp.codec.inputs import as_input
 from jaxlowp.codec.rounding import Mode
 from jaxlowp.formats import FloatFormat

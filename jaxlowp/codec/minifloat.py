@@ -16,8 +16,8 @@ import numpy as np
 from jaxlowp._checks import check_choice
 from jaxlowp._types import ArrayLike, DTypeLike
 from jaxlowp.codec import arithmetic
+from jaxlowp.codec.arrays import decode, encode_input, to_int
 from jaxlowp.codec.codes import code_dtype, from_codes, to_codes
-from jaxlowp.codec.convert import decode, encode_input, to_int
 from jaxlowp.codec.dtypes import as_dtype, is_float
 from jaxlowp.codec.fractions import (
     Operator,

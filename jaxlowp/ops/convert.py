@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlowp._types import Array, ArrayLike, Key
+from jaxlowp.codec.arrays import as_scale_input, decode_input, encode_input
 from jaxlowp.codec.codes import as_native
-from jaxlowp.codec.convert import as_scale_input, decode_input, encode_input
 from jaxlowp.codec.dtypes import can_compute_in, is_float
 from jaxlowp.codec.inputs import Input, as_input, to_number
 from jaxlowp.codec.rounding import Mode, to_float32

@@ -10,7 +10,7 @@ from jaxlowp.ops.primitives import dispatch_to_backend
 from jaxlowp.ops.quantize import dequantize
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.quant.paths import named_leaves
-from jaxlowp.training.leaves import is_inexact
+from jaxlowp.training.dtypes import is_inexact
 
 
 def peak(leaf: Leaf) -> jax.Array:

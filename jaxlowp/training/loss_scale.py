@@ -13,9 +13,7 @@ from jax import lax
 from jaxlowp._types import Array, AxisNames, Leaf, Tree
 from jaxlowp._warnings import warn
 from jaxlowp.quant.array import is_quantized
-from jaxlowp.training.finite import peak
-from jaxlowp.training.frozen import with_frozen_zeros, without_frozen
-from jaxlowp.training.leaves import (
+from jaxlowp.training.dtypes import (
     Optimizer,
     as_transformation,
     at_least_float32,
@@ -25,6 +23,8 @@ from jaxlowp.training.leaves import (
     typed_like,
     update_dtype,
 )
+from jaxlowp.training.finite import peak
+from jaxlowp.training.frozen import with_frozen_zeros, without_frozen
 from jaxlowp.training.updates import narrow_updates, with_original_params
 
 HISTORY_LENGTH = 100

@@ -14,14 +14,13 @@ from jaxlowp._frameworks import nnx
 from jaxlowp._types import Key, Leaf, Tree
 from jaxlowp._warnings import warn
 from jaxlowp.codec.stochastic import check_key
-from jaxlowp.formats import has_zero
 from jaxlowp.ops.choose import likely_backend
 from jaxlowp.program.dependence import dependencies
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.quant.paths import first_matches, is_float_array, named_leaves
 from jaxlowp.quant.scheme import SchemeLike, default_rule, get_scheme
 from jaxlowp.training import storage
-from jaxlowp.training.leaves import (
+from jaxlowp.training.dtypes import (
     Optimizer,
     as_transformation,
     at_least_float32,
@@ -74,7 +73,7 @@ def quantize_state(
         raise ValueError(f"quantize_state uses scale_rule 'rceil', not {scheme.scale_rule!r}.")
     if scheme.element.min >= 0 and not scheme.zero_point:
         raise ValueError(f"{scheme.element.name} without zero points cannot hold negative state.")
-    if not has_zero(scheme.element):
+    if not scheme.element.has_zero:
         raise ValueError(f"{scheme.element.name} has no zero, so it cannot hold optimizer state.")
     scheme, skip = get_scheme(scheme, scale_rule="rceil"), [skip] if isinstance(skip, str) else skip
     if key is not None:

@@ -8,7 +8,7 @@ from jaxlowp._frameworks.recognize import is_equinox_state
 from jaxlowp._types import Tree
 from jaxlowp._warnings import warn
 from jaxlowp.training import replicas
-from jaxlowp.training.leaves import is_inexact
+from jaxlowp.training.dtypes import is_inexact
 from jaxlowp.training.step import unless_skipped
 
 

@@ -23,7 +23,6 @@ from jaxlowp.codec.number import (
     normalize,
 )
 from jaxlowp.codec.stochastic import Seed, hash_indices, seed_for
-from jaxlowp.formats import IntFormat, least_positive
 from jaxlowp.ops.meshes import shard_count
 from jaxlowp.ops.packing import pack_along
 from jaxlowp.ops.primitives import dispatch_to_backend
@@ -70,7 +69,7 @@ def choose_layout(x: jax.Array, scheme: Scheme) -> tuple[Scheme, int] | None:
 
 def _takes_roots(scheme: Scheme) -> bool:
     """Whether to store square roots, since squared gradients need twice the range."""
-    return scheme.element.max / least_positive(scheme.element) < _RANGE_OF_SQUARES
+    return scheme.element.max / scheme.element.least_positive < _RANGE_OF_SQUARES
 
 
 @functools.partial(jax.jit, static_argnames="label")
@@ -137,7 +136,7 @@ def _draw(seed: Seed, shape: tuple[int, ...]) -> jax.Array:
 
 def _has_even_steps(scheme: Scheme) -> bool:
     plain = scheme.scale_format == "float32" and not (scheme.zero_point or scheme.tensor_scale)
-    return plain and isinstance(scheme.element, IntFormat)
+    return plain and scheme.element.is_integer
 
 
 def _integer_roots(

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from jaxlowp._frameworks import nnx
 from jaxlowp._types import AxisNames, Tree
 from jaxlowp.training import replicas, statistics
-from jaxlowp.training.frozen import merged, without_frozen
-from jaxlowp.training.leaves import (
+from jaxlowp.training.dtypes import (
     Optimizer,
     as_transformation,
     at_least_float32,
@@ -18,6 +17,7 @@ from jaxlowp.training.leaves import (
     retype,
     typed_like,
 )
+from jaxlowp.training.frozen import merged, without_frozen
 from jaxlowp.training.loss_scale import dynamic_loss_scale
 from jaxlowp.training.step import loss_scale_stats, scaled_value_and_grad, scalers
 from jaxlowp.training.updates import apply_updates

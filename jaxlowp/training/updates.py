@@ -11,7 +11,7 @@ from jaxlowp._types import Key, Leaf, Tree
 from jaxlowp.codec.stochastic import check_key
 from jaxlowp.ops.convert import cast
 from jaxlowp.quant.array import is_quantized
-from jaxlowp.training.leaves import at_least_float32, dtype_of, is_inexact, update_dtype
+from jaxlowp.training.dtypes import at_least_float32, dtype_of, is_inexact, update_dtype
 
 
 def apply_updates(params: Tree, updates: Tree, *, key: Key | None = None) -> Tree:

@@ -8,9 +8,9 @@ import pytest
 from jaxlowp.calibration.model import Calibrator, Sample
 from jaxlowp.calibration.outputs import quantize_in_stages
 from jaxlowp.checkpoint.pretrained import open_model
-from jaxlowp.models import llama
-from jaxlowp.models.gradients import gradients
-from jaxlowp.models.loading import language_model
+from jaxlowp.llm import llama
+from jaxlowp.llm.gradients import gradients
+from jaxlowp.llm.loading import language_model
 
 import tiny_llama
 from helpers import normal

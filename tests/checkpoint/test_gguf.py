@@ -12,7 +12,7 @@ import pytest
 import jaxlowp as lp
 from jaxlowp.checkpoint.gguf.blocks import WRITTEN, to_rows
 from jaxlowp.checkpoint.pretrained import open_model
-from jaxlowp.models.config import read_config
+from jaxlowp.llm.config import read_config
 
 from helpers import assert_close, normal
 

@@ -10,8 +10,8 @@ import pytest
 
 import jaxlowp as lp
 from jaxlowp.checkpoint.pretrained import open_model
-from jaxlowp.models import llama
-from jaxlowp.models.config import read_config
+from jaxlowp.llm import llama
+from jaxlowp.llm.config import read_config
 
 import tiny_families as tiny
 from tiny_families import AWKWARD, FAMILIES, TOKENIZERS, ship, tokenizer_of

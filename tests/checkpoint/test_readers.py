@@ -9,11 +9,11 @@ import pytest
 import jaxlowp as lp
 from jaxlowp.checkpoint.pretrained import open_model
 from jaxlowp.cli import main
-from jaxlowp.models import llama
-from jaxlowp.models.config import read_config
-from jaxlowp.models.generation import continuation
-from jaxlowp.models.loading import language_model
-from jaxlowp.models.text import Tokenizer
+from jaxlowp.llm import llama
+from jaxlowp.llm.config import read_config
+from jaxlowp.llm.generation import continuation
+from jaxlowp.llm.loading import language_model
+from jaxlowp.llm.text import Tokenizer
 
 import tiny_families
 import tiny_llama

@@ -4,9 +4,9 @@ import pytest
 
 from jaxlowp.checkpoint.pretrained import open_model
 from jaxlowp.cli import main
-from jaxlowp.models import chat
-from jaxlowp.models.loading import language_model
-from jaxlowp.models.text import Tokenizer
+from jaxlowp.llm import chat
+from jaxlowp.llm.loading import language_model
+from jaxlowp.llm.text import Tokenizer
 
 import tiny_llama
 

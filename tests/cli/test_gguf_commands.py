@@ -9,11 +9,11 @@ import safetensors.numpy
 import tokenizers
 
 import jaxlowp as lp
-from jaxlowp.checkpoint import convert
+from jaxlowp.checkpoint import quantizing
 from jaxlowp.checkpoint.pretrained import open_model
 from jaxlowp.cli import main
-from jaxlowp.models import llama
-from jaxlowp.models.config import read_config
+from jaxlowp.llm import llama
+from jaxlowp.llm.config import read_config
 
 import tiny_families as tiny
 from helpers import assert_trees_equal
@@ -247,17 +247,17 @@ def test_a_weight_that_cannot_be_stored(tmp_path, monkeypatch, refusal, name, va
 )
 def test_values_are_refused_just_past_the_largest_scale(scheme, steps):
     edge, scheme = np.float32([[0, 65504 * steps]]), lp.get_scheme(scheme)
-    convert.check_values("w", edge, scheme)
+    quantizing.check_values("w", edge, scheme)
     with pytest.raises(ValueError, match="would clip"):
-        convert.check_values("w", edge * 1.01, scheme)
+        quantizing.check_values("w", edge * 1.01, scheme)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float8_e5m2"])
 def test_masks_and_bounds_may_be_infinite_but_not_nan(dtype):
     for name, shape in [("attn.masked_bias", ()), ("attn.mask", (2, 2)), ("proj.input_min", ())]:
-        convert.check_values(name, np.full(shape, -np.inf, dtype), None)
+        quantizing.check_values(name, np.full(shape, -np.inf, dtype), None)
         with pytest.raises(ValueError, match="NaN"):
-            convert.check_values(name, np.array([1, np.nan, 2], dtype), None)
+            quantizing.check_values(name, np.array([1, np.nan, 2], dtype), None)
 
 
 @pytest.mark.parametrize(

@@ -12,12 +12,12 @@ import jaxlowp as lp
 from jaxlowp.calibration.model import Calibrator, Sample
 from jaxlowp.checkpoint.pretrained import open_model
 from jaxlowp.cli import main
-from jaxlowp.models import calibrating, generation, llama, loading
-from jaxlowp.models.config import read_config
-from jaxlowp.models.generation import continuation
-from jaxlowp.models.gradients import gradients
-from jaxlowp.models.loading import language_model
-from jaxlowp.models.text import Tokenizer
+from jaxlowp.llm import calibrating, generation, llama, loading
+from jaxlowp.llm.config import read_config
+from jaxlowp.llm.generation import continuation
+from jaxlowp.llm.gradients import gradients
+from jaxlowp.llm.loading import language_model
+from jaxlowp.llm.text import Tokenizer
 
 import tiny_llama
 from helpers import assert_trees_equal, normal

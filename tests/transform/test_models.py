@@ -143,4 +143,4 @@ def test_rules_choose_the_weights():
     with pytest.raises(ValueError, match="Rule 'a': Unknown preset 'int4'"):
         lp.quantization_aware(fn, {"a": "int4"})
     with pytest.warns(UserWarning, match="'z' matches nothing"):
-        lp.quantization_aware(fn, {"z": "mxfp8"})(dict.fromkeys("abc", W), X, scale=2)
+        lp.quantization_aware(fn, {"z": "mxfp8", "a": "mxfp8"})(dict.fromkeys("abc", W), X, scale=2)

@@ -124,7 +124,7 @@ def audit(fn: Callable, fmt: FormatLike = "float16") -> Callable[..., AuditRepor
         [('mul', 90000.0, 0.5), ('sqrt', 300.0, 0.0)]
     """
     chosen = get_format(fmt)
-    if not (isinstance(chosen, FloatFormat) and chosen.zero):
+    if not (chosen.is_float and chosen.has_zero):
         raise ValueError(f"audit needs a float format that has a zero, not {chosen.name}.")
 
     def collect(structure: Any, others: tuple, arrays: list) -> tuple[Statistics, Program]:

@@ -11,7 +11,7 @@ import numpy as np
 from jaxlowp._types import Key
 from jaxlowp.analysis.verify import reference
 from jaxlowp.backends.kernels.samples import OPERAND_ERROR
-from jaxlowp.codec.convert import decode
+from jaxlowp.codec.arrays import decode
 from jaxlowp.codec.rounding import DETERMINISTIC, Mode
 from jaxlowp.formats import E8M0, Format
 from jaxlowp.ops.convert import encode

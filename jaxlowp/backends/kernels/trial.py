@@ -4,7 +4,6 @@ import concurrent.futures
 import contextlib
 import functools
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ import numpy as np
 
 from jaxlowp._jax.compat import enable_x64, quiet_triton, versions
 from jaxlowp._types import Tree
+from jaxlowp._warnings import warn
 from jaxlowp.backends.kernels.samples import SAMPLES, Expected, KernelSample
 from jaxlowp.backends.xla import Xla
 from jaxlowp.quant.scheme import Scheme
@@ -75,7 +75,7 @@ def passes(
         )
     if not known:
         advice = f"XLA is used instead. Please report this; {SWITCH}=0 turns all kernels off."
-        warnings.warn(f"{message}\n{advice}", stacklevel=2)
+        warn(f"{message}\n{advice}")
     return False
 
 

@@ -4,9 +4,9 @@ import dataclasses
 import math
 import pathlib
 import re
-import warnings
 
 from jaxlowp._types import Json, Settings
+from jaxlowp._warnings import warn
 from jaxlowp.checkpoint.gguf.header import gguf_package
 from jaxlowp.checkpoint.gguf.special_tokens import PHI_3
 
@@ -22,7 +22,7 @@ def card_metadata(folder: pathlib.Path, config: Settings, generation: Settings) 
         found = gguf.Metadata.apply_metadata_heuristic(gguf.Metadata(), card, config, name)
     except Exception as error:  # a card is free-form YAML, and any part may have any type
         cause = " ".join(str(error).split())
-        warnings.warn(f"The model card is unreadable, and is left out: {cause}", stacklevel=2)
+        warn(f"The model card is unreadable, and is left out: {cause}")
         found = gguf.Metadata.apply_metadata_heuristic(gguf.Metadata(), model_path=name)
     # llama.cpp would split text otherwise, or refuse the file, if it saw these in the name.
     title = PHI_3.sub(r"\1 \2", str(found.name or name))

@@ -42,7 +42,7 @@ def gguf_name(name: str) -> str:
     return other
 
 
-def usual_name(name: str) -> str | None:
+def hf_name(name: str) -> str | None:
     return _translate(name, {ours: theirs for theirs, ours in _pairs().items()})
 
 

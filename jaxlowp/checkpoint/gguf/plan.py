@@ -1,11 +1,11 @@
 """Which tensors of a GGUF file are quantized, and why each other one is kept."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 
+from jaxlowp._warnings import warn
+from jaxlowp.checkpoint.folder_plan import SchemePlan, reasons_to_keep, tables_among
 from jaxlowp.checkpoint.gguf.blocks import kind_of
 from jaxlowp.checkpoint.gguf.header import block_size
-from jaxlowp.checkpoint.plan import SchemePlan, reasons_to_keep, tables_among
 from jaxlowp.checkpoint.reading import Stored
 from jaxlowp.quant.scheme import Scheme, get_scheme
 
@@ -35,10 +35,9 @@ def _without_tensor_scales(names: list[str], scheme: Scheme, config: Mapping) ->
     family, mlp = config["model_type"], [name for name in names if ".mlp." in name]
     if not mlp or not (family == "qwen2" or (family == "llama" and config.get("mlp_bias"))):
         return {}
-    warnings.warn(
+    warn(
         f"llama.cpp misapplies nvfp4's tensor scales in the MLPs of {family}"
-        f"{' with mlp_bias' * (family == 'llama')}, so those are in iq4_nl, of the same size.",
-        stacklevel=2,
+        f"{' with mlp_bias' * (family == 'llama')}, so those are in iq4_nl, of the same size."
     )
     return dict.fromkeys(mlp, get_scheme("iq4_nl:mse" if scheme.scale_rule == "mse" else "iq4_nl"))
 

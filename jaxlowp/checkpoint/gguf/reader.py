@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 import pathlib
-import warnings
 
 import jax
 import numpy as np
 
 from jaxlowp._checks import prefix_errors
 from jaxlowp._types import Leaf, Settings
+from jaxlowp._warnings import warn
 from jaxlowp.checkpoint.documents import expect
 from jaxlowp.checkpoint.gguf import blocks, names
 from jaxlowp.checkpoint.gguf.config import config_of
@@ -51,17 +51,16 @@ def open_gguf(path: pathlib.Path) -> tuple[dict[str, Stored], Settings, Document
         config: Settings = {"model_type": f"{family} (GGUF)"}
         if family in names.ARCHITECTURES.values():
             divisors = _divisors(weights) if family == "llama" else None
-            unknown = [name for name in weights if not names.usual_name(name)]
-            weights = {names.usual_name(name) or name: s for name, s in weights.items()}
+            unknown = [name for name in weights if not names.hf_name(name)]
+            weights = {names.hf_name(name) or name: s for name, s in weights.items()}
             table = weights.get("model.embed_tokens.weight")
             config = config_of(metadata, weights, table.spec.shape[0] if table else None, divisors)
         else:
             unknown = list(weights)
     if unknown:
-        warnings.warn(
+        warn(
             f"{path}: {len(unknown)} tensors of this {family} model, such as {unknown[0]}, are "
-            "unknown here, and keep GGUF's names and order of rows.",
-            stacklevel=4,
+            "unknown here, and keep GGUF's names and order of rows."
         )
     return weights, config, Documents(path, metadata, config)
 
@@ -95,10 +94,9 @@ def _warn_of_decoding(path: pathlib.Path, kinds: set[str]) -> None:
     if unknown := [kind for kind in decoded if not blocks.can_decode(kind)]:
         raise ValueError(f"The gguf package cannot decode its {unknown[0]} tensors.")
     if decoded:
-        warnings.warn(
+        warn(
             f"{path}: Its {' and '.join(decoded)} tensors cannot stay packed, and are decoded to "
-            "float32.",
-            stacklevel=5,
+            "float32."
         )
 
 

@@ -74,7 +74,7 @@ def cut_at_tokens(
             yield part
             return
         first, *others = re.split(
-            re.escape(token) + r"\s*" * (token in stripping), part, flags=re.A
+            re.escape(token) + (r"\s*" if token in stripping else ""), part, flags=re.A
         )
         yield first
         for other in others:

@@ -1,12 +1,12 @@
 """Presents a GGUF file's vocabulary as a `tokenizer.json` that splits text as llama.cpp does."""
 
-import warnings
 from collections.abc import Collection, Iterator
 from types import UnionType
 from typing import NamedTuple
 
 from jaxlowp._checks import check_integer
 from jaxlowp._types import Json, Settings
+from jaxlowp._warnings import warn
 from jaxlowp.checkpoint.documents import expect, setting
 from jaxlowp.checkpoint.gguf.header import gguf_package
 from jaxlowp.checkpoint.gguf.special_tokens import PHI_3, SPACE, Spelling, recognize
@@ -59,7 +59,7 @@ def read_vocabulary(metadata: Settings) -> Vocabulary:
         tokenizer = _sentencepiece(own, vocabulary)
     else:
         if "pre" not in own:
-            warnings.warn(f"The file lacks {PREFIX}pre, so text may be split badly.", stacklevel=2)
+            warn(f"The file lacks {PREFIX}pre, so text may be split badly.")
         splitting = SPLITTINGS[setting(metadata, f"{PREFIX}pre", ["default", *SPLITTINGS])]
         own = {"add_bos_token": splitting.adds_bos} | own
         tokenizer = _byte_level(own, vocabulary, splitting.patterns, splitting.ignore_merges)

@@ -3,10 +3,10 @@
 import itertools
 import re
 import unicodedata
-import warnings
 from typing import NoReturn
 
 from jaxlowp._types import Json, Settings
+from jaxlowp._warnings import warn
 from jaxlowp.checkpoint.gguf.header import gguf_package
 from jaxlowp.checkpoint.gguf.special_tokens import END_KEYS, SPACE, recognize
 from jaxlowp.checkpoint.gguf.splitting import DIGIT, GPT2, SPLITTINGS
@@ -91,10 +91,9 @@ def _check_normalized(added: list[Settings], normalizers: list[Settings]) -> Non
             if not token.get("special"):
                 _refuse(f"normalized=true on the added token {text!r}")
             # Early Llama 2 tokenizers have this on <s>, which only a template puts into a text.
-            warnings.warn(
+            warn(
                 f"The special token {text!r} is normalized, so llama.cpp splits a text that "
-                "holds it otherwise.",
-                stacklevel=2,
+                "holds it otherwise."
             )
 
 
@@ -169,10 +168,9 @@ def _sentencepiece(
         )
         if scheme != "never" and not prefixes:
             prefixes = True
-            warnings.warn(
+            warn(
                 "llama.cpp puts a space before a text that starts with one, and after each special "
-                "token, as SentencePiece does. This tokenizer's Metaspace may put none there.",
-                stacklevel=2,
+                "token, as SentencePiece does. This tokenizer's Metaspace may put none there."
             )
     return {"model": "llama", "pre": "default", "add_space_prefix": prefixes}
 
@@ -213,7 +211,7 @@ def _special_ids(
     if len(ends) > len(END_KEYS):
         _refuse(f"{len(ends)} end tokens (eos_token_id), where a file can name {len(END_KEYS)}")
     if not ends:
-        warnings.warn("The model names no end token, so llama.cpp will guess one.", stacklevel=2)
+        warn("The model names no end token, so llama.cpp will guess one.")
     roles = roles | dict(zip(["bos"], before, strict=False))
     ids = {f"{ROLES[r]}_token_id": i for r, i in roles.items() if 0 <= i < len(tokens)}
     ids |= dict(zip(END_KEYS, ends, strict=False))

@@ -17,7 +17,7 @@ from jaxlowp.checkpoint.layouts.common import (
 )
 from jaxlowp.checkpoint.layouts.options import refuse_unknown
 from jaxlowp.checkpoint.reading import Stored
-from jaxlowp.codec.convert import decode
+from jaxlowp.codec.arrays import decode
 from jaxlowp.quant.array import abstract
 from jaxlowp.quant.scheme import get_scheme
 

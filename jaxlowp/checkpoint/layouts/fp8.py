@@ -83,7 +83,7 @@ def weight(
     codes, scale = tensors[name].spec, scale_of(tensors, name)
     if codes.ndim < 2:
         raise ValueError(f"{name} has shape {codes.shape}, but only matrices are supported.")
-    kinds = *FLOAT_SCALES, "F8_E8M0", *["U8"] * powers
+    kinds = *FLOAT_SCALES, "F8_E8M0", *(["U8"] if powers else [])
     found = tensors.peek(scale, *kinds)
     with prefix_errors(name):
         block, axis, stored = _blocks(codes.shape, found.shape, tile)

@@ -1,6 +1,5 @@
 """GPTQ's own layout: integers with zero points, stored as (in, out) in 32-bit words."""
 
-import warnings
 from collections.abc import Callable
 
 import jax
@@ -8,6 +7,7 @@ import numpy as np
 
 from jaxlowp._checks import check_integer, prefix_errors
 from jaxlowp._types import Json, Settings
+from jaxlowp._warnings import warn
 from jaxlowp.checkpoint.documents import setting
 from jaxlowp.checkpoint.layouts.common import FLOAT_SCALES, Tensors, fields, stored_weight
 from jaxlowp.checkpoint.layouts.options import refuse_unknown, refuse_unknown_overrides
@@ -43,12 +43,12 @@ def read(tensors: Tensors, settings: Settings, dtype: np.dtype) -> dict[str, Sto
         with prefix_errors(module):
             own = _own_settings(tensors, module) if varied else {}
             weights[f"{module}.weight"] = stored = _weight(tensors, module, settings | own, offset)
-        scattered += [module] * (not isinstance(stored.spec, QuantizedArray))
+        if not isinstance(stored.spec, QuantizedArray):
+            scattered.append(module)
     if scattered:
-        warnings.warn(
+        warn(
             f"desc_act scatters the groups of {len(scattered)} weights, such as {scattered[0]}, "
-            "so they are decoded to floats.",
-            stacklevel=2,
+            "so they are decoded to floats."
         )
     return weights
 

@@ -5,10 +5,10 @@ import itertools
 import json
 import math
 import re
-import warnings
 from collections.abc import Iterator, Mapping
 
 from jaxlowp._types import Settings
+from jaxlowp._warnings import warn
 from jaxlowp.checkpoint import architectures as known
 from jaxlowp.checkpoint.layouts.compressed_tensors_writer import LEAST_FAST_GROUP
 from jaxlowp.quant.siblings import fused_groups
@@ -95,19 +95,17 @@ def _warn_of_vllm(groups: dict[str, list[str]], matrices: list[str]) -> None:
     if mixed := [modules for modules in sets if len({group_of[m] for m in modules}) > 1]:
         first = mixed[0][0]
         others = [module for module in mixed[0] if group_of[module] != group_of[first]]
-        warnings.warn(
+        warn(
             f"{first} is not stored as {' and '.join(others[:2])}, but engines such as vLLM fuse "
             f"them, and cannot load them in different schemes or partly kept ({len(mixed)} such "
-            "sets in all). Give them one scheme, or keep them all.",
-            stacklevel=2,
+            "sets in all). Give them one scheme, or keep them all."
         )
     for text, modules in groups.items():
         size = (args := json.loads(text)["weights"]).get("group_size", LEAST_FAST_GROUP)
         if args["type"] == "int" and size < LEAST_FAST_GROUP:
-            warnings.warn(
+            warn(
                 f"vLLM's Marlin kernel refuses groups of {size}, which {modules[0]} has "
-                f"({len(modules)} such weights in all). For that reader, keep them, or use int8.",
-                stacklevel=2,
+                f"({len(modules)} such weights in all). For that reader, keep them, or use int8."
             )
 
 
@@ -116,7 +114,7 @@ def _in_layer(module: str) -> bool:
 
 
 def _warn(failure: str) -> None:
-    warnings.warn(f"transformers 5.27 {failure}.", stacklevel=2)
+    warn(f"transformers 5.27 {failure}.")
 
 
 def _warn_of_failures(groups: dict[str, list[str]], matrices: list[str], kind: str) -> None:

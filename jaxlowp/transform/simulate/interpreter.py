@@ -188,7 +188,7 @@ def _clamp_masks(constant: Value, aval: Any, fmt: Format) -> Value:
     xp: Any = jnp if isinstance(constant, jax.Array) else np
     x = xp.asarray(constant, aval.dtype)
     wide = x.astype(np.float32) if x.dtype.itemsize < 4 else x
-    clamps = is_mask(x) | (xp.isinf(wide) & (not getattr(fmt, "infinity", False)))
+    clamps = is_mask(x) | (xp.isinf(wide) & (not fmt.has_infinity))
     return xp.where(clamps, xp.clip(wide, fmt.min, fmt.max).astype(x.dtype), x)
 
 

@@ -22,7 +22,7 @@ from jaxlowp._jax.names import ELEMENTWISE, PRODUCTS, REARRANGING, SELECTING, SU
 from jaxlowp.codec.dtypes import is_float
 from jaxlowp.codec.operations import COMPARISONS, OPERATORS, Target, dtype_holds
 from jaxlowp.codec.stochastic import Seed
-from jaxlowp.formats import BFLOAT16, FLOAT32, FloatFormat, holds, least_positive
+from jaxlowp.formats import BFLOAT16, FLOAT32, holds
 from jaxlowp.ops.rounded import apply_operator, convert_exactly, round_to_target
 from jaxlowp.program.sites import Site
 from jaxlowp.transform.core.boxes import Value
@@ -114,9 +114,7 @@ def _exactly(rounder: Rounder, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[V
 
 @_for_real_floats
 def _sign_change(rounder: Rounder, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value] | None:
-    fmt = rounder.target.format
-    is_symmetric = isinstance(fmt, FloatFormat) and fmt.signed and fmt.nan != "negative_zero"
-    return None if is_symmetric else _in_float32(rounder, eqn, inputs)
+    return None if rounder.target.format.is_symmetric else _in_float32(rounder, eqn, inputs)
 
 
 @_for_real_floats
@@ -137,7 +135,7 @@ def _comparison(rounder: Rounder, eqn: JaxprEqn, inputs: list[Value]) -> Sequenc
         is_kept = constant is not None and (name, float(constant)) not in _WINNING
         if is_kept and np.isinf(float(constant)):
             inputs[position] = constant
-    if least_positive(rounder.target.format) >= FLOAT32.smallest_normal:
+    if rounder.target.format.least_positive >= FLOAT32.smallest_normal:
         return bind_equation(eqn, *inputs)
     return [apply_operator(name, [jnp.asarray(x, dtype) for x in inputs], rounder.target, None)]
 

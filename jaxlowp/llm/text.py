@@ -14,8 +14,8 @@ from jaxlowp._types import Json, Settings
 from jaxlowp.checkpoint.documents import read_json, read_text
 from jaxlowp.checkpoint.folder import folder_of
 from jaxlowp.checkpoint.gguf.special_tokens import cut_at_tokens
-from jaxlowp.models.chat import chat_prompt, default_template
-from jaxlowp.models.loading import LanguageModel
+from jaxlowp.llm.chat import chat_prompt, default_template
+from jaxlowp.llm.loading import LanguageModel
 
 WINDOW = 512
 _TOKEN_FILES = "special_tokens_map.json", "tokenizer_config.json"

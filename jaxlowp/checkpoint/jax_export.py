@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import export
 
 from jaxlowp._types import Json
-from jaxlowp.checkpoint.leaves import (
+from jaxlowp.checkpoint.leaf_records import (
     format_from_json,
     format_to_json,
     scheme_from_json,

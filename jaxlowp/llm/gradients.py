@@ -15,9 +15,9 @@ from jaxlowp._display import progress_bar
 from jaxlowp._jax.compat import outermost_jit
 from jaxlowp._types import Key
 from jaxlowp.calibration.gram import NEAR_ZERO, discounted
-from jaxlowp.models import llama, loading
-from jaxlowp.models.config import Config
-from jaxlowp.models.loading import LanguageModel
+from jaxlowp.llm import llama, loading
+from jaxlowp.llm.config import Config
+from jaxlowp.llm.loading import LanguageModel
 from jaxlowp.transform.weights.api import packed_if_quantized
 
 # Only these weights have strongly correlated gradients among their outputs, mostly within a head.
@@ -42,10 +42,10 @@ def gradients(model: LanguageModel, batches: list[np.ndarray]) -> list[Gradients
     found = [Gradients([], {}) for _ in range(config.layers)]
     with progress_bar("Taking gradients", len(batches)) as advance:
         for n, ids in enumerate(batches):
-            xs = [loading.embed(model.ends, ids)]
+            xs = [loading.embed(model.embedding_and_head, ids)]
             for weights in model.layers():
                 xs.append(loading.layer(config, weights, xs[-1], None)[0].block_until_ready())
-            gradient = _through_head(config, model.ends, xs.pop(), jax.random.key(n))
+            gradient = _through_head(config, model.embedding_and_head, xs.pop(), jax.random.key(n))
             for layer, own in reversed(list(enumerate(found))):
                 gradient, sums = _through_layer(config, model.read_layer(layer), xs.pop(), gradient)
                 lengths, grams = jax.device_get(sums)
@@ -59,8 +59,8 @@ def gradients(model: LanguageModel, batches: list[np.ndarray]) -> list[Gradients
 
 
 @functools.partial(outermost_jit, static_argnames="config")
-def _through_head(config: Config, ends: llama.Weights, x: jax.Array, key: Key) -> jax.Array:
-    logits, pull_back = jax.vjp(lambda x: packed_if_quantized(llama.head)(config, ends, x), x)
+def _through_head(config: Config, weights: llama.Weights, x: jax.Array, key: Key) -> jax.Array:
+    logits, pull_back = jax.vjp(lambda x: packed_if_quantized(llama.head)(config, weights, x), x)
     shares = jax.nn.softmax(logits)
     probe = jnp.sqrt(shares) * jax.random.rademacher(key, shares.shape, shares.dtype)
     return pull_back(probe - shares * probe.sum(-1, keepdims=True))[0]

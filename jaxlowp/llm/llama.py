@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxlowp._types import Array, DTypeLike, Index, Leaf
-from jaxlowp.models.config import Config
+from jaxlowp.llm.config import Config
 
 Weights = Mapping[str, Leaf]
 Cache = tuple[jax.Array, ...]  # keys and values, each (batch, groups, length, head width)

@@ -2,12 +2,12 @@
 
 import json
 import re
-import warnings
 
 import numpy as np
 
 from jaxlowp._checks import check_integer, prefix_errors
 from jaxlowp._types import Settings
+from jaxlowp._warnings import warn
 from jaxlowp.checkpoint.folder import folder_of
 from jaxlowp.checkpoint.gguf.card import card_metadata
 from jaxlowp.checkpoint.gguf.config import KEYS
@@ -16,11 +16,11 @@ from jaxlowp.checkpoint.gguf.tokenizer import PREFIX, ROLES, TEMPLATE
 from jaxlowp.checkpoint.gguf.vocabulary import vocabulary_metadata
 from jaxlowp.checkpoint.gguf.writer import Description
 from jaxlowp.checkpoint.reading import Stored
-from jaxlowp.models import llama
-from jaxlowp.models.chat import default_template
-from jaxlowp.models.config import Config, rope_settings
-from jaxlowp.models.loading import LanguageModel
-from jaxlowp.models.text import Tokenizer
+from jaxlowp.llm import llama
+from jaxlowp.llm.chat import default_template
+from jaxlowp.llm.config import Config, rope_settings
+from jaxlowp.llm.loading import LanguageModel
+from jaxlowp.llm.text import Tokenizer
 
 # These say how one file is laid out. The other keys under `general` describe the model.
 _LAYOUT = "architecture", "file_type", "quantization_version", "alignment"
@@ -63,10 +63,9 @@ def describe_model(model: LanguageModel, settings: Settings, context: int | None
         metadata |= {f"{family}.{key}": value for key, value in own.items()}
         if metadata.get(appends := f"{PREFIX}add_eos_token"):
             metadata[appends] = False
-            warnings.warn(
+            warn(
                 "The tokenizer appends an end token to each text. The file does not, since "
-                "llama.cpp aborts on add_eos_token.",
-                stacklevel=2,
+                "llama.cpp aborts on add_eos_token."
             )
         return Description(metadata, _divisors(config, family, rope))
 

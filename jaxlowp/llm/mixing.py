@@ -8,8 +8,8 @@ import numpy as np
 
 from jaxlowp._types import Shaped
 from jaxlowp.calibration.budget import choose_options
-from jaxlowp.models import llama
-from jaxlowp.models.loading import LanguageModel
+from jaxlowp.llm import llama
+from jaxlowp.llm.loading import LanguageModel
 from jaxlowp.quant.array import abstract
 from jaxlowp.quant.scheme import Scheme
 from jaxlowp.quant.siblings import fused_groups

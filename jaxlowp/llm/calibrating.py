@@ -9,11 +9,11 @@ import numpy as np
 
 from jaxlowp._display import progress_bar
 from jaxlowp.calibration.model import Calibrator, Sample
-from jaxlowp.models import llama, loading
-from jaxlowp.models.generation import continuation
-from jaxlowp.models.gradients import gradients
-from jaxlowp.models.loading import LanguageModel
-from jaxlowp.models.text import WINDOW, Tokenizer
+from jaxlowp.llm import llama, loading
+from jaxlowp.llm.generation import continuation
+from jaxlowp.llm.gradients import gradients
+from jaxlowp.llm.loading import LanguageModel
+from jaxlowp.llm.text import WINDOW, Tokenizer
 from jaxlowp.quant.array import QuantizedArray
 from jaxlowp.quant.scheme import Scheme
 
@@ -62,7 +62,9 @@ def by_layer(
     step = max(WINDOW // windows.shape[1], 1)
     tokens = [windows[i : i + step] for i in range(0, len(windows), step)]
     layers = enumerate(gradients(model, tokens))
-    batches = [Sample(x, x) for x in (loading.embed(model.ends, ids) for ids in tokens)]
+    batches = [
+        Sample(x, x) for x in (loading.embed(model.embedding_and_head, ids) for ids in tokens)
+    ]
 
     def weight(name: str) -> QuantizedArray:
         while name not in ready:

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlowp._types import Key
-from jaxlowp.models import loading
-from jaxlowp.models.loading import LanguageModel
+from jaxlowp.llm import loading
+from jaxlowp.llm.loading import LanguageModel
 
 # A prompt is fed in chunks whose attention scores are at most this many, down to this length.
 _SCORES, _FEWEST_TOKENS = 1 << 23, 32
@@ -26,13 +26,13 @@ def continuation(
     longest = max(_SCORES // (batch * config.heads * shape[2]), _FEWEST_TOKENS)
     for _ in range(count):
         for chunk in np.split(ids, range(longest, ids.shape[1], longest), 1):
-            x = loading.embed(model.ends, chunk)
+            x = loading.embed(model.embedding_and_head, chunk)
             for i, weights in enumerate(model.layers()):
                 x, caches[i] = loading.layer(config, weights, x, caches[i], start)
                 if not model.resident:
                     x.block_until_ready()  # or reads would run ahead, and pile up
             start += chunk.shape[1]
-        logits = loading.head(config, model.ends, x if x.shape[1] == 1 else x[:, -1:])
+        logits = loading.head(config, model.embedding_and_head, x if x.shape[1] == 1 else x[:, -1:])
         ids, finite = jax.device_get(_draw(logits, key, start, temperature))
         if not finite:
             raise ValueError(f"{model.path} gives logits that are NaN or infinite.")

@@ -4,11 +4,11 @@ import json
 import pathlib
 import subprocess
 import sys
-import warnings
 from collections.abc import Mapping
 
 from jaxlowp._checks import import_extra
 from jaxlowp._types import Json
+from jaxlowp._warnings import warn
 from jaxlowp.checkpoint.documents import expect
 
 _SECONDS, _BYTES, _CHARACTERS = 5, 500_000_000, 1_000_000  # the most that a template may use
@@ -50,5 +50,5 @@ def chat_prompt(template: str, message: str, special_tokens: Mapping[str, str]) 
     if "error" in (result := json.loads(done.stdout.splitlines()[-1])):
         raise ValueError(f"The chat template failed: {result['error']}")
     if message.strip() not in result["text"]:
-        warnings.warn("The chat template changed the prompt, or left it out.", stacklevel=2)
+        warn("The chat template changed the prompt, or left it out.")
     return result["text"]

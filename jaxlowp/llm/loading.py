@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import pathlib
-import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -13,12 +12,13 @@ import jax.numpy as jnp
 from jaxlowp._checks import prefix_errors
 from jaxlowp._jax.compat import outermost_jit
 from jaxlowp._types import Index, Leaf, Settings
+from jaxlowp._warnings import warn
 from jaxlowp.backends import cpu_vectors
 from jaxlowp.checkpoint.gguf.reader import Documents
 from jaxlowp.checkpoint.pretrained import Checkpoint
 from jaxlowp.checkpoint.reading import Stored
-from jaxlowp.models import llama
-from jaxlowp.models.config import ELSEWHERE, Config, read_config
+from jaxlowp.llm import llama
+from jaxlowp.llm.config import ELSEWHERE, Config, read_config
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.transform.weights.api import packed_if_quantized
 
@@ -34,7 +34,7 @@ class LanguageModel:
     documents: Documents | None = None  # as in `Checkpoint`
 
     @functools.cached_property
-    def ends(self) -> llama.Weights:
+    def embedding_and_head(self) -> llama.Weights:
         names = [n for n in (llama.EMBEDDING, llama.NORM, llama.HEAD) if n in self.stored]
         return {name: _for_many_uses(self.stored[name].read()) for name in names}
 
@@ -94,10 +94,7 @@ def language_model(model: Checkpoint, resident: bool = False) -> LanguageModel:
             if name in stored and (found := stored[name].spec.shape) != shape:
                 raise ValueError(f"{name} has shape {found}, but the config says {shape}.")
     if _declares_activations(model.config.get("quantization_config") or {}):
-        warnings.warn(
-            f"{model.path} also asks engines to quantize activations. Here they stay float.",
-            stacklevel=2,
-        )
+        warn(f"{model.path} also asks engines to quantize activations. Here they stay float.")
     return LanguageModel(model.path, config, stored, resident, model.documents)
 
 

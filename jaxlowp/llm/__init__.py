@@ -1,0 +1,1 @@
+"""The language models that the commands run. They are not part of the public API."""

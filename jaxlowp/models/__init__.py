@@ -1,1 +1,0 @@
-"""The models that the commands run. They are not part of the public API."""
