@@ -10,7 +10,8 @@ import pytest
 
 import jaxlowp as lp
 from jaxlowp._jax.lowering import has_kernel
-from jaxlowp.analysis import bench, cases, reference
+from jaxlowp.analysis import bench
+from jaxlowp.analysis.verify import cases, reference
 from jaxlowp.backends import tpu
 from jaxlowp.backends.kernels import trial
 from jaxlowp.cli import main
