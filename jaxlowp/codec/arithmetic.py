@@ -59,9 +59,8 @@ def divide_significands(top: jax.Array, bottom: jax.Array) -> tuple[jax.Array, .
 
 def divide(a: Number, b: Number) -> Number:
     a, b = normalize(a), normalize(b)
-    quotient, inexact, smaller = divide_significands(
-        significand(a.magnitude), significand(b.magnitude)
-    )
+    top, bottom = significand(a.magnitude), significand(b.magnitude)
+    quotient, inexact, smaller = divide_significands(top, bottom)
     exponent = exponent_field(a.magnitude) - exponent_field(b.magnitude) + BIAS - smaller
     tail = as_uint((quotient << 31) | as_int(inexact))
     return _special_quotients(compose(a.negative ^ b.negative, exponent, quotient >> 1, tail), a, b)

@@ -37,9 +37,8 @@ def decode(
         [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
     """
     codes = integer_array(codes, "codes")
-    return decode_input(
-        codes, as_scale_input(scale, codes.shape), get_format(fmt), float_dtype(dtype)
-    )
+    scales = as_scale_input(scale, codes.shape)
+    return decode_input(codes, scales, get_format(fmt), float_dtype(dtype))
 
 
 def to_int(
@@ -99,12 +98,9 @@ def decode_input(codes: jax.Array, scale: Input | None, fmt: Format, dtype: np.d
         return as_native(codes, dtype)  # re-encoding would quiet the signalling NaNs
     n = from_codes(codes, fmt)
     with jax.numpy_rank_promotion("allow"):
-        return to_dtype(
-            n
-            if scale is None
-            else round_to_float32(multiply(n, round_to_float32(to_number(scale)))),
-            dtype,
-        )
+        if scale is not None:
+            n = round_to_float32(multiply(n, round_to_float32(to_number(scale))))
+        return to_dtype(n, dtype)
 
 
 @functools.partial(jax.jit, static_argnames=("dtype", "mode"))

@@ -12,8 +12,7 @@ import numpy as np
 
 from jaxlowp.codec.arrays import decode, encode_input
 from jaxlowp.codec.inputs import as_input
-from jaxlowp.codec.rounding import Mode
-from jaxlowp.formats import FloatFormat
+from jaxlowp.codec.operations import Target
 
 Operator = Callable[[Any, Any], Any]
 
@@ -28,27 +27,19 @@ def to_odd_double(exact: Fraction) -> float:
 
 
 @functools.lru_cache(maxsize=64)
-def results_for_all_codes(
-    op: Operator, reflected: bool, other: Fraction, fmt: FloatFormat, mode: Mode, saturate: bool
-) -> np.ndarray:
-    return results_for_codes(np.arange(1 << fmt.bits), op, reflected, other, fmt, mode, saturate)
+def result_table(op: Operator, reflected: bool, other: Fraction, target: Target) -> np.ndarray:
+    return results_for_codes(np.arange(1 << target.format.bits), op, reflected, other, target)
 
 
 def results_for_codes(
-    codes: np.ndarray,
-    op: Operator,
-    reflected: bool,
-    other: Fraction,
-    fmt: FloatFormat,
-    mode: Mode,
-    saturate: bool,
+    codes: np.ndarray, op: Operator, reflected: bool, other: Fraction, target: Target
 ) -> np.ndarray:
     def apply(a: Any, b: Any) -> Any:
         return op(b, a) if reflected else op(a, b)
 
     with jax.ensure_compile_time_eval(), np.errstate(all="ignore"):
-        values = np.asarray(decode(codes, fmt)).astype(np.float64)
+        values = np.asarray(decode(codes, target.format)).astype(np.float64)
         results = apply(values, to_odd_double(other))
         for i in np.flatnonzero(np.isfinite(values) & (values != 0)):
             results[i] = to_odd_double(apply(Fraction(values[i]), other))
-        return np.asarray(encode_input(as_input(results), fmt, mode, saturate))
+        return np.asarray(encode_input(as_input(results), *target))

@@ -12,10 +12,8 @@ from jaxlowp.formats import IntFormat
 def round_within(n: Number, low: int, high: int, rounding: Rounding) -> jax.Array:
     """Rounds to int32 from `low` to `high`, where `low` is 0, `-high` or `~high`. NaN gives 0."""
     vanishes = n.is_nan if low < 0 else n.is_nan | n.negative
-    limit = pick(
-        vanishes, magnitude_of(0, n.normalized), magnitude_of(max(high, -low), n.normalized)
-    )
-    return round_in_range(clamp(n, limit), low, high, rounding)
+    zero, reach = magnitude_of(0, n.normalized), magnitude_of(max(high, -low), n.normalized)
+    return round_in_range(clamp(n, pick(vanishes, zero, reach)), low, high, rounding)
 
 
 def round_in_range(n: Number, low: int, high: int, rounding: Rounding) -> jax.Array:

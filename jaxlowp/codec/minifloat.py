@@ -19,15 +19,10 @@ from jaxlowp.codec import arithmetic
 from jaxlowp.codec.arrays import decode, encode_input, to_int
 from jaxlowp.codec.codes import code_dtype, from_codes, to_codes
 from jaxlowp.codec.dtypes import as_dtype, is_float
-from jaxlowp.codec.fractions import (
-    Operator,
-    results_for_all_codes,
-    results_for_codes,
-    to_odd_double,
-)
+from jaxlowp.codec.fractions import Operator, result_table, results_for_codes, to_odd_double
 from jaxlowp.codec.inputs import Input, as_input, integer_array, to_number
 from jaxlowp.codec.number import Number, normalize, pick
-from jaxlowp.codec.operations import exact_result
+from jaxlowp.codec.operations import Target, exact_result
 from jaxlowp.codec.rounding import DETERMINISTIC, DeterministicMode, Rounding
 from jaxlowp.formats import FloatFormat, FormatLike, get_format
 
@@ -69,9 +64,8 @@ def _comparison(op: Operator) -> Callable[["Minifloat", Any], Any]:
         if not (isinstance(other, numbers.Real) or hasattr(other, "shape")):
             return NotImplemented
         other = _operand(self, other)
-        return _compare(
-            self, as_input(to_odd_double(other)) if isinstance(other, Fraction) else other, op
-        )
+        other = as_input(to_odd_double(other)) if isinstance(other, Fraction) else other
+        return _compare(self, other, op)
 
     return method
 
@@ -239,9 +233,8 @@ class Minifloat:
             with jax.ensure_compile_time_eval():
                 values = np.array2string(np.asarray(self), separator=", ", prefix="Minifloat(")
         settings = "" if self.rounding == "nearest_even" else f", rounding={self.rounding!r}"
-        return (
-            f"Minifloat({values}, {self.format.name}{settings}{', saturate=True' * self.saturate})"
-        )
+        settings += ", saturate=True" if self.saturate else ""
+        return f"Minifloat({values}, {self.format.name}{settings})"
 
 
 @jax.custom_jvp
@@ -317,9 +310,9 @@ def _with_sign(x: Minifloat, flip: bool) -> Minifloat:
 
 def _with_fraction(x: Minifloat, other: Fraction, op: Operator, reflected: bool) -> jax.Array:
     """The codes of a result with a number too precise for the device, worked out on the host."""
-    settings = op, reflected, other, x.format, x.rounding, x.saturate
+    settings = op, reflected, other, Target(x.format, x.rounding, x.saturate)
     if x.format.bits <= 16:
-        return jnp.asarray(results_for_all_codes(*settings))[x.codes.astype(jnp.int32)]
+        return jnp.asarray(result_table(*settings))[x.codes.astype(jnp.int32)]
     if isinstance(x.codes, jax.core.Tracer):
         raise ValueError(
             f"Under a transformation, {x.format.name} has too many codes to take "

@@ -70,7 +70,8 @@ def compute(
     """One of `OPERATORS`, on values of the format."""
     a, b, dtype = operands[0], operands[-1], operands[0].dtype
     if target.is_short_for(name):
-        return round_array(_short(name, _float32(a), _float32(b), target), target, seed, dtype)
+        near = _short(name, _float32(a), _float32(b), cast(FloatFormat, target.format))
+        return round_array(near, target, seed, dtype)
     x, y = (to_number(v)._replace(tail=None) for v in (a, b))
     return round_number(exact_result(name, x, y, target.mode), target, seed, dtype)
 
@@ -87,8 +88,7 @@ def exact_result(name: str, x: Number, y: Number, mode: Mode) -> Number:
     return arithmetic.square_root(x)
 
 
-def _short(name: str, a: jax.Array, b: jax.Array, target: Target) -> jax.Array:
-    fmt = cast(FloatFormat, target.format)
+def _short(name: str, a: jax.Array, b: jax.Array, fmt: FloatFormat) -> jax.Array:
     match name:
         case "add" | "sub":
             return short_floats.add(a, -b if name == "sub" else b, fmt)

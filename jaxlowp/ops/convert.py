@@ -12,6 +12,7 @@ from jaxlowp.codec.arrays import as_scale_input, decode_input, encode_input
 from jaxlowp.codec.codes import as_native
 from jaxlowp.codec.dtypes import can_compute_in, is_float
 from jaxlowp.codec.inputs import Input, as_input, to_number
+from jaxlowp.codec.operations import Target
 from jaxlowp.codec.rounding import Mode, to_float32
 from jaxlowp.codec.stochastic import check_mode
 from jaxlowp.formats import FLOATS, FORMATS, Format, FormatLike, get_format, holds
@@ -48,8 +49,8 @@ def encode(
         >>> lp.encode(jnp.array([1.0, -2.5, 1000.0]), "e4m3", saturate=True)
         Array([ 56, 194, 126], dtype=uint8)
     """
-    mode = check_mode(rounding, key, random_bits)
-    return _encode(*_operands(x, scale), key, random_bits, get_format(fmt), mode, bool(saturate))
+    target = Target(get_format(fmt), check_mode(rounding, key, random_bits), bool(saturate))
+    return _encode(*_operands(x, scale), key, random_bits, target)
 
 
 def round_to(
@@ -72,8 +73,8 @@ def round_to(
         >>> lp.round_to(jnp.array([0.25, 1.25, 2.5, 5.0, -7.0]), "e2m1").tolist()
         [0.0, 1.0, 2.0, 4.0, -6.0]
     """
-    mode = check_mode(rounding, key, random_bits)
-    return _round_to(*_operands(x, scale), key, random_bits, get_format(fmt), mode, bool(saturate))
+    target = Target(get_format(fmt), check_mode(rounding, key, random_bits), bool(saturate))
+    return _round_to(*_operands(x, scale), key, random_bits, target)
 
 
 def cast(
@@ -96,11 +97,8 @@ def cast(
         >>> lp.cast(jnp.array([1.001, 1e9]), "float16", rounding="up", saturate=True).tolist()
         [1.001953125, 65504.0]
     """
-    fmt = get_format(fmt)
-    mode = check_mode(rounding, key, random_bits)
-    return _cast(
-        *_operands(x, scale), key, random_bits, fmt, mode, bool(saturate), native_dtype(fmt)
-    )
+    target = Target(get_format(fmt), check_mode(rounding, key, random_bits), bool(saturate))
+    return _cast(*_operands(x, scale), key, random_bits, target)
 
 
 def _operands(x: ArrayLike, scale: ArrayLike | None) -> tuple[Input, Input | None]:
@@ -138,46 +136,28 @@ def _differentiable(x: Input | None) -> TypeGuard[jax.Array]:
 
 
 def _encode(
-    x: Input,
-    scale: Input | None,
-    key: Key | None,
-    bits: Array | None,
-    fmt: Format,
-    mode: Mode,
-    saturate: bool,
+    x: Input, scale: Input | None, key: Key | None, bits: Array | None, target: Target
 ) -> jax.Array:
-    return encode_input(x, fmt, mode, saturate, scale, key, bits, platform_divide)
+    return encode_input(x, *target, scale, key, bits, platform_divide)
 
 
-@functools.partial(jax.jit, static_argnames=("fmt", "mode", "saturate"))
+@functools.partial(jax.jit, static_argnames="target")
 def _round_to(
-    x: Input,
-    scale: Input | None,
-    key: Key | None,
-    bits: Array | None,
-    fmt: Format,
-    mode: Mode,
-    saturate: bool,
+    x: Input, scale: Input | None, key: Key | None, bits: Array | None, target: Target
 ) -> jax.Array:
-    own = FLOATS.get(x.dtype.name)
+    own, fmt = FLOATS.get(x.dtype.name), target.format
     keep = x.dtype == np.float64 or (own is not None and holds(own, fmt))
     dtype = jax.dtypes.canonicalize_dtype(x.dtype if keep else np.float32)
-    value = decode_input(_encode(x, scale, key, bits, fmt, mode, saturate), scale, fmt, dtype)
+    value = decode_input(_encode(x, scale, key, bits, target), scale, fmt, dtype)
     return straight_through(x, value) if _differentiable(x) else value
 
 
-@functools.partial(jax.jit, static_argnames=("fmt", "mode", "saturate", "dtype"))
+@functools.partial(jax.jit, static_argnames="target")
 def _cast(
-    x: Input,
-    scale: Input | None,
-    key: Key | None,
-    bits: Array | None,
-    fmt: Format,
-    mode: Mode,
-    saturate: bool,
-    dtype: np.dtype,
+    x: Input, scale: Input | None, key: Key | None, bits: Array | None, target: Target
 ) -> jax.Array:
-    value = as_native(_encode(x, scale, key, bits, fmt, mode, saturate), dtype)
+    dtype = native_dtype(target.format)
+    value = as_native(_encode(x, scale, key, bits, target), dtype)
     if not is_float(dtype):
         return value
     if scale is not None:

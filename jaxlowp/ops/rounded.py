@@ -27,9 +27,8 @@ def round_to_target(x: jax.Array, target: Target, seed: Seed | None, dtype: np.d
     if jnp.issubdtype(dtype, jnp.complexfloating):
         parts = jnp.stack([x.real, x.imag])
         return lax.complex(*round_to_target(parts, target, seed, jnp.finfo(dtype).dtype))
-    value = operations.round_array(
-        lax.stop_gradient(x), target, seed and for_each_shard(seed, x), dtype
-    )
+    frozen = lax.stop_gradient(x)
+    value = operations.round_array(frozen, target, seed and for_each_shard(seed, x), dtype)
     value = value if target.is_short else _materialized(value)
     return straight_through(x, value) if is_float(x.dtype) else value
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlowp._checks import check_choice, check_integer
+from jaxlowp._checks import broadcasts_to, check_choice, check_integer
 from jaxlowp._jax.compat import manual_axes, scan, vary
 from jaxlowp._types import ArrayLike
 from jaxlowp.backends.xla import Xla
@@ -165,9 +165,7 @@ def _result_shape(a: tuple, b: tuple, c: tuple) -> tuple[int, ...]:
         shape = jax.eval_shape(_plain, *operands).shape
     except (TypeError, ValueError):
         raise ValueError(f"a of shape {a} and b of shape {b} have no matrix product.") from None
-    if len(c) > len(shape) or any(
-        n not in (1, m) for n, m in zip(c[::-1], shape[::-1], strict=False)
-    ):
+    if not broadcasts_to(c, shape):
         raise ValueError(f"c of shape {c} does not broadcast to the product's, {shape}.")
     return shape
 
@@ -182,7 +180,7 @@ def _product(
     a: jax.Array, b: jax.Array, c: jax.Array, instruction: Instruction, least: int | None
 ) -> jax.Array:
     def impl(backend: Xla, a: jax.Array, b: jax.Array, c: jax.Array) -> jax.Array:
-        chain = functools.partial(_chain, backend, instruction=instruction, least=least)
+        chain = functools.partial(_chain, backend, instruction, least)
         return with_out_types(chain, result_type(_outer, a, b, c))(a, b, c)
 
     # As one primitive, its steps are out of the reach of transformations that round floats.
@@ -208,14 +206,9 @@ def _outer(a: jax.Array, b: jax.Array, c: jax.Array) -> jax.Array:
 
 
 def _chain(
-    backend: Xla,
-    a: jax.Array,
-    b: jax.Array,
-    c: jax.Array,
-    instruction: Instruction,
-    least: int | None,
+    backend: Xla, instruction: Instruction, least: int | None, *operands: jax.Array
 ) -> jax.Array:
-    count, fraction_bits = instruction
+    (a, b, c), (count, fraction_bits) = operands, instruction
     aval = result_type(_outer, a, b, c)
     total = jnp.broadcast_to(to_float32(to_number(c)), aval.shape)
     total = vary(total, manual_axes(a) | manual_axes(b))

@@ -154,6 +154,5 @@ def fake_quantize(x: Tree, scheme: Rules, **options: Any) -> Tree:
             return old
         return straight_through(old, dequantize(new))
 
-    return jax.tree.map(
-        restore, x, convert(jax.tree.map(frozen, x), scheme, **options), is_leaf=is_quantized
-    )
+    quantized = convert(jax.tree.map(frozen, x), scheme, **options)
+    return jax.tree.map(restore, x, quantized, is_leaf=is_quantized)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxlowp._checks import broadcasts_to
 from jaxlowp._jax.compat import manual_axes, vary
 from jaxlowp._types import ArrayLike, Index
 from jaxlowp.codec.codes import to_dtype
@@ -54,17 +55,12 @@ class AtIndex:
         for axis, span in enumerate(spans):
             _check_whole_blocks(span, axis, blocks)
         shape = tuple(len(spans[axis]) for axis in sliced)
-        if not _broadcasts(new.shape, shape):
+        if not broadcasts_to(new.shape, shape):
             raise ValueError(f"values has shape {new.shape}, but the index selects {shape}.")
         if not all(map(len, spans)):
             return q
         positions = [_places(span, size) for span, size in zip(spans, q.shape, strict=True)]
         return _set(q, new, positions, tuple(map(len, spans)), shape)
-
-
-def _broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
-    pairs = zip(shape[::-1], target[::-1], strict=False)
-    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
 
 
 def _for_each_axis(index: Any, shape: tuple[int, ...]) -> list[Any]:
@@ -79,9 +75,8 @@ def _for_each_axis(index: Any, shape: tuple[int, ...]) -> list[Any]:
 def _integer(i: Any) -> Index:
     """A Python int, or a traced one."""
     kind = getattr(i, "dtype", type(i))
-    if kind is not int and not (
-        getattr(i, "shape", None) == () and jnp.issubdtype(kind, jnp.integer)
-    ):
+    is_scalar = getattr(i, "shape", None) == ()
+    if kind is not int and not (is_scalar and jnp.issubdtype(kind, jnp.integer)):
         raise TypeError(f".at takes integers and slices, not {i!r}.")
     return jnp.asarray(int32_indices(i)) if isinstance(i, jax.core.Tracer) else operator.index(i)
 

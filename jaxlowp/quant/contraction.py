@@ -22,9 +22,7 @@ class Contraction(NamedTuple):
     def of(cls, dimension_numbers: DimensionNumbers, left: Shaped, right: Shaped) -> "Contraction":
         """Checks dimension numbers against two arrays."""
         try:
-            (a, b), (c, d) = (
-                [tuple(map(int, axes)) for axes in pair] for pair in dimension_numbers
-            )
+            (a, b), (c, d) = ([tuple(map(int, x)) for x in pair] for pair in dimension_numbers)
         except (TypeError, ValueError):
             raise TypeError(
                 "dimension_numbers must be ((lhs_contracting, rhs_contracting), "
@@ -77,9 +75,7 @@ class Contraction(NamedTuple):
         rank = len(shared + self.result_axes(0) + self.result_axes(1))
         contracting = self.result_axes(1), self.free(1)
         back = Contraction(contracting, (shared, self.batch[1]), (rank, self.ranks[1]))
-        by_right = [
-            a for _, a in sorted(zip(self.contracting[1], self.contracting[0], strict=True))
-        ]
+        by_right = [a for _, a in sorted(zip(*self.contracting[::-1], strict=True))]
         return back, inverse((*self.batch[0], *self.free(0), *by_right))
 
     def right_gradient(self) -> tuple["Contraction", Axes]:

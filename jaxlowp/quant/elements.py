@@ -70,9 +70,8 @@ def encoder(
     """
     encode = _magnitude_encoder(scaling, axes, scheme, dtype, schedule)
     if scheme.zero_point == "float":
-        offset = from_float32(
-            float_of(bits_of(_spread_offset(scaling, axes, scheme, schedule)) ^ SIGN)
-        )
+        bits = bits_of(_spread_offset(scaling, axes, scheme, schedule))
+        offset = from_float32(float_of(bits ^ SIGN))
         return lambda n, rounding: encode(_sum(round_to_float32(n), offset), rounding)
     if not scheme.signed_scales:
         return encode

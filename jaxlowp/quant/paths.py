@@ -77,12 +77,10 @@ def match(
     """The first matching rule's choice for each leaf that is a float matrix, and else None."""
     axis = axis if axis is None else check_integer("axis", axis)
     listed = rules if isinstance(rules, Mapping) else {"": get_scheme(rules)}
-    choices = first_matches(
-        {text: _choice(text, rule, axis) for text, rule in listed.items()}, names
-    )
+    choices = {text: _choice(text, rule, axis) for text, rule in listed.items()}
     return [
         choice if is_float_array(leaf) and leaf.ndim >= 2 else None
-        for choice, leaf in zip(choices, leaves, strict=True)
+        for choice, leaf in zip(first_matches(choices, names), leaves, strict=True)
     ]
 
 

@@ -115,9 +115,8 @@ def choose_tensor_scale(top: Number, scheme: Scheme) -> jax.Array:
         magnitude = jnp.clip(nearest_quotient(top, span).magnitude, magnitude_of(least), INF - 1)
     else:
         inverse = nearest_product(nearest_quotient(_number(1), top), span)
-        magnitude = jnp.clip(
-            inverse.magnitude, magnitude_of(2.0**MIN_EXPONENT), magnitude_of(1 / least)
-        )
+        low, high = magnitude_of(2.0**MIN_EXPONENT), magnitude_of(1 / least)
+        magnitude = jnp.clip(inverse.magnitude, low, high)
     return to_float32(positive(magnitude, False))
 
 
@@ -155,9 +154,8 @@ def choose_scales(extent: Extent, tensor_scale: jax.Array | None, scheme: Scheme
         return to_stored(scale, scheme, Rounding("up"))
     if scheme.signed_scales:
         assert extent.below is not None
-        scale = scale._replace(
-            negative=(extent.below.magnitude < extent.size.magnitude) & ~nonfinite
-        )
+        peak_is_positive = extent.below.magnitude < extent.size.magnitude
+        scale = scale._replace(negative=peak_is_positive & ~nonfinite)
     return to_stored(scale, scheme, NEAREST)
 
 

@@ -82,16 +82,12 @@ def cuttable(q: QuantizedArray, axis: int, step: int) -> QuantizedArray | None:
     """Restates `q` so that a cut at any multiple of `step` splits no block and no byte."""
     if step % Blocks(q.shape, q.scheme, q.axis).unit(axis) == 0:
         return q
-    return _refined(with_local_scales(q), step) if axis == q.axis % q.ndim else with_local_scales(q)
+    return _refined(q, step) if axis == q.axis % q.ndim else with_local_scales(q)
 
 
 def joinable(q: QuantizedArray, axis: int) -> QuantizedArray | None:
     """Restates `q` so that its leaves can be concatenated with others like them along an axis."""
-    return (
-        _refined(with_local_scales(q), q.shape[axis])
-        if axis == q.axis % q.ndim
-        else with_local_scales(q)
-    )
+    return _refined(q, q.shape[axis]) if axis == q.axis % q.ndim else with_local_scales(q)
 
 
 def joined(parts: list[QuantizedArray], axis: int) -> QuantizedArray | None:
@@ -102,16 +98,14 @@ def joined(parts: list[QuantizedArray], axis: int) -> QuantizedArray | None:
     shape = (*first.shape[:axis], sum(q.shape[axis] for q in parts), *first.shape[axis + 1 :])
     if axis == first.axis % first.ndim:
         step = math.gcd(*(q.shape[axis] for q in parts))
-        refined = [_refined(with_local_scales(q), step) for q in parts]
+        refined = [_refined(q, step) for q in parts]
         if any(q is None or q.scheme != refined[0].scheme for q in refined):  # type: ignore[union-attr]
             return None
         parts = refined  # type: ignore[assignment]
     elif axis >= first.ndim - 2:
         parts = list(map(with_local_scales, parts))
-    result = jax.tree.map(lambda *leaves: jnp.concatenate(leaves, axis), *parts)
-    return assemble(
-        result.data, stored_scaling(result), shape, result.scheme, result.axis, result.dtype
-    )
+    q = jax.tree.map(lambda *leaves: jnp.concatenate(leaves, axis), *parts)
+    return assemble(q.data, stored_scaling(q), shape, q.scheme, q.axis, q.dtype)
 
 
 def transposed(q: QuantizedArray, order: Axes) -> QuantizedArray:
@@ -129,11 +123,7 @@ def reshaped(q: QuantizedArray, shape: tuple[int, ...]) -> QuantizedArray | None
     if not axes or length < 2:
         return None
     axis, size = axes[0], shape[axes[0]]
-    lines = (
-        with_local_scales(q)
-        if size == length
-        else _refined(with_local_scales(q), math.gcd(size, length))
-    )
+    lines = with_local_scales(q) if size == length else _refined(q, math.gcd(size, length))
     if lines is None:
         return None
 
@@ -182,8 +172,8 @@ def taken(q: QuantizedArray, ids: Array, valid: jax.Array | None) -> QuantizedAr
 
 
 def _refined(q: QuantizedArray, step: int) -> QuantizedArray | None:
-    """Restates `q` with shorter blocks, whose length divides `step`."""
-    axis = q.axis % q.ndim
+    """Restates `q` with local scales and shorter blocks, whose length divides `step`."""
+    q, axis = with_local_scales(q), q.axis % q.ndim
     block = Blocks(q.shape, q.scheme, axis).sizes[axis]
     finer = math.gcd(block, step)
     if step % group_size(q.scheme.element.bits) or finer < min(block, _SHORTEST_BLOCK):
@@ -202,6 +192,5 @@ def _repeat_scales(q: QuantizedArray, axis: int, times: int, count: int) -> Quan
 def _map_lines(
     move: Callable[[jax.Array], jax.Array], q: QuantizedArray, shape: tuple[int, ...], axis: int
 ) -> QuantizedArray:
-    return assemble(
-        move(q.data), stored_scaling(q).map_blocks(move), shape, q.scheme, axis, q.dtype
-    )
+    data, scaling = move(q.data), stored_scaling(q).map_blocks(move)
+    return assemble(data, scaling, shape, q.scheme, axis, q.dtype)

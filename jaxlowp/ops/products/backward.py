@@ -24,26 +24,12 @@ from jaxlowp.ops.products.forward import (
 )
 from jaxlowp.ops.products.shards import Shard
 from jaxlowp.ops.quantize import dequantize
-from jaxlowp.quant.array import AnyArray, QuantizedArray
+from jaxlowp.quant.array import AnyArray
 from jaxlowp.quant.contraction import Contraction, inverse
 from jaxlowp.quant.recipe import Operand, is_random
 
 # Random signs for the Hadamard transform, drawn once.
 _SIGNS = np.array([1, -1, -1, 1, 1, 1, -1, 1, -1, -1, -1, 1, -1, 1, 1, 1])
-
-
-def with_quantized_backward(
-    x: jax.Array,
-    w: jax.Array,
-    packed: QuantizedArray | None,
-    key: Key | None,
-    layer: Layer,
-    shard: Shard | None,
-) -> jax.Array:
-    """`forward_product`, with the recipe's two backward products."""
-    varying = manual_axes(x) | manual_axes(w)
-    x, w = vary(x, varying), vary(w, varying)
-    return _jitted(layer, (jax.typeof(x), jax.typeof(w)), x, w, packed, key, shard)
 
 
 def as_matrices(x: jax.Array, axes: Contraction, side: int) -> jax.Array:
@@ -64,9 +50,7 @@ def matrix_axes(axes: Contraction) -> Contraction:
 def _groups(axes: Contraction, side: int) -> tuple[list[tuple[int, ...]], int]:
     """Which axes of an operand merge into each axis of its matrices, and the contracting axis."""
     contracting, rest = axes.contracting[side], axes.free(side)
-    first = (
-        bool(contracting and rest) and contracting[0] < rest[0]
-    )  # keeping the order saves a transpose
+    first = contracting and rest and contracting[0] < rest[0]  # keeping the order saves a transpose
     matrix = [contracting, rest] if first else [rest, contracting]
     return [(a,) for a in axes.batch[side]] + matrix, -2 if first else -1
 
@@ -160,20 +144,14 @@ def _refuse(*_: Any) -> NoReturn:
 
 @functools.partial(jax.custom_vjp, nondiff_argnames=("layer", "types"))
 def _product(layer: Layer, types: tuple, *operands: Any) -> jax.Array:
+    """`forward_product`, with the recipe's two backward products."""
     x, w, packed, key, _ = operands
     return forward_product(x, w, packed, key, layer)
 
 
-def _forward(
-    layer: Layer,
-    _: tuple,
-    x: jax.Array,
-    w: jax.Array,
-    packed: QuantizedArray | None,
-    key: Key | None,
-    shard: Shard | None,
-) -> tuple:
+def _forward(layer: Layer, _: tuple, *operands: Any) -> tuple:
     """The forward pass. It saves the operands already quantized, so no float copy is kept."""
+    x, w, packed, key, shard = operands
     recipe, axes, y = layer.recipe, layer.axes, forward_product(x, w, packed, key, layer)
     # The key depends on the operands too. The gradient alone may repeat from step to step, and its
     # rounding noise must not.
@@ -205,7 +183,7 @@ def _backward(layer: Layer, types: tuple, saved: tuple, g: jax.Array) -> tuple:
 
 
 _product.defvjp(_forward, _backward)
-_jitted = jax.jit(_product, static_argnames=("layer", "types"))
+with_quantized_backward = jax.jit(_product, static_argnames=("layer", "types"))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnames=("operand", "axis"))

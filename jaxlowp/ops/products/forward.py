@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -83,16 +83,11 @@ def forward_product(
 ) -> jax.Array:
     """The forward matmul. `packed` is the quantized `w`. Without `w`, the weight is frozen."""
 
-    def run(
-        x: jax.Array, w: jax.Array | None, packed: QuantizedArray | None, key: Key | None
-    ) -> jax.Array:
+    def run(x: jax.Array, w: Any, packed: QuantizedArray | None, key: Key | None) -> jax.Array:
         x, rounded, numbers = _activations(x, layer, key)
-        weight = w if packed is None else packed
-        assert weight is not None
-        out = straight_through_dot(
-            rounded, weight, numbers, layer.precision, layer.like.dtype, (x, w)
-        )
-        return out.reshape(layer.like.shape)
+        weight, like = w if packed is None else packed, layer.like
+        out = straight_through_dot(rounded, weight, numbers, layer.precision, like.dtype, (x, w))
+        return out.reshape(like.shape)
 
     return with_out_types(run, layer.like)(x, w, packed, key)
 
@@ -108,9 +103,8 @@ def _activations(
     if operand is None:
         return x, x, axes.numbers
     right, left = zip(*sorted(zip(*axes.contracting[::-1], strict=True)), strict=True)
-    batch, free, contracting = (
-        [x.shape[a] for a in g] for g in (axes.batch[0], axes.free(0), left)
-    )
+    groups = axes.batch[0], axes.free(0), left
+    batch, free, contracting = ([x.shape[a] for a in group] for group in groups)
     if operand.scheme.tensor_scale or spans_matrix(operand.scheme):
         free = [math.prod(free)]  # all rows share those scales
     x = x.transpose(axes.batch[0] + axes.free(0) + left).reshape(*batch, *free, *contracting)

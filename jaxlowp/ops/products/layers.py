@@ -5,6 +5,7 @@ import functools
 import jax
 from jax import lax
 
+from jaxlowp._jax.compat import manual_axes, vary
 from jaxlowp._types import Key
 from jaxlowp.ops.meshes import result_type, with_out_types
 from jaxlowp.ops.products.backward import as_matrices, matrix_axes, with_quantized_backward
@@ -26,7 +27,10 @@ def layer_product(
     `packed` is `w`, already quantized, and `shard` is what it was gathered from.
     """
     if layer.recipe.gradients and w is not None:
-        return with_quantized_backward(x, w, packed, key, layer, shard)
+        varying = manual_axes(x) | manual_axes(w)
+        x, w = vary(x, varying), vary(w, varying)
+        types = jax.typeof(x), jax.typeof(w)
+        return with_quantized_backward(layer, types, x, w, packed, key, shard)
     return forward_product(x, w, packed, key, layer)
 
 

@@ -59,21 +59,16 @@ def bind_swapped(
     """Computes `q` times `x` by swapping them, since backends take the weight on the right."""
     axes, order = config.axes.swapped()
     swapped = ProductConfig(axes, swapped_precision(config.precision), config.dtype)
-    return bind_product(operands, swapped, transposed_sharding(sharding, inverse(order))).transpose(
-        order
-    )
+    sharding = transposed_sharding(sharding, inverse(order))
+    return bind_product(operands, swapped, sharding).transpose(order)
 
 
 def _run_on_backend(
     backend: Xla, operands: ProductInputs, config: ProductConfig, sharding: jax.NamedSharding | None
 ) -> jax.Array:
     def reference(*operands: AnyArray, sharding: jax.NamedSharding | None = None) -> jax.Array:
-        a, b = (
-            Xla().dequantize_for_product(v, config.dtype)
-            if is_quantized(v)
-            else v.astype(config.dtype)
-            for v in operands
-        )
+        decode, dtype = Xla().dequantize_for_product, config.dtype
+        a, b = (decode(v, dtype) if is_quantized(v) else v.astype(dtype) for v in operands)
         return lax.dot_general(a, b, config.axes.numbers, out_sharding=sharding)
 
     def multiply(*pair: Any) -> jax.Array:
@@ -116,10 +111,8 @@ def _fold_transpose(
         x, q, *_ = structure.unflatten(leaves)
         axes, order = config.axes.transposed()
         sharding = transposed_sharding(params["sharding"], inverse(order))
-        result = _run_on_backend(
-            backend, ProductInputs(x, q.mT), config._replace(axes=axes), sharding
-        )
-        return result.transpose(order)
+        operands, flipped = ProductInputs(x, q.mT), config._replace(axes=axes)
+        return _run_on_backend(backend, operands, flipped, sharding).transpose(order)
 
     return folded
 
@@ -180,17 +173,15 @@ def _batch(
     sample, axis = next((x, a) for x, a in zip(leaves, axes, strict=True) if a is not None)
     counts = [child.num_leaves for child in structure.children()]
     sides = [position % 2 for position, count in enumerate(counts) for _ in range(count)]
-    mapped = [
-        any(a is not None for a, s in zip(axes, sides, strict=True) if s == n) for n in (0, 1)
-    ]
+    batched = {side for own, side in zip(axes, sides, strict=True) if own is not None}
 
     def to_front(leaf: jax.Array, own: int | None, side: int) -> jax.Array:
         if own is not None:
             return jnp.moveaxis(leaf, own, 0)
-        return lax.broadcast(leaf, (sample.shape[axis],)) if mapped[side] else leaf
+        return lax.broadcast(leaf, (sample.shape[axis],)) if side in batched else leaf
 
     operands = structure.unflatten(list(map(to_front, leaves, axes, sides)))
-    wider, position = config.axes.mapped(*mapped)
+    wider, position = config.axes.mapped(0 in batched, 1 in batched)
     if (sharding := params["sharding"]) is not None:
         spec = [*sharding.spec, *[None] * (position - len(sharding.spec))]
         spec.insert(position, jax.typeof(sample).sharding.spec[axis])

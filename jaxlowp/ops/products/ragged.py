@@ -49,9 +49,8 @@ def ragged_product(
     @jax.checkpoint  # or the backward pass would save a copy of the expert for each tile
     def step(part: tuple) -> jax.Array:
         rows, i = part
-        return multiply(
-            rows, jax.tree.map(lambda leaf: lax.dynamic_index_in_dim(leaf, i, 0, False), experts)
-        )
+        matrix = jax.tree.map(lambda leaf: lax.dynamic_index_in_dim(leaf, i, 0, False), experts)
+        return multiply(rows, matrix)
 
     out = lax.map(step, (rows, expert)).reshape(steps * tile, -1)
     row, group = jnp.arange(count, dtype=jnp.int32), owner(ends, count)

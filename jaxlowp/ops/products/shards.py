@@ -45,9 +45,8 @@ class Shard:
         The shards must split no byte, and a block that spans shards must need only its maximum.
         """
         blocks = Blocks(self.floats.shape, scheme, axis)
-        if blocks.nominal.get(self.axis, 1) is None and (
-            scheme.zero_point or scheme.signed_scales or scheme.scale_rule == "mse"
-        ):
+        needs_more = scheme.zero_point or scheme.signed_scales or scheme.scale_rule == "mse"
+        if blocks.nominal.get(self.axis, 1) is None and needs_more:
             return False
         return self.floats.shape[self.axis] % blocks.unit(self.axis) == 0
 
@@ -55,9 +54,8 @@ class Shard:
         """Quantizes this shard, and gathers the quantized weight."""
         x, scheme, tensor_scale = lax.stop_gradient(self.floats), operand.scheme, None
         if scheme.tensor_scale and self.axis >= x.ndim - 2:
-            each = self._stacked(
-                stored_scaling(quantize_operand(x, operand, axis, key)).tensor_scale
-            )
+            own = stored_scaling(quantize_operand(x, operand, axis, key))
+            each = self._stacked(own.tensor_scale)
             tensor_scale = each.max(0) if scheme.tensor_scale == "multiply" else each.min(0)
         shares_blocks = Blocks(x.shape, scheme, axis).nominal.get(self.axis, 1) is None
         padded = jnp.concatenate([x, self._largest(x)], self.axis) if shares_blocks else x
