@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -47,6 +48,29 @@ def _objects(tree: Tree) -> list[Tree]:
     """The objects at any depth."""
     inside = _find(tree, lambda node: node is not tree and _is_object(node))
     return [found for node in inside for found in (node, *_objects(node))]
+
+
+def check_pytree(tree: Tree) -> None:
+    """Refuses a module with variables that are not among the tree's leaves, and so are missed."""
+    if "flax.nnx" not in sys.modules or not (objects := _find(tree, _is_object)):
+        return
+    seen, pending = set(map(id, _find(tree, is_variable))), [(x, x) for x in objects]
+    while pending:
+        node, owner = pending.pop()
+        if id(node) in seen:
+            continue
+        seen.add(id(node))
+        if _is_object(node):
+            pending += [(x, node) for x in vars(node).values()]
+        elif isinstance(node, list | tuple | dict):
+            pending += [(x, owner) for x in (node.values() if isinstance(node, dict) else node)]
+        elif is_variable(node):
+            raise TypeError(
+                f"A Flax NNX {type(owner).__name__} holds a {type(node).__name__} that is not "
+                "among the model's pytree leaves, as under pytree=False or in a plain list, so it "
+                "would be passed over. Pass the state from nnx.split, and rebuild the model with "
+                "nnx.merge."
+            )
 
 
 def state_in_modules(tree: Tree) -> list[str]:

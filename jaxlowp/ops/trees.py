@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from jaxlowp._checks import prefix_errors
+from jaxlowp._frameworks import nnx
 from jaxlowp._types import Array, DTypeLike, Key, Leaf, Tree
 from jaxlowp._warnings import warn
 from jaxlowp.codec.rounding import Mode
@@ -128,6 +129,7 @@ def dequantize_tree(tree: Tree, dtype: DTypeLike | None = None) -> Tree:
         >>> lp.dequantize_tree({"w": lp.quantize(jnp.ones(2), "int8"), "step": 3})
         {'step': 3, 'w': Array([1., 1.], dtype=float32)}
     """
+    nnx.check_pytree(tree)
     return jax.tree.map(
         lambda x: dequantize(x, dtype) if is_quantized(x) else x, tree, is_leaf=is_quantized
     )

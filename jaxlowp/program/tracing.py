@@ -11,7 +11,7 @@ from jax.extend.core import ClosedJaxpr
 from jaxlowp._frameworks import nnx
 from jaxlowp._types import ArrayType, Leaf, Tree
 from jaxlowp.quant.array import is_quantized
-from jaxlowp.quant.paths import leaves_with_paths
+from jaxlowp.quant.paths import visible_leaves
 
 
 class Traced(NamedTuple):
@@ -46,7 +46,7 @@ class Invocation(NamedTuple):
         return [
             (name, path, leaf)
             for name, tree in (*trees, *sorted(self.kwargs.items()), ("fn", self.fn))
-            for path, leaf in zip(*leaves_with_paths(tree)[:2], strict=True)
+            for path, leaf in zip(*visible_leaves(tree)[:2], strict=True)
         ]
 
     def with_floats_as_arrays(self) -> "Invocation":

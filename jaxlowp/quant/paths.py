@@ -10,6 +10,7 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 
 from jaxlowp._checks import check_integer, prefix_errors
+from jaxlowp._frameworks import nnx
 from jaxlowp._frameworks.recognize import is_flax_box_key
 from jaxlowp._types import Leaf, Tree
 from jaxlowp._warnings import warn
@@ -47,6 +48,12 @@ def default_axis(name: str, shape: tuple[int, ...]) -> int:
 
 def leaves_with_paths(tree: Tree) -> tuple[list[tuple[str, ...]], list[Leaf], PyTreeDef]:
     """Each leaf's path, the leaves and the structure. A quantized array is one leaf."""
+    nnx.check_pytree(tree)
+    return visible_leaves(tree)
+
+
+def visible_leaves(tree: Tree) -> tuple[list[tuple[str, ...]], list[Leaf], PyTreeDef]:
+    """`leaves_with_paths`, for a function's arguments and results, which may be opaque."""
     pairs, structure = jax.tree.flatten_with_path(tree, is_leaf=is_quantized)
     siblings = collections.Counter(path[:-1] for path, _ in pairs)
     siblings.update(path[:depth] for path, _ in pairs for depth in range(len(path) - 1))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from jaxlowp._frameworks import nnx
 from jaxlowp._types import Leaf, Tree
 from jaxlowp.quant.array import is_quantized
 
@@ -19,6 +20,7 @@ def has_frozen(tree: Tree) -> bool:
 
 def without_frozen(tree: Tree, trains: Callable[[Leaf], bool] = lambda _: True) -> Tree:
     """Replaces each quantized array with None, and each other leaf that `trains` rejects."""
+    nnx.check_pytree(tree)
     return jax.tree.map(
         lambda x: x if not is_quantized(x) and trains(x) else None, tree, is_leaf=is_quantized
     )

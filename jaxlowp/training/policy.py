@@ -87,6 +87,8 @@ class Policy:
 
 
 def _cast(tree: Tree, dtype: DTypeLike) -> Tree:
+    nnx.check_pytree(tree)
+
     def cast(x: Leaf) -> Leaf:
         is_array = isinstance(x, jax.Array | np.ndarray | np.generic)
         return x.astype(dtype) if is_array and is_float(x.dtype) else x

@@ -87,6 +87,7 @@ def quantize_state(
         return structure.unflatten(leaves)
 
     def init(params: Tree) -> QuantizedState:
+        nnx.check_pytree(params)
         params = retype(params, at_least_float32)
         state, steps = inner.init(params), jnp.zeros((), jnp.uint32)
         names, leaves, _ = named_leaves(state)

@@ -28,7 +28,7 @@ from jaxlowp.program.graph import Entered, Graph, Node, Steps, is_narrowing
 from jaxlowp.program.layers import assign_layers
 from jaxlowp.program.sites import Site
 from jaxlowp.program.tracing import Invocation, is_array
-from jaxlowp.quant.paths import leaves_with_paths
+from jaxlowp.quant.paths import visible_leaves
 from jaxlowp.transform.autocast.interpreter import expand_narrowed, narrowed_p
 from jaxlowp.transform.core.boxes import Value
 from jaxlowp.transform.core.interpreter import Interpreter
@@ -173,7 +173,7 @@ def collect_statistics(call: Invocation, fmt: FloatFormat) -> tuple[Statistics, 
 
     # The leaves of a quantized array share its path.
     named = [(name, path) for name, path, x in call.named_leaves() for _ in _arrays(x)]
-    paths, nodes, _ = leaves_with_paths(traced.results(outputs))
+    paths, nodes, _ = visible_leaves(traced.results(outputs))
     results = [path for path, x in zip(paths, nodes, strict=True) for _ in _arrays(x)]
     results += [()] * (len(outputs) - len(results))  # changes to an NNX module have no path
     names = ["/".join((name, *path)) for name, path in named]

@@ -8,6 +8,7 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from jaxlowp._checks import prefix_errors
+from jaxlowp._frameworks import nnx
 from jaxlowp._frameworks.recognize import is_model
 from jaxlowp._jax.calls import equations
 from jaxlowp._warnings import warn
@@ -92,6 +93,7 @@ def quantization_aware(
         return result
 
     def run_with_parameters_first(call: Invocation) -> Any:
+        nnx.check_pytree(call.fn)
         models = list(filter(is_model, jax.tree.leaves(call.fn, is_model)))
         if not any(is_float_array(x) and x.ndim >= 2 for x in jax.tree.leaves(models)):
             return run(call)
