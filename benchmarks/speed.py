@@ -142,7 +142,7 @@ def scaler(x):
             updates, state = tx.update(grads, carry[1], carry[0])
             return optax.apply_updates(carry[0], updates), state
 
-        grads = x[: len(x) // 2]
+        grads = lp.scale_loss(x[: len(x) // 2], lp.dynamic_loss_scale().init(()))
         return Job(apply, (grads + 1, tx.init(grads)), grads, carries=True)
 
     results, adamw = Results("An AdamW step on half as many parameters, donated"), optax.adamw(1e-3)

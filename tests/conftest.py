@@ -11,6 +11,7 @@ import jax
 import pytest
 
 from jaxlowp.ops import choose
+from jaxlowp.training import misuse
 
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -60,6 +61,12 @@ def sweeps(items, seed):
     for item in sorted(items, key=lambda i: hashlib.sha256(f"{seed}{i.nodeid}".encode()).digest()):
         found[item.function].append(item)
     return found.values()
+
+
+@pytest.fixture(autouse=True)
+def scaled_by_hand(request, monkeypatch):
+    """Tests give scalers made-up gradients, while each page starts as a new process does."""
+    monkeypatch.setattr(misuse, "_scale_was_read", not request.node.get_closest_marker("examples"))
 
 
 @pytest.fixture

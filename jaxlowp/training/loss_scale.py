@@ -11,7 +11,6 @@ import optax
 from jax import lax
 
 from jaxlowp._types import Array, AxisNames, Leaf, Tree
-from jaxlowp._warnings import warn
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.training.dtypes import (
     Optimizer,
@@ -25,6 +24,7 @@ from jaxlowp.training.dtypes import (
 )
 from jaxlowp.training.finite import peak
 from jaxlowp.training.frozen import with_frozen_zeros, without_frozen
+from jaxlowp.training.misuse import warn_if_never_scaled, warn_of_stalled_moments
 from jaxlowp.training.updates import narrow_updates, with_original_params
 
 HISTORY_LENGTH = 100
@@ -37,7 +37,7 @@ class LossScaleState(NamedTuple):
     scale: jax.Array
     clean_steps: jax.Array  # since the scale last changed
     history: jax.Array  # whether each step in the window overflowed, the latest first
-    window_steps: jax.Array
+    window_steps: jax.Array  # counts on past the window, and seeds `scaled_training`'s rounding
     total_skipped: jax.Array
     consecutive_skipped: jax.Array
     inner_state: Tree
@@ -95,6 +95,8 @@ def dynamic_loss_scale(
         _Settings(init_scale, growth_factor, backoff_factor, growth_interval, min_scale, max_scale)
     )
     wrapped = None if inner is None else as_transformation(inner)
+    limits = schedule.min_scale, schedule.max_scale
+    only_skips = all(not isinstance(x, jax.core.Tracer) and x == 1 for x in limits)
 
     def init(params: Tree) -> LossScaleState:
         scale = jnp.clip(schedule.init_scale, schedule.min_scale, schedule.max_scale)
@@ -109,20 +111,19 @@ def dynamic_loss_scale(
     def update(
         grads: Tree, state: LossScaleState, params: Tree = None, **extra: Any
     ) -> tuple[Tree, LossScaleState]:
-        _warn_of_stalled_moments(state.inner_state)
+        warn_of_stalled_moments(state.inner_state)
         # An older saved state may have entries for quantized arrays, and must keep its structure.
         has_quantized_slots = any(
             is_quantized(x) and x.data is None
             for x in jax.tree.leaves(state.inner_state, is_quantized)
         )
         parts = (grads, params) if has_quantized_slots else without_frozen((grads, params))
-        # A line search is given the gradient a second time.
-        gradient_arguments = [name for name, value in extra.items() if value is grads]
+        gradient_arguments = _gradient_arguments(extra, grads)
         updates, state = step(parts[0], state, parts[1], extra, gradient_arguments)
         return with_frozen_zeros(updates, grads), state
 
     def step(
-        grads: Tree, state: LossScaleState, params: Tree, extra: dict, gradient_arguments: list[str]
+        grads: Tree, state: LossScaleState, params: Tree, extra: dict, gradient_arguments: dict
     ) -> tuple[Tree, LossScaleState]:
         extra = with_original_params(state.inner_state, params, extra)
         # Lookahead's parameters are two copies, of which the gradients belong to one.
@@ -138,12 +139,17 @@ def dynamic_loss_scale(
         finite = jnp.array([jnp.isfinite(p) for p in jax.tree.leaves(peaks)], bool).all()
         if axis_name is not None:
             finite = lax.pmin(finite.astype(jnp.int32), axis_name) == 1
+        if not only_skips:
+            warn_if_never_scaled(finite)
 
         def run() -> tuple[Tree, Tree]:
             assert wrapped is not None
             true = unscale(grads)
             wide_grads, wide_params = retype((true, params), at_least_float32)
-            given = extra | dict.fromkeys(gradient_arguments, wide_grads)
+            given = extra | {
+                name: _unscaled_if(is_gradient, extra[name], wide_grads)
+                for name, is_gradient in gradient_arguments.items()
+            }
             updates, new = wrapped.update(wide_grads, state.inner_state, wide_params, **given)
             return narrow_updates(updates, true, new), typed_like(new, state.inner_state)
 
@@ -166,23 +172,39 @@ def dynamic_loss_scale(
 _peak = jax.jit(peak)
 
 
-def _warn_of_stalled_moments(state: Tree) -> None:
-    """Warns of a bfloat16 second moment, as an older pickle may hold.
+def _gradient_arguments(extra: dict, grads: Tree) -> dict[str, bool | jax.Array]:
+    """Whether each extra argument is the gradient again, as a line search's `grad=` is.
 
-    It cannot be widened here, since a state must keep its dtypes to be a loop's carry.
+    jit gives each argument its own tracers, so those of the right shapes are compared by value.
     """
 
-    def has_moment(node: Tree) -> bool:
-        return "nu" in getattr(node, "_fields", ()) and type(node).__name__.endswith("State")
+    def floats(tree: Tree) -> list[Leaf]:
+        leaves = jax.tree.leaves(tree, is_quantized)
+        return [x for x in leaves if isinstance(x, jax.typing.ArrayLike) and is_inexact(x)]
 
-    moments = [node.nu for node in jax.tree.leaves(state, has_moment) if has_moment(node)]
-    if any(
-        getattr(x, "dtype", None) == jnp.bfloat16 for x in jax.tree.leaves(moments, is_quantized)
-    ):
-        warn(
-            "The optimizer's second moment is bfloat16, in which a slow decay rounds away. "
-            "Cast the state to the dtypes that init gives."
-        )
+    def layout(tree: Tree) -> tuple:
+        return jax.tree.structure(tree), [(jnp.shape(x), dtype_of(x)) for x in floats(tree)]
+
+    found = dict[str, bool | jax.Array]()
+    for name, value in extra.items():
+        if value is grads:
+            found[name] = True
+        elif not floats(value) or layout(value) != layout(grads):
+            continue
+        elif name == "grad" or sum(map(jnp.size, floats(value))) > 1:  # a scalar may just be equal
+            found[name] = jnp.array(list(map(jnp.array_equal, floats(value), floats(grads)))).all()
+    return found
+
+
+def _unscaled_if(is_gradient: bool | jax.Array, value: Tree, unscaled: Tree) -> Tree:
+    if not isinstance(is_gradient, jax.core.Tracer):
+        return unscaled if is_gradient else value
+    return jax.tree.map(
+        lambda u, v: jnp.where(is_gradient, u, typed_like(v, u)) if is_inexact(u) else u,
+        unscaled,
+        without_frozen(value),
+        is_leaf=lambda x: x is None,
+    )
 
 
 def _unscale(scale: jax.Array, grad: Leaf, param: Leaf) -> Leaf:
@@ -215,7 +237,7 @@ def _advance(state: LossScaleState, finite: jax.Array, schedule: _Settings) -> L
         scale=jnp.where(finite, jnp.where(due, grown, state.scale), shrunk),
         clean_steps=jnp.where(due, 0, clean),
         history=jnp.concatenate([~finite[None], state.history[:-1]]),
-        window_steps=jnp.minimum(state.window_steps + 1, HISTORY_LENGTH),
+        window_steps=optax.safe_increment(state.window_steps),
         total_skipped=jnp.where(finite, total, optax.safe_increment(total)),
         consecutive_skipped=jnp.where(finite, 0, optax.safe_increment(state.consecutive_skipped)),
     )

@@ -11,7 +11,9 @@ from jaxlowp._types import ArrayLike, Tree
 from jaxlowp.program.tracing import Invocation
 from jaxlowp.training.dtypes import at_least_float32, dtype_of, is_inexact
 from jaxlowp.training.frozen import merged, with_frozen_zeros, without_frozen
-from jaxlowp.training.loss_scale import LossScaleState
+from jaxlowp.training.loss_scale import HISTORY_LENGTH, LossScaleState
+from jaxlowp.training.misuse import note_reading, warn_of_stalled_moments
+from jaxlowp.training.placement import check_placement, is_scaler, scalers
 
 
 class LossScaleStats(NamedTuple):
@@ -36,15 +38,6 @@ class LossScaleStats(NamedTuple):
     consecutive_skipped: jax.Array
 
 
-def _is_scaler(node: Tree) -> bool:
-    return isinstance(node, LossScaleState)
-
-
-def scalers(tree: Tree) -> list[LossScaleState]:
-    outer = filter(_is_scaler, jax.tree.leaves(tree, is_leaf=_is_scaler))
-    return [found for state in outer for found in (state, *scalers(state.inner_state))]
-
-
 def _scaler(opt_state: Tree) -> LossScaleState:
     """Finds the only loss scaler, and returns its arrays without any Flax NNX boxes."""
     found = scalers(opt_state)
@@ -58,6 +51,19 @@ def _scaler(opt_state: Tree) -> LossScaleState:
     return LossScaleState._make([*jax.tree.leaves(found[0][:-1]), None])
 
 
+def _checked_scale(opt_state: Tree) -> jax.Array:
+    scale = _scaler(opt_state).scale
+    check_placement(opt_state)
+    warn_of_stalled_moments(opt_state)
+    return scale
+
+
+def _scaled(loss: ArrayLike, scale: jax.Array) -> jax.Array:
+    note_reading(scale)
+    dtype = at_least_float32(dtype_of(loss)) if is_inexact(loss) else jnp.float32
+    return jnp.asarray(loss).astype(dtype) * scale.astype(dtype)
+
+
 def loss_scale_stats(opt_state: Tree) -> LossScaleStats:
     """Reads the scaler, wherever it is in `opt_state`. It works under jit.
 
@@ -69,12 +75,14 @@ def loss_scale_stats(opt_state: Tree) -> LossScaleStats:
         (32768.0, True, 1)
     """
     state = _scaler(opt_state)
+    note_reading(state.scale)
     count = jnp.sum(state.history, -1, jnp.int32)
-    rate = count.astype(jnp.float32) / jnp.maximum(state.window_steps, 1).astype(jnp.float32)
+    steps = jnp.minimum(state.window_steps, HISTORY_LENGTH)
+    rate = count.astype(jnp.float32) / jnp.maximum(steps, 1).astype(jnp.float32)
     return LossScaleStats(
         state.scale,
         state.history[..., 0],
-        state.window_steps,
+        steps,
         count,
         rate,
         state.total_skipped,
@@ -85,12 +93,14 @@ def loss_scale_stats(opt_state: Tree) -> LossScaleStats:
 def scale_loss(loss: ArrayLike, opt_state: Tree) -> jax.Array:
     """Multiplies a loss by the current scale, in float32 or wider. NaN and infinity pass through.
 
+    Pass the whole optimizer's state. A scaler that comes after an optimizer in a chain, or is
+    inside `MultiSteps`, is refused. Anything else that would get scaled gradients is warned of.
+
     Examples:
         >>> lp.scale_loss(jnp.float16(2), lp.dynamic_loss_scale().init(()))
         Array(131072., dtype=float32)
     """
-    dtype = at_least_float32(dtype_of(loss)) if is_inexact(loss) else jnp.float32
-    return jnp.asarray(loss).astype(dtype) * _scaler(opt_state).scale.astype(dtype)
+    return _scaled(loss, _checked_scale(opt_state))
 
 
 def scaled_value_and_grad(
@@ -99,6 +109,7 @@ def scaled_value_and_grad(
     """`jax.value_and_grad`, with the loss as it is and the gradients scaled.
 
     Gradients that overflow are infinite or NaN, which tells the scaler to skip the step.
+    `opt_state` is checked as in `scale_loss`.
 
     An argument may be a whole NNX or Equinox model. The gradient is None for each leaf that is no
     float array, and zero for a `QuantizedArray`. NNX's Dropout and BatchNorm keep their updates.
@@ -108,8 +119,7 @@ def scaled_value_and_grad(
         >>> [float(v) for v in lp.scaled_value_and_grad(jnp.square, state)(3.0)]
         [9.0, 48.0]
     """
-    scaler = _scaler(opt_state)
-
+    scale = _checked_scale(opt_state)
     numbers = [argnums] if isinstance(argnums, int) else list(argnums)
 
     def value_and_grad(*args: Any, **kwargs: Any) -> tuple[Any, Tree]:
@@ -126,7 +136,7 @@ def scaled_value_and_grad(
                 raise TypeError(
                     "loss_fn must return a loss, or with has_aux=True a pair (loss, aux)."
                 )
-            return scale_loss(out[0] if has_aux else out, scaler), (out, changes)
+            return _scaled(out[0] if has_aux else out, scale), (out, changes)
 
         floats = {n % len(args): without_frozen(args[n], is_inexact) for n in numbers}
         grads, (out, changes) = jax.grad(scaled, has_aux=True)(floats)
@@ -152,7 +162,7 @@ def share_loss_scale(source: Tree, target: Tree) -> Tree:
     shared, _ = _scaler(source), _scaler(target)
 
     def replace(node: Tree) -> Tree:
-        if not _is_scaler(node):
+        if not is_scaler(node):
             return node
         # Copies, since one buffer cannot be donated twice. Any boxes stay.
         fields = {
@@ -163,7 +173,7 @@ def share_loss_scale(source: Tree, target: Tree) -> Tree:
         }
         return node._replace(**fields)
 
-    return jax.tree.map(replace, target, is_leaf=_is_scaler)
+    return jax.tree.map(replace, target, is_leaf=is_scaler)
 
 
 def unless_skipped(opt_state: Tree, new: Tree, old: Tree) -> Tree:
@@ -177,13 +187,13 @@ def unless_skipped(opt_state: Tree, new: Tree, old: Tree) -> Tree:
         >>> float(lp.unless_skipped(state, {"mean": jnp.nan}, {"mean": 0.5})["mean"])
         0.5
     """
-    skipped = loss_scale_stats(opt_state).skipped
+    skipped = _scaler(opt_state).history[..., 0]
 
     def choose(new: Tree, old: Tree) -> Tree:
-        if _is_scaler(new) or not (hasattr(new, "dtype") or type(new) in (bool, int, float)):
+        if is_scaler(new) or not (hasattr(new, "dtype") or type(new) in (bool, int, float)):
             return new
         if is_inexact(new) and hasattr(new, "dtype") and hasattr(old, "dtype"):
             old = old.astype(dtype_of(new))
         return jnp.where(skipped, old, new)
 
-    return jax.tree.map(choose, new, old, is_leaf=_is_scaler)
+    return jax.tree.map(choose, new, old, is_leaf=is_scaler)

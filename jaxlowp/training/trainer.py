@@ -19,8 +19,9 @@ from jaxlowp.training.dtypes import (
 )
 from jaxlowp.training.frozen import merged, without_frozen
 from jaxlowp.training.loss_scale import dynamic_loss_scale
-from jaxlowp.training.step import loss_scale_stats, scaled_value_and_grad, scalers
-from jaxlowp.training.updates import apply_updates
+from jaxlowp.training.placement import scalers
+from jaxlowp.training.step import loss_scale_stats, scaled_value_and_grad
+from jaxlowp.training.updates import apply_updates_at_step
 
 
 class ScaledTraining(NamedTuple):
@@ -47,7 +48,8 @@ def scaled_training(
 
     A step with a NaN or infinite gradient leaves the parameters, the optimizer and the statistics
     of NNX's BatchNorm as they were, and an `eqx.nn.State` in `aux` is then the one that went in.
-    Quantized arrays, such state and leaves that are no floats do not train.
+    Quantized arrays, such state and leaves that are no floats do not train. 16-bit parameters
+    round stochastically, so that small updates add up, with the same bits on every replica.
 
     Args:
         loss_fn: `loss_fn(params, *batch)`. `params` is any pytree, or an NNX or Equinox model.
@@ -111,7 +113,9 @@ def scaled_training(
         new = statistics.with_flax_state(params, new, new_state, axes)
         if has_aux:
             out = out[0], statistics.with_equinox_state(out[1], given, new_state)
-        return apply_updates(new, statistics.without_equinox_state(updates)), new_state, out
+        updates = statistics.without_equinox_state(updates)
+        new = apply_updates_at_step(new, updates, state.inner_state, state.window_steps)
+        return new, new_state, out
 
     return ScaledTraining(init, step)
 

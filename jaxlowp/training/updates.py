@@ -1,17 +1,22 @@
 """Parameter updates that survive rounding to 16 bits."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from jaxlowp._frameworks import nnx
+from jaxlowp._jax.compat import manual_axes, vary
 from jaxlowp._types import Key, Leaf, Tree
 from jaxlowp.codec.stochastic import check_key
 from jaxlowp.ops.convert import cast
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.training.dtypes import at_least_float32, dtype_of, is_inexact, update_dtype
+
+_SEED = 0x5EED0000  # far from the seeds that users choose
 
 
 def apply_updates(params: Tree, updates: Tree, *, key: Key | None = None) -> Tree:
@@ -28,8 +33,26 @@ def apply_updates(params: Tree, updates: Tree, *, key: Key | None = None) -> Tre
         >>> round(float(new.astype(jnp.float32).mean()), 3)
         1.001
     """
-    if key is not None:
-        check_key(key)
+    if key is None:
+        return _add(params, updates, None)
+    check_key(key)
+    return _add(params, updates, lambda index, _: jax.random.fold_in(key, index))
+
+
+def apply_updates_at_step(params: Tree, updates: Tree, state: Tree, step: jax.Array) -> Tree:
+    """Rounds stochastically by the step's number, unless the optimizer with `state` has done so."""
+
+    def key_for(index: int, total: jax.Array) -> Key:
+        # A key that is marked as varying is not varied again by shard, so replicas round alike.
+        number = vary(step, manual_axes(total))
+        return jax.random.fold_in(jax.random.key(_SEED + index), number)
+
+    unmasked = jax.tree.leaves(state, lambda x: _is_ours(x) or isinstance(x, optax.MaskedState))
+    return _add(params, updates, None if any(map(_is_ours, unmasked)) else key_for)
+
+
+def _add(params: Tree, updates: Tree, key_for: Callable[[int, jax.Array], Key] | None) -> Tree:
+    nnx.check_pytree(params)
     count = itertools.count()
 
     def apply(update: Leaf, param: Leaf) -> Leaf:
@@ -43,9 +66,9 @@ def apply_updates(params: Tree, updates: Tree, *, key: Key | None = None) -> Tre
         dtype = dtype_of(param)
         wide = at_least_float32(dtype) if is_inexact(param) else dtype
         total = jnp.asarray(param).astype(wide) + jnp.asarray(update).astype(wide)
-        if key is None or wide == dtype:
+        if key_for is None or wide == dtype:
             return total.astype(dtype)
-        return cast(total, dtype, rounding="stochastic", key=jax.random.fold_in(key, next(count)))
+        return cast(total, dtype, rounding="stochastic", key=key_for(next(count), total))
 
     return jax.tree.map(apply, updates, params, is_leaf=lambda x: x is None or is_quantized(x))
 
@@ -78,11 +101,12 @@ def narrow_updates(updates: Tree, grads: Tree, state: Tree) -> Tree:
     )
 
 
-def rounds_stochastically(state: Tree) -> bool:
-    def is_ours(node: Tree) -> bool:
-        return isinstance(node, StochasticUpdatesState)
+def _is_ours(node: Tree) -> bool:
+    return isinstance(node, StochasticUpdatesState)
 
-    return any(map(is_ours, jax.tree.leaves(state, is_ours)))
+
+def rounds_stochastically(state: Tree) -> bool:
+    return any(map(_is_ours, jax.tree.leaves(state, _is_ours)))
 
 
 def stochastic_updates(key: Key) -> optax.GradientTransformationExtraArgs:

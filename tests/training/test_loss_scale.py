@@ -184,6 +184,25 @@ def test_extra_arguments_aux_and_argnums():
     assert jax.jit(tx.update)(grads, state, value=2.0)[0] == 6
 
 
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_the_gradient_among_the_extra_arguments_is_known_by_its_value(transform):
+    def update(updates, state, params=None, *, grad, other):
+        return jax.tree.map(lambda a, b: a + 100 * b.astype(a.dtype), grad, other), state
+
+    tx = lp.dynamic_loss_scale(
+        optax.GradientTransformationExtraArgs(lambda _: (), update), init_scale=4
+    )
+
+    def given(scaled, grad, other):
+        trees = [{"w": jnp.float16(x), "none": None} for x in (scaled, grad, other)]
+        updates, _ = transform(tx.update)(trees[0], tx.init(()), grad=trees[1], other=trees[2])
+        return updates["w"].tolist()
+
+    assert given([4, 8], [4, 8], [4, 3]) == [401, 302]
+    assert given([4, 8], [1, 2], [4, 8]) == [101, 202]  # this `grad` was unscaled already
+    assert given(4, 4, 4) == 401
+
+
 def test_the_scalers_own_settings_can_be_injected():
     tx = optax.inject_hyperparams(lp.dynamic_loss_scale)(optax.sgd(0.1), backoff_factor=0.25)
     assert run(tx, jnp.ones(2), [INF])[1].scale == 16384

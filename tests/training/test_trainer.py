@@ -93,6 +93,46 @@ def test_replicas_round_alike(make_mesh, how):
         assert (got == got[0]).all()
 
 
+@pytest.mark.parametrize("how", ["pmap", "replicated", "stacked", "unchecked"])
+@pytest.mark.sampled(1)
+def test_replicas_round_alike_by_default(make_mesh, how):
+    init, step = lp.scaled_training(slope, optax.sgd(2.0**-10), average_over="d")
+    args = lambda w, x: step(w, init(w))[0], np.ones(1024, jnp.bfloat16), X
+    got = np.asarray(on_replicas(how, make_mesh(), *args), "f4")
+    assert (got == got[0]).all()
+    assert 0.2 < (got < 1).mean() < 0.3
+
+
+def slope(w):
+    return sum(x.astype(jnp.float32).sum() for x in jax.tree.leaves(w))
+
+
+ROUNDED = optax.chain(optax.sgd(2.0**-13), lp.stochastic_updates(jax.random.key(0)))
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("partly", [False, True], ids=["plain", "partly rounded"])
+@pytest.mark.sampled(2)
+def test_every_16_bit_parameter_moves_though_the_scaler_stands_still(dtype, partly):
+    optimizer = optax.sgd(2.0**-13)
+    if partly:
+        optimizer = optax.partition({"a": optimizer, "b": ROUNDED}, ["a", "b"])
+    init, step = lp.scaled_training(slope, optimizer, max_scale=1, growth_interval=1)
+    w = [jnp.ones(256, dtype)] * 2
+    w, _ = jax.lax.fori_loop(0, 2048, lambda _, carry: step(*carry)[:2], (w, init(w)))
+    got = np.float32(w)
+    # With bits that repeat, most would stay at 1. Fresh ones give a deviation of 0.031 at most.
+    np.testing.assert_allclose(got, 0.75, atol=0.15)
+    np.testing.assert_allclose(got.mean(1), 0.75, atol=0.008)
+    assert (got[0] != got[1]).any()
+
+
+def test_the_optimizers_own_rounding_is_kept():
+    (init, step), w = lp.scaled_training(slope, ROUNDED), jnp.ones(1024, jnp.bfloat16)
+    want = optax.apply_updates(w, ROUNDED.update(w, ROUNDED.init(w), w)[0])
+    np.testing.assert_array_equal(jax.jit(step)(w, init(w))[0], want)
+
+
 @pytest.mark.slow
 def test_a_replicated_nnx_model_stays_replicated(make_mesh):
     model = nnx.BatchNorm(3, momentum=0.5, rngs=nnx.Rngs(0))
