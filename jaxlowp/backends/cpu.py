@@ -81,9 +81,7 @@ class Cpu(Xla):
             size = x.shape[axis]
             if not self.unsharded or is_symbolic_dim(size) or size <= _LONGEST_REDUCTION:
                 return 1
-            return math.gcd(
-                size, _LANES * _LONGEST_REDUCTION if axis == last else _LONGEST_REDUCTION
-            )
+            return math.gcd(size, _LONGEST_REDUCTION * (_LANES if axis == last else 1))
 
         if max(map(stretch, axes), default=1) >= 4:
             axis = max(axes, key=stretch)
@@ -167,10 +165,7 @@ class Cpu(Xla):
             return super().dot(x, w, config)
         batch, (contracting,) = config.axes.batch[0], config.axes.contracting[0]
         columns = self.materialize(x.transpose(*batch, contracting, *config.axes.free(0)))
-        numbers = (
-            (config.axes.contracting[1], (len(batch),)),
-            (config.axes.batch[1], range(len(batch))),
-        )
+        numbers = ((w.ndim - 1,), (len(batch),)), (config.axes.batch[1], range(len(batch)))
         precision = swapped_precision(config.precision)
         total = lax.dot_general(w.astype(x.dtype), columns, numbers, precision, x.dtype)
         return self.materialize(total).transpose(config.axes.swapped()[1])
@@ -199,10 +194,8 @@ class Cpu(Xla):
         def step(out: jax.Array, start: Index, size: int) -> jax.Array:
             part = window(q, axis, start, size)
             if axis in q_contracting:
-                rows = lax.dynamic_slice_in_dim(
-                    x, start, size, x_contracting[q_contracting.index(axis)]
-                )
-                return out + multiply(rows, part)
+                x_axis = x_contracting[q_contracting.index(axis)]
+                return out + multiply(lax.dynamic_slice_in_dim(x, start, size, x_axis), part)
             position = config.axes.result_axes(1)[config.axes.free(1).index(axis)]
             return lax.dynamic_update_slice_in_dim(out, multiply(x, part), start, position)
 

@@ -11,17 +11,8 @@ from jax import lax
 from jax.export import is_symbolic_dim
 
 from jaxlowp._types import Axes
-from jaxlowp.backends import gpu_rows
+from jaxlowp.backends import gpu_rows, matrices
 from jaxlowp.backends.accelerator import Accelerator
-from jaxlowp.backends.matrices import (
-    as_matrix_product,
-    flatten_left_operand,
-    has_plain_blocks,
-    has_positive_scales_alone,
-    is_matrix_product,
-    is_one_pass,
-    tiles_as_blocks,
-)
 from jaxlowp.backends.xla import Xla, opaque_ones_like
 from jaxlowp.codec.floats import fits_float16, through_float16
 from jaxlowp.codec.inputs import Input
@@ -71,9 +62,9 @@ class Gpu(Accelerator):
         scheme, axis = request.scheme, request.axis
         if (
             self.kernels
-            and has_plain_blocks(x.shape, scheme, axis)
-            and has_positive_scales_alone(scheme)
-            and is_one_pass(request)
+            and matrices.has_plain_blocks(x.shape, scheme, axis)
+            and matrices.has_positive_scales_alone(scheme)
+            and matrices.is_one_pass(request)
             and x.dtype in _FLOATS
             and not scheme.tensor_scale  # with so much work for each block, XLA is faster
             and x.shape[axis] % int(scheme.block) == 0  # type: ignore[arg-type]
@@ -124,17 +115,15 @@ class Gpu(Accelerator):
         self, x: jax.Array, q: QuantizedArray, config: ProductConfig
     ) -> jax.Array | None:
         """Reads the packed weight once and never stores it decoded, by a kernel or by XLA."""
-        if flat := as_matrix_product(x, q, config):
+        if flat := matrices.as_matrix_product(x, q, config):
             return self.block_product(*flat[0]).reshape(flat[1])
-        if not is_matrix_product(x, config):
+        if not matrices.is_matrix_product(x, config):
             return None
         contracting = config.axes.contracting[1][0] - q.ndim
-        strips, (rows, restore) = (
-            tiles_as_blocks(q, contracting),
-            flatten_left_operand(x, config.axes),
-        )
+        strips = matrices.tiles_as_blocks(q, contracting)
+        rows, restore = matrices.flatten_left_operand(x, config.axes)
         if not (
-            has_plain_blocks(strips.shape, strips.scheme, strips.axis)
+            matrices.has_plain_blocks(strips.shape, strips.scheme, strips.axis)
             and strips.axis == contracting
             and all(dtype in _FLOATS for dtype in (x.dtype, q.dtype, config.dtype))
         ):

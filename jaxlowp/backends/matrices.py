@@ -60,9 +60,8 @@ def flatten_left_operand(x: jax.Array, axes: Contraction) -> tuple[jax.Array, Ca
     """Reshapes `x` to (stack, rows, contraction). Also returns a function to reshape the result."""
     batch, free, contracting = axes.batch[0], axes.free(0), axes.contracting[0]
     stack, rows = ([x.shape[a] for a in group] for group in (batch, free))
-    matrices = x.transpose(batch + free + contracting).reshape(
-        math.prod(stack), math.prod(rows), -1
-    )
+    shape = math.prod(stack), math.prod(rows), -1
+    matrices = x.transpose(batch + free + contracting).reshape(shape)
     return matrices, lambda out: out.reshape(*stack, *rows, -1)
 
 

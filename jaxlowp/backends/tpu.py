@@ -11,16 +11,8 @@ from jax import lax
 from jax.export import is_symbolic_dim
 
 from jaxlowp._jax.compat import TPU_STORES_BROADCASTS
+from jaxlowp.backends import matrices
 from jaxlowp.backends.accelerator import Accelerator
-from jaxlowp.backends.matrices import (
-    as_matrix_product,
-    flatten_left_operand,
-    has_plain_blocks,
-    has_positive_scales_alone,
-    is_matrix_product,
-    is_one_pass,
-    tiles_as_blocks,
-)
 from jaxlowp.backends.xla import finite_part
 from jaxlowp.codec.inputs import Input, to_number
 from jaxlowp.codec.number import magnitude_of, normalize, positive
@@ -52,8 +44,8 @@ class Tpu(Accelerator):
         self, shape: tuple[int, ...], scheme: Scheme, axis: int, *dtypes: np.dtype
     ) -> bool:
         floats = all(dtype in _FLOATS for dtype in dtypes)
-        plain = has_plain_blocks(shape, scheme, axis) and has_positive_scales_alone(scheme)
-        return self.kernels and floats and plain
+        plain = matrices.has_plain_blocks(shape, scheme, axis)
+        return self.kernels and floats and plain and matrices.has_positive_scales_alone(scheme)
 
     def split(self, x: jax.Array, blocks: Blocks) -> jax.Array:
         return _keep_split(blocks.split(x)) if _has_short_blocks(blocks) else blocks.split(x)
@@ -69,9 +61,8 @@ class Tpu(Accelerator):
         if blocks.bits != 4 or not _has_short_blocks(blocks):
             return super().pack_split(codes, blocks)
         (inner,), size = blocks.inner, blocks.sizes[blocks.axis]
-        data = _times_small_matrix(codes, inner, np.kron(np.eye(size // 2), [[1], [16]])).astype(
-            jnp.uint8
-        )
+        joining = np.kron(np.eye(size // 2), [[1], [16]])
+        data = _times_small_matrix(codes, inner, joining).astype(jnp.uint8)
         return merge_axis(data, blocks.axis, blocks.shape[blocks.axis] // 2)
 
     def labelled(self, label: str) -> "Tpu":
@@ -82,7 +73,8 @@ class Tpu(Accelerator):
 
     def quantize(self, x: Input, request: Request) -> QuantizedArray:
         fits = self._has_kernel(x.shape, request.scheme, request.axis, x.dtype)
-        q = self.run_kernel("quantize", x, request) if fits and is_one_pass(request) else None
+        fits = fits and matrices.is_one_pass(request)
+        q = self.run_kernel("quantize", x, request) if fits else None
         return super().quantize(x, request) if q is None else q
 
     def quantize_kernel(self, x: jax.Array, request: Request) -> QuantizedArray:
@@ -100,7 +92,7 @@ class Tpu(Accelerator):
         return choose_tensor_scale(normalize(positive(top, n.normalized)), scheme)
 
     def dequantize(self, q: QuantizedArray, dtype: np.dtype) -> jax.Array:
-        strips = tiles_as_blocks(q, -2)
+        strips = matrices.tiles_as_blocks(q, -2)
         fits = self._has_kernel(strips.shape, strips.scheme, strips.axis, dtype)
         values = self.run_kernel("dequantize", strips, dtype=dtype) if fits else None
         return super().dequantize(q, dtype) if values is None else values
@@ -109,18 +101,14 @@ class Tpu(Accelerator):
         return _kernels().dequantize(q, dtype, **self._launch("dequantize"))
 
     def block_product(self, x: jax.Array, q: QuantizedArray, config: ProductConfig) -> jax.Array:
-        if self.kernels and (flat := as_matrix_product(x, q, config)):
+        if self.kernels and (flat := matrices.as_matrix_product(x, q, config)):
             return self.block_product(*flat[0]).reshape(flat[1])
-        w = tiles_as_blocks(q, -2)
+        w = matrices.tiles_as_blocks(q, -2)
         fits = self._has_kernel(w.shape, w.scheme, w.axis, x.dtype, w.dtype, config.dtype)
-        if fits and is_matrix_product(x, config):
-            (rows, restore), (contracting,) = (
-                flatten_left_operand(x, config.axes),
-                config.axes.contracting[1],
-            )
-            result = self.run_kernel(
-                "product", rows, w, contracting=contracting - w.ndim, dtype=config.dtype
-            )
+        if fits and matrices.is_matrix_product(x, config):
+            rows, restore = matrices.flatten_left_operand(x, config.axes)
+            axis = config.axes.contracting[1][0] - w.ndim
+            result = self.run_kernel("product", rows, w, contracting=axis, dtype=config.dtype)
             if result is not None:
                 return restore(result)
         return self._nibble_product(x, q, config)
@@ -135,24 +123,18 @@ class Tpu(Accelerator):
 
         It avoids interleaving the nibbles, which a TPU would do in memory.
         """
-        blocks, (x_contracting, q_contracting) = (
-            Blocks(q.shape, q.scheme, q.axis),
-            config.axes.contracting,
-        )
+        blocks = Blocks(q.shape, q.scheme, q.axis)
+        x_contracting, q_contracting = config.axes.contracting
         if blocks.bits != 4 or not _has_short_blocks(blocks) or blocks.axis not in q_contracting:
             return super().block_product(x, q, config)
         axis = x_contracting[q_contracting.index(blocks.axis)]
         pairs, data = split_axis(x, axis, 2), _split_bytes(q, blocks).astype(jnp.int32)
         decode = quick_decoder(scaling_of(q), blocks.inner, q.scheme, q.dtype, self, x.dtype)
-        even, odd = (
-            self.dot(
-                lax.index_in_dim(pairs, i, axis + 1, False),
-                decode(codes).reshape(q.data.shape),
-                config,
-            )
-            for i, codes in enumerate((data, data >> 4))
-        )
-        return (even + odd).astype(config.dtype)
+        sums = []
+        for i, codes in enumerate((data, data >> 4)):
+            inputs = lax.index_in_dim(pairs, i, axis + 1, False)
+            sums.append(self.dot(inputs, decode(codes).reshape(q.data.shape), config))
+        return (sums[0] + sums[1]).astype(config.dtype)
 
 
 def _keep_split(split: jax.Array) -> jax.Array:

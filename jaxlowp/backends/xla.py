@@ -84,9 +84,8 @@ class Xla(Schedule):
         per_block = None if tensor_scale is None else blocks.per_block(tensor_scale)
         codes, scaling = encode_blocks(split, blocks.inner, random, per_block, request, self)
         data = self.pack_split(codes.astype(code_dtype(bits)), blocks)
-        return assemble(
-            data, scaling._replace(tensor_scale=tensor_scale), x.shape, scheme, axis, dtype
-        )
+        scaling = scaling._replace(tensor_scale=tensor_scale)
+        return assemble(data, scaling, x.shape, scheme, axis, dtype)
 
     def tensor_scale(self, x: Input, blocks: Blocks, scheme: Scheme) -> jax.Array:
         """Chooses the tensor scale from the blocks' extents, which XLA computes only once."""
@@ -127,16 +126,14 @@ class Xla(Schedule):
             return self.weight_product(self.dequantize_for_product(x, operands), q, config)
         scale, wide = self.output_scale(x, config.axes, 0), sum_dtype(operands, config)
         if not self.multiplies_natively(x, q, config):
-            total = self.weight_product(
-                self.unscaled_elements(x).astype(operands), q, config._replace(dtype=wide)
-            )
+            elements = self.unscaled_elements(x).astype(operands)
+            total = self.weight_product(elements, q, config._replace(dtype=wide))
             return (total * scale.astype(wide)).astype(config.dtype)
         # At the default precision, a GPU would sum FP8 products in fewer bits than float32's.
         settings: Any = (None, jnp.int32) if q.scheme.element.is_integer else ("highest", wide)
         total = lax.dot_general(as_stored(x), as_stored(q), config.axes.numbers, *settings)
-        return (total.astype(wide) * scale * self.output_scale(q, config.axes, 1)).astype(
-            config.dtype
-        )
+        total = total.astype(wide) * scale * self.output_scale(q, config.axes, 1)
+        return total.astype(config.dtype)
 
     def multiplies_natively(
         self, x: QuantizedArray, q: QuantizedArray, config: ProductConfig
@@ -163,9 +160,8 @@ class Xla(Schedule):
         if not can_scale_after_matmul(q, config.axes.contracting[1], x.dtype):
             return self.block_product(x, q, config)
         total = self.unscaled_product(x, q, config._replace(dtype=sum_dtype(x.dtype, config)))
-        return (total * self.output_scale(q, config.axes, 1).astype(total.dtype)).astype(
-            config.dtype
-        )
+        scale = self.output_scale(q, config.axes, 1).astype(total.dtype)
+        return (total * scale).astype(config.dtype)
 
     def unscaled_product(self, x: jax.Array, q: QuantizedArray, config: ProductConfig) -> jax.Array:
         """Multiplies `x` by the elements of `q` without their scales, giving float32 or wider."""

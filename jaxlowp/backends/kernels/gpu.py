@@ -31,11 +31,8 @@ def product(
 ) -> jax.Array:
     """Multiplies two stacks of matrices, contracting along the blocks of `q`."""
     (stack, rows, length), scheme, transposed = x.shape, q.scheme, q.axis == -2
-    width, block, per_byte = (
-        q.shape[-1 if transposed else -2],
-        scheme.block,
-        8 // scheme.element.bits,
-    )
+    width = q.shape[-1 if transposed else -2]
+    block, per_byte = scheme.block, 8 // scheme.element.bits
     assert isinstance(block, int)
     tile_rows = max(pl.next_power_of_2(rows), 16)
     # Wide operands take shorter tiles, so that all stages fit in shared memory.
@@ -98,15 +95,12 @@ def product(
         lambda leaf: strip(block) if leaf.ndim > 1 else pl.BlockSpec((1,), lambda j, k, m: (m,)),
         scaling,
     )
+    rows_spec = pl.BlockSpec((None, tile_rows, span), lambda j, k, m: (m, 0, k))
     sums = pl.pallas_call(
         kernel,
         kernel_output((parts, stack, rows, width), dtype if parts == 1 else np.float32, x),
         grid=(columns, parts, stack),
-        in_specs=[
-            pl.BlockSpec((None, tile_rows, span), lambda j, k, m: (m, 0, k)),
-            strip(per_byte),
-            specs,
-        ],
+        in_specs=[rows_spec, strip(per_byte), specs],
         out_specs=pl.BlockSpec((None, None, tile_rows, _WIDTH), lambda j, k, m: (k, m, 0, j)),
         compiler_params=triton.CompilerParams(num_warps=_WARPS, num_stages=_STAGES),
         interpret=interpret,
@@ -128,14 +122,10 @@ def quantize(x: jax.Array, request: Request, schedule: Schedule, interpret: bool
         first, left = pl.program_id(0) // columns * down, pl.program_id(0) % columns * across
         inside = _inside(first, down, count, 0) & _inside(left, across, beside, 1)
         mask = None if count % down == beside % across == 0 else inside[:, None]
-        tile, random = (
-            values[...] if mask is None else triton.load(values, mask=mask, other=0),
-            None,
-        )
+        tile = values[...] if mask is None else triton.load(values, mask=mask, other=0)
+        random = None
         if seed is not None:
-            row, position, column = (
-                lax.broadcasted_iota(jnp.int32, tile.shape, a) for a in range(3)
-            )
+            row, position, column = (lax.broadcasted_iota("int32", tile.shape, a) for a in range(3))
             index = ((first + row) * block + position) * beside + left + column
             random = keyed_hash(as_uint(index), *(word[...] for word in seed))
         codes, scaling = encode_blocks(tile, (1,), random, None, request, schedule)
@@ -162,13 +152,10 @@ def quantize(x: jax.Array, request: Request, schedule: Schedule, interpret: bool
         interpret=interpret,
         name="jaxlowp_quantize",
     )(x.reshape(count, block, beside), seed)
-    return jax.tree.unflatten(
-        structure, [r.reshape(v.shape) for r, v in zip(results, leaves, strict=True)]
-    )
+    return jax.tree.unflatten(structure, map(jnp.reshape, results, (v.shape for v in leaves)))
 
 
 def _inside(start: Index, size: int, end: int, axis: int) -> jax.Array:
     """Which rows or columns of a tile lie in the array."""
-    return (
-        start + lax.broadcasted_iota(jnp.int32, (1, size) if axis else (size, 1), int(axis)) < end
-    )
+    shape = (1, size) if axis else (size, 1)
+    return start + lax.broadcasted_iota(jnp.int32, shape, int(axis)) < end

@@ -227,9 +227,8 @@ def dequantize(q: QuantizedArray, dtype: np.dtype, **launch: Any) -> jax.Array:
 
     def kernel(refs: tuple[Ref, Scaling], out: Ref) -> None:
         for piece in tiles.pieces():
-            out[tiles.ordered(*piece.at())] = tiles.transpose(
-                tiles.decode(decoder, refs, piece, dtype)
-            )
+            values = tiles.decode(decoder, refs, piece, dtype)
+            out[tiles.ordered(*piece.at())] = tiles.transpose(values)
 
     return _call(
         kernel,
@@ -268,20 +267,13 @@ def quantize(x: jax.Array, request: Request, **launch: Any) -> QuantizedArray:
     per_block = jax.tree.leaves((like.scales, like.zero_points))
     packed = tiles.stack, *tiles.ordered(like.data.shape[axis], tiles.width)
     compact = tiles.stack, like.scales.shape[axis], tiles.width
-    data, *results = _call(
-        kernel,
-        [
-            kernel_output(packed, np.uint8, x),
-            *(kernel_output(compact, v.dtype, x) for v in per_block),
-        ],
-        (tiles.stack, *tiles.counts),
-        in_specs=[tiles.spec(_in_order), jax.tree.map(lambda _: tiles.row_spec(_in_order), rows)],
-        out_specs=[
-            tiles.spec(_in_order, bits),
-            *(tiles.scales_spec(_in_order, v) for v in per_block),
-        ],
-        **launch,
-    )(tiles.stacked(x), rows)
+    outputs = [kernel_output(packed, np.uint8, x)]
+    outputs += [kernel_output(compact, v.dtype, x) for v in per_block]
+    in_specs = [tiles.spec(_in_order), jax.tree.map(lambda _: tiles.row_spec(_in_order), rows)]
+    out_specs = [tiles.spec(_in_order, bits), *(tiles.scales_spec(_in_order, v) for v in per_block)]
+    grid = tiles.stack, *tiles.counts
+    call = _call(kernel, outputs, grid, in_specs=in_specs, out_specs=out_specs, **launch)
+    data, *results = call(tiles.stacked(x), rows)
     scales, points, *_ = *(tiles.transpose(v).reshape(like.scales.shape) for v in results), None
     scaling = Scaling(scales, request.tensor_scale, points)
     return with_leaves(like, data.reshape(like.data.shape), scaling)
@@ -321,18 +313,14 @@ def product(
             total[...] = part = part + jnp.where(step > 0, total[...], 0)
         out[...] = part.astype(dtype)
 
+    rows_spec = pl.BlockSpec((None, tile_rows, tile[contracting]), lambda m, i, j, k: (m, i, k))
+    scratch = [pltpu.VMEM((tile_rows, tile[kept]), jnp.float32), pltpu.VMEM(tile, jnp.bfloat16)]
     return _call(
         kernel,
         kernel_output((tiles.stack, rows, sizes[kept]), dtype, x),
         (tiles.stack, pl.cdiv(rows, tile_rows), tiles.counts[kept], steps),
-        in_specs=[
-            pl.BlockSpec((None, tile_rows, tile[contracting]), lambda m, i, j, k: (m, i, k)),
-            specs,
-        ],
+        in_specs=[rows_spec, specs],
         out_specs=pl.BlockSpec((None, tile_rows, tile[kept]), lambda m, i, j, k: (m, i, j)),
-        scratch_shapes=[
-            pltpu.VMEM((tile_rows, tile[kept]), jnp.float32),
-            pltpu.VMEM(tile, jnp.bfloat16),
-        ],
+        scratch_shapes=scratch,
         **launch,
     )(x, arrays)
