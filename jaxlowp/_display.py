@@ -64,20 +64,18 @@ class Table:
         return "\n".join(line.rstrip() for line in lines)
 
     def _repr_html_(self) -> str:
+        def escaped(text: object) -> str:
+            return html.escape(printable(text))
+
         def line(tag: str, cells: Sequence[object]) -> str:
             sides = ["left" if i < self.labels else "right" for i in range(len(cells))]
-            return "<tr>{}</tr>".format(
-                "".join(
-                    f'<{tag} style="text-align:{side}">{html.escape(printable(cell))}</{tag}>'
-                    for side, cell in zip(sides, cells, strict=True)
-                )
-            )
+            pairs = zip(sides, map(escaped, cells), strict=True)
+            row = "".join(f'<{tag} style="text-align:{s}">{text}</{tag}>' for s, text in pairs)
+            return f"<tr>{row}</tr>"
 
         body = line("th", self.columns) + "".join(line("td", row) for row in self.rows)
-        notes = "".join(f"<div>{html.escape(printable(note))}</div>" for note in self.notes)
-        return (
-            f"<table><caption>{html.escape(printable(self.title))}</caption>{body}</table>{notes}"
-        )
+        notes = "".join(f"<div>{escaped(note)}</div>" for note in self.notes)
+        return f"<table><caption>{escaped(self.title)}</caption>{body}</table>{notes}"
 
 
 class Tabular:

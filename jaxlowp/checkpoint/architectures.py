@@ -41,13 +41,8 @@ WRAPPERS = (
 VISION_WRAPPER = "vision_model"  # it also tells a tower from the text, so it is only ever dropped
 
 # By `model_type`. Their matrices are (in, out), in layers that compressed-tensors does not know.
-NOT_LINEAR = {
-    **dict.fromkeys(
-        ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer"), "Conv1D"
-    ),
-    "clvp": "Conv1D",
-    "ibert": "QuantLinear",
-}
+_CONV1D = "gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp"
+NOT_LINEAR = dict.fromkeys(_CONV1D, "Conv1D") | {"ibert": "QuantLinear"}
 # transformers 5.27 gives their layers other names than their files have.
 _RENAMED = """
     altclip audio-spectrogram-transformer axk2 bailing_hybrid beit cohere_asr cohere_asr_v2

@@ -17,9 +17,8 @@ _MAX_JSON_ITEMS = 4_000_000
 def expect(value: Json, kind: type | UnionType, what: str) -> Json:
     """Returns a value from a file, given that it has the right type."""
     if not isinstance(value, kind) or (isinstance(value, bool) and kind is int):
-        raise ValueError(
-            f"{what} must be of type {getattr(kind, '__name__', kind)}, not {value!r:.80}."
-        )
+        name = getattr(kind, "__name__", kind)
+        raise ValueError(f"{what} must be of type {name}, not {value!r:.80}.")
     return value
 
 
@@ -42,10 +41,8 @@ def parse_json(text: bytes | str) -> Settings:
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise ValueError(f"Invalid JSON: {error}.") from None
     for _ in range(_MAX_JSON_DEPTH):
-        parents = [
-            x.values() if isinstance(x, dict) else x for x in level if isinstance(x, dict | list)
-        ]
-        level = [child for children in parents for child in children]
+        parents = [x for x in level if isinstance(x, dict | list)]
+        level = [child for x in parents for child in (x.values() if isinstance(x, dict) else x)]
     if level:
         raise too_deep
     return expect(document, dict, "The JSON")

@@ -14,13 +14,8 @@ from jaxlowp.checkpoint.swap import CONFIG, is_swapping, settle
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 # Where quantizers describe their work: transformers, ModelOpt, GPTQ, AWQ and Mistral.
-SETTINGS = (
-    CONFIG,
-    "hf_quant_config.json",
-    "quantize_config.json",
-    "quant_config.json",
-    "params.json",
-)
+_QUANTIZERS_OWN = "hf_quant_config.json", "quantize_config.json", "quant_config.json"
+SETTINGS = CONFIG, *_QUANTIZERS_OWN, "params.json"
 WEIGHTS_KEY = "transformers_weights"  # in a config, names a file to read instead of the usual ones
 _ATTEMPTS = 100
 
@@ -59,9 +54,8 @@ def _read_settings(folder: pathlib.Path, needed: Collection[str]) -> dict[str, S
     """A file with a name as common as `params.json` may be anything, so it can be unreadable."""
     settings = {}
     for name in SETTINGS:
-        with contextlib.suppress(
-            *([FileNotFoundError] if name in needed else [OSError, ValueError])
-        ):
+        ignored = [FileNotFoundError] if name in needed else [OSError, ValueError]
+        with contextlib.suppress(*ignored):
             settings[name] = read_json(folder / name)
     return settings
 

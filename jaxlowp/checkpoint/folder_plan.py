@@ -16,9 +16,7 @@ from jaxlowp.quant.array import is_quantized
 from jaxlowp.quant.paths import first_matches, is_float_array
 from jaxlowp.quant.scheme import Scheme, get_scheme
 
-SchemePlan = tuple[
-    dict[str, Scheme], dict[str, str]
-]  # the schemes, and the reasons to keep the rest
+SchemePlan = tuple[dict[str, Scheme], dict[str, str]]  # the schemes, and why the rest is kept
 
 
 def reasons_to_keep(weights: dict[str, Stored], skip: Sequence[str]) -> dict[str, str]:
@@ -28,11 +26,8 @@ def reasons_to_keep(weights: dict[str, Stored], skip: Sequence[str]) -> dict[str
     skipped = first_matches(dict.fromkeys(filter(None, skip), "skipped"), list(weights))
     kept = {}
     for (name, stored), reason in zip(weights.items(), skipped, strict=True):
-        if (
-            not is_float_array(stored.spec)
-            or stored.spec.ndim < 2
-            or stored.spec.dtype.itemsize < 2
-        ):
+        spec = stored.spec
+        if not is_float_array(spec) or spec.ndim < 2 or spec.dtype.itemsize < 2:
             reason = "not a float matrix"
         if reason := reason or next((r for r, p in known.KEPT.items() if re.search(p, name)), None):
             kept[name] = reason
@@ -123,9 +118,7 @@ def _keep_odd_widths(weights: dict[str, Stored], kept: dict[str, str], scheme: S
 def _keep_experts_together(weights: dict[str, Stored], kept: dict[str, str]) -> None:
     """Readers stack a layer's experts, so either all of them are quantized or none is."""
     layers = {n: n[: found.start()] for n in weights if (found := re.search(known.EXPERTS, n))}
-    matrices = [
-        name for name in layers if name.endswith(".weight") and weights[name].spec.ndim == 2
-    ]
+    matrices = [n for n in layers if n.endswith(".weight") and weights[n].spec.ndim == 2]
     mixed = {layers[name] for name in matrices if name in kept}
     for name in matrices:
         if layers[name] in mixed:

@@ -60,9 +60,8 @@ def _download(
     def fetch(names: Iterable[str]) -> pathlib.Path:
         patterns = [glob.escape(str(inside / name)) for name in names]
         with _failure_of(repo):
-            return pathlib.Path(
-                hub.snapshot_download(repo, revision=revision, allow_patterns=patterns)
-            )
+            snapshot = hub.snapshot_download(repo, revision=revision, allow_patterns=patterns)
+        return pathlib.Path(snapshot)
 
     def listing(cached: pathlib.Path) -> list[str]:
         try:

@@ -7,12 +7,7 @@ import jax.numpy as jnp
 from jax import export
 
 from jaxlowp._types import Json
-from jaxlowp.checkpoint.leaf_records import (
-    format_from_json,
-    format_to_json,
-    scheme_from_json,
-    scheme_to_json,
-)
+from jaxlowp.checkpoint import leaf_records as records
 from jaxlowp.codec.minifloat import Minifloat
 from jaxlowp.formats import get_format
 from jaxlowp.quant.array import QuantizedArray
@@ -24,18 +19,13 @@ def register(*states: type) -> None:
         export.register_namedtuple_serialization(state, serialized_name=f"jaxlowp.{state.__name__}")
     _register(
         QuantizedArray,
-        lambda scheme, axis, dtype, padding: [scheme_to_json(scheme), axis, dtype.name, padding],
-        lambda scheme, axis, name, padding: (
-            scheme_from_json(scheme),
-            axis,
-            jnp.dtype(name),
-            padding,
-        ),
+        lambda scheme, axis, dtype, pad: [records.scheme_to_json(scheme), axis, dtype.name, pad],
+        lambda text, axis, name, pad: (records.scheme_from_json(text), axis, jnp.dtype(name), pad),
     )
     _register(
         Minifloat,
-        lambda fmt, *settings: [format_to_json(fmt), *settings],
-        lambda fmt, *settings: (get_format(format_from_json(fmt)), *settings),
+        lambda fmt, *settings: [records.format_to_json(fmt), *settings],
+        lambda fmt, *settings: (get_format(records.format_from_json(fmt)), *settings),
     )
 
 

@@ -68,9 +68,8 @@ def version_needed(leaf: Leaf) -> int:
 
 
 def scheme_from_json(options: Settings) -> Scheme:
-    formats: Settings = {
-        n: format_from_json(options[n]) for n in ("element", "scale_format") if n in options
-    }
+    names = options.keys() & {"element", "scale_format"}
+    formats: Settings = {name: format_from_json(options[name]) for name in names}
     return Scheme(**options | formats)
 
 

@@ -19,22 +19,11 @@ from jaxlowp._warnings import warn
 from jaxlowp.checkpoint.documents import MAX_JSON_BYTES, expect, parse_json, refuse_lfs_pointer
 
 MOST_OPEN_FILES = 64  # More shards held open could use up the process's file descriptors.
-DTYPES = {
-    code: np.dtype(getattr(ml_dtypes, name, name))
-    for code, name in {
-        "BOOL": "bool",
-        **{
-            f"{kind[0].upper()}{n}": f"{kind}{n}"
-            for kind in ("int", "uint")
-            for n in (8, 16, 32, 64)
-        },
-        **{f"F{n}": f"float{n}" for n in (16, 32, 64)},
-        "BF16": "bfloat16",
-        "F8_E4M3": "float8_e4m3fn",
-        "F8_E5M2": "float8_e5m2",
-        "F8_E8M0": "float8_e8m0fnu",
-    }.items()
-}
+_NAMES = {"BOOL": "bool", "BF16": "bfloat16"} | {f"F{n}": f"float{n}" for n in (16, 32, 64)}
+_NAMES |= {f"I{n}": f"int{n}" for n in (8, 16, 32, 64)}
+_NAMES |= {f"U{n}": f"uint{n}" for n in (8, 16, 32, 64)}
+_NAMES |= {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"}
+DTYPES = {code: np.dtype(getattr(ml_dtypes, name, name)) for code, name in _NAMES.items()}
 # Only newer versions of the library know these, so our own format holds them as bytes.
 NEWER_DTYPES = {
     "C64": np.dtype(np.complex64),
@@ -119,8 +108,7 @@ def _tensor(source: OpenFile, base: int, name: str, entry: Json) -> Stored:
         return pairs.view(ml_dtypes.float4_e2m1fn).reshape(shape)
 
     def raw() -> np.ndarray:
-        message = f"{name} is {code}, which has no agreed order of bits. These are its raw bytes."
-        warn(message)
+        warn(f"{name} is {code}, which has no agreed order of bits. These are its raw bytes.")
         return data()
 
     if code == "F4":

@@ -19,16 +19,14 @@ def load_like(stored: dict[Keys, Stored], like: Tree) -> Tree:
         raise ValueError(f"{'/'.join(keys)} is in {there}, but not in {absent}.")
     widened = set[Keys]()
     for keys, template in zip(paths, templates, strict=True):
-        found, wanted = _signature(stored[keys].spec), _signature(template)
+        spec = stored[keys].spec
+        found, wanted = _signature(spec), _signature(template)
         # A counter is often a Python number before the first step, and an array after it.
-        numbers = "a Python value" in (found, wanted) and all(
-            getattr(x, "shape", ()) == () for x in (stored[keys].spec, template)
-        )
+        are_scalars = all(getattr(x, "shape", ()) == () for x in (spec, template))
+        agree = found == wanted or (are_scalars and "a Python value" in (found, wanted))
         if _is_narrow_state(keys, stored, template):
             widened.add(keys)
-        elif (
-            found != wanted and not numbers and not _has_other_block_layout(keys, stored, template)
-        ):
+        elif not agree and not _has_other_block_layout(keys, stored, template):
             raise ValueError(f"{'/'.join(keys)} is {found} in the file, but {wanted} in like.")
     leaves = (
         stored[k].read().astype("float32") if k in widened else stored[k].read() for k in paths
@@ -38,9 +36,7 @@ def load_like(stored: dict[Keys, Stored], like: Tree) -> Tree:
 
 def _is_inside(keys: Keys, stored: dict[Keys, Stored], field: str) -> bool:
     """Whether a leaf belongs to the optimizer that a state with this field wraps."""
-    return any(
-        name == "inner_state" and (*keys[:i], field) in stored for i, name in enumerate(keys)
-    )
+    return any(key == "inner_state" and (*keys[:i], field) in stored for i, key in enumerate(keys))
 
 
 def _is_narrow_state(keys: Keys, stored: dict[Keys, Stored], template: Leaf) -> bool:
@@ -58,12 +54,10 @@ def _has_other_block_layout(keys: Keys, stored: dict[Keys, Stored], template: Le
 
     It goes on with each leaf as it finds it.
     """
-    inside = _is_inside(keys, stored, "steps")
     pair = stored[keys].spec, template
     kinds = {(getattr(x, "shape", None), getattr(x, "dtype", None)) for x in pair}
-    return (
-        inside and len(kinds) == 1 and len({x.scheme.element for x in pair if is_quantized(x)}) == 1
-    )
+    elements = {x.scheme.element for x in pair if is_quantized(x)}
+    return _is_inside(keys, stored, "steps") and len(kinds) == len(elements) == 1
 
 
 def _signature(x: Leaf) -> str:

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import importlib
 import io
 import os
 import signal
@@ -13,20 +14,9 @@ from typing import NoReturn
 
 import jaxlowp
 from jaxlowp._display import printable
-from jaxlowp.cli import (
-    bench,
-    compare,
-    demo,
-    evaluate,
-    formats,
-    generate,
-    inspect,
-    quantize,
-    show,
-    verify,
-)
+from jaxlowp.cli.show import is_negative_number
 
-_COMMANDS = demo, formats, show, verify, bench, quantize, evaluate, generate, inspect, compare
+_COMMANDS = "demo formats show verify bench quantize evaluate generate inspect compare"
 _SIGPIPE = 13  # which Windows does not name
 
 
@@ -55,15 +45,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="jaxlowp", description=jaxlowp.__doc__)
     parser.add_argument("--version", action="version", version=jaxlowp.__version__)
     commands = parser.add_subparsers(required=True, metavar="command")
-    for module in _COMMANDS:
-        name = module.__name__.rpartition(".")[2]
+    for name in _COMMANDS.split():
+        module = importlib.import_module(f"jaxlowp.cli.{name}")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(run=module.run)
         module.add_arguments(command)
     # argparse takes -1e-3 and -inf for options, unless they start with a space.
     words = list(sys.argv[1:] if argv is None else argv)
     if words[:1] == ["show"]:
-        words = [f" {word}" if show.is_negative_number(word) else word for word in words]
+        words = [f" {word}" if is_negative_number(word) else word for word in words]
     args = parser.parse_args(words)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # for consoles without Unicode

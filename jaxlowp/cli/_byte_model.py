@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxlowp._types import Array, Tree
 
@@ -14,7 +15,7 @@ CONTEXT, EMBEDDING, WIDTH, BATCH = 8, 32, 256, 256
 _LEAST_BYTES = 1000
 
 
-def read_text(path: pathlib.Path | None = None) -> tuple[np.ndarray, np.ndarray]:
+def read_text(path: pathlib.Path | None = None) -> tuple[np.ndarray, ...]:
     """Windows of bytes to train on, and held-out ones. The default is Python's own help text."""
     if path is None:
         from pydoc_data.topics import topics
@@ -26,11 +27,7 @@ def read_text(path: pathlib.Path | None = None) -> tuple[np.ndarray, np.ndarray]
         raise ValueError(f"{path} has {len(text)} bytes; the demo needs at least {_LEAST_BYTES}.")
     data = np.frombuffer(text, np.uint8)
     held = min(len(data) // 10, 1 << 15)
-    train, test = (
-        np.lib.stride_tricks.sliding_window_view(part, CONTEXT + 1)
-        for part in (data[:-held], data[-held:])
-    )
-    return train, test
+    return tuple(sliding_window_view(part, CONTEXT + 1) for part in (data[:-held], data[-held:]))
 
 
 def batches(windows: np.ndarray, steps: int, seed: int = 0) -> Iterator[np.ndarray]:

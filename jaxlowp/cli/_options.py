@@ -11,8 +11,7 @@ from jaxlowp.checkpoint.pretrained import Checkpoint, open_model
 
 def add_model(parser: argparse.ArgumentParser, skips: bool) -> None:
     parser.add_argument(
-        "model",
-        help="a safetensors or GGUF file, a folder, a Hub repo id, or owner/name/file.gguf",
+        "model", help="a safetensors or GGUF file, a folder, a Hub repo id, or owner/name/file.gguf"
     )
     parser.add_argument("--revision", help="the repo's branch, tag or commit")
     parser.add_argument("--subfolder", help="where in the folder or repo the model is")

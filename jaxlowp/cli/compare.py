@@ -13,13 +13,9 @@ from jaxlowp.cli._options import add_model, open_argument, print_json
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser, skips=True)
-    parser.add_argument(
-        "--schemes",
-        nargs="+",
-        default=report.DEFAULT_SCHEMES,
-        metavar="SCHEME",
-        help=f"default: {' '.join(report.DEFAULT_SCHEMES)}",
-    )
+    usual = report.DEFAULT_SCHEMES
+    text = f"default: {' '.join(usual)}"
+    parser.add_argument("--schemes", nargs="+", default=usual, metavar="SCHEME", help=text)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -53,16 +53,12 @@ def run(args: argparse.Namespace) -> None:
     print(f"Steps skipped: {stats.total_skipped} of {steps}")
     print(f"Final loss scale: {stats.scale:.0f}\n")
 
-    trees, quantize = (
-        {"float32": params},
-        jax.jit(lp.quantize_model, static_argnames=("fn", "rules")),
-    )
-    for scheme in _SCHEMES:
-        trees[scheme] = quantize(byte_model.loss, params, held_out, scheme)
+    quantize = jax.jit(lp.quantize_model, static_argnames=("fn", "rules"))
+    trees = {"float32": params}
+    trees |= {scheme: quantize(byte_model.loss, params, held_out, scheme) for scheme in _SCHEMES}
     evaluate = jax.jit(packed_if_quantized(byte_model.loss))
     rows = []
     for name, tree in trees.items():
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
-        loss = evaluate(tree, held_out)
-        rows.append([name, f"{size:,}", f"{loss:.4f}"])
+        rows.append([name, f"{size:,}", f"{evaluate(tree, held_out):.4f}"])
     print(Table("Quantized under jit", ["weights", "bytes", "held-out loss"], rows))

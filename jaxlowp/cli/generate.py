@@ -32,10 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if not 0 <= args.temperature < math.inf:
         raise ValueError(f"--temperature must be 0 or more, not {args.temperature}.")
-    count, seed = (
-        check_integer("--tokens", args.tokens, 1),
-        check_integer("--seed", args.seed, 0, 2**31 - 1),
-    )
+    count = check_integer("--tokens", args.tokens, 1)
+    seed = check_integer("--seed", args.seed, 0, 2**31 - 1)
     model = language_model(open_argument(args, with_companions=True), resident=True)
     tokenizer = Tokenizer(model)
     prompt = tokenizer.encode_chat(args.prompt) if args.chat else tokenizer.encode(args.prompt)
@@ -59,7 +57,5 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         return print_json({"text": "".join(pieces), "tokens": len(times), "tokens_a_second": rate})
     print(flush=True)
-    print(
-        f"{len(times)} tokens" + (f", {rate:.1f} a second" if len(times) > 2 else ""),
-        file=sys.stderr,
-    )
+    speed = f", {rate:.1f} a second" if len(times) > 2 else ""
+    print(f"{len(times)} tokens{speed}", file=sys.stderr)

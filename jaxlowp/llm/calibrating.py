@@ -62,9 +62,8 @@ def by_layer(
     step = max(WINDOW // windows.shape[1], 1)
     tokens = [windows[i : i + step] for i in range(0, len(windows), step)]
     layers = enumerate(gradients(model, tokens))
-    batches = [
-        Sample(x, x) for x in (loading.embed(model.embedding_and_head, ids) for ids in tokens)
-    ]
+    embedded = (loading.embed(model.embedding_and_head, ids) for ids in tokens)
+    batches = [Sample(x, x) for x in embedded]
 
     def weight(name: str) -> QuantizedArray:
         while name not in ready:

@@ -106,9 +106,8 @@ def _text_metadata(tokenizer: Tokenizer, settings: Settings) -> Settings:
     roles = {role: i for role, i in given.items() if type(i) is int}
     roles |= {role: i for role, i in tokenizer.roles().items() if role in ROLES}
     ends = [*([roles["eos"]] if "eos" in roles else []), *sorted(tokenizer.stops())]
-    metadata = vocabulary_metadata(
-        tokenizer.as_loaded(), tokenizer.model.config.vocabulary, roles, ends
-    )
+    rows = tokenizer.model.config.vocabulary
+    metadata = vocabulary_metadata(tokenizer.as_loaded(), rows, roles, ends)
     if template := tokenizer.chat_template():
         metadata[TEMPLATE] = _self_contained(default_template(template), tokenizer.named_tokens())
     generation = tokenizer.document("generation_config.json")
@@ -117,8 +116,7 @@ def _text_metadata(tokenizer: Tokenizer, settings: Settings) -> Settings:
 
 def _self_contained(template: str, named_tokens: dict[str, str]) -> str:
     """llama.cpp gives a template only `bos_token` and `eos_token`, so this one sets any others."""
-    used = sorted(
-        (named_tokens.keys() - {"bos_token", "eos_token"}) & {*re.findall(r"\w+", template)}
-    )
+    words = set(re.findall(r"\w+", template)) - {"bos_token", "eos_token"}
+    used = sorted(named_tokens.keys() & words)
     texts = {name: json.dumps(named_tokens[name], ensure_ascii=False) for name in used}
     return "".join(f"{{% set {name} = {text} %}}\n" for name, text in texts.items()) + template

@@ -43,9 +43,8 @@ class LanguageModel:
         return jax.device_put({name: s.read() for name, s in stored.items()})
 
     def layers(self) -> Iterator[llama.Weights]:
-        return (
-            iter(self._held) if self.resident else map(self.read_layer, range(self.config.layers))
-        )
+        read = self._held.__getitem__ if self.resident else self.read_layer
+        return map(read, range(self.config.layers))
 
     @functools.cached_property
     def _held(self) -> list[llama.Weights]:
@@ -61,11 +60,8 @@ class _Transposed(NamedTuple):
 
 def _for_decoding(w: Leaf) -> Leaf:
     """A CPU multiplies one token by 4-bit weights fastest if their blocks run down the columns."""
-    if (
-        jax.default_backend() == "cpu"
-        and is_quantized(w)
-        and cpu_vectors.supports_weight(held := w.T)
-    ):
+    is_packed_on_cpu = jax.default_backend() == "cpu" and is_quantized(w)
+    if is_packed_on_cpu and cpu_vectors.supports_weight(held := w.T):
         return _Transposed(held)
     return _for_many_uses(w)
 
@@ -104,11 +100,7 @@ def _declares_activations(settings: Settings) -> bool:
 
 
 def _layer(
-    config: Config,
-    w: llama.Weights,
-    x: jax.Array,
-    cache: llama.Cache | None = None,
-    start: Index = 0,
+    config: Config, w: llama.Weights, x: jax.Array, cache: llama.Cache | None, start: Index = 0
 ) -> tuple:
     w = {name: v.held.T if isinstance(v, _Transposed) else v for name, v in w.items()}
     return llama.layer(config, w, x, cache, start)

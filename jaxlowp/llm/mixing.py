@@ -24,10 +24,7 @@ def cost(spec: Shaped, scheme: Scheme) -> int:
 
 
 def choose_mixture(
-    model: LanguageModel,
-    plans: Sequence[dict[str, Scheme]],
-    windows: np.ndarray,
-    spare: float,
+    model: LanguageModel, plans: Sequence[dict[str, Scheme]], windows: np.ndarray, spare: float
 ) -> dict[str, Scheme]:
     """Gives each weight its scheme from one of the plans, so that the KL divergence is least.
 

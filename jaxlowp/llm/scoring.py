@@ -13,17 +13,13 @@ _HELD = 1 << 14  # tokens whose activations are held while each layer is read on
 
 
 def _logits(model: LanguageModel, windows: np.ndarray) -> Iterator[jax.Array]:
+    config, tables = model.config, model.embedding_and_head
     step = max(_HELD // windows.shape[1], 1)
     for start in range(0, len(windows), step):
-        xs = [
-            loading.embed(model.embedding_and_head, ids[None])
-            for ids in windows[start : start + step]
-        ]
+        xs = [loading.embed(tables, ids[None]) for ids in windows[start : start + step]]
         for weights in model.layers():
-            xs = jax.block_until_ready(
-                [loading.layer(model.config, weights, x, None)[0] for x in xs]
-            )
-        yield from (loading.head(model.config, model.embedding_and_head, x)[0] for x in xs)
+            xs = jax.block_until_ready([loading.layer(config, weights, x, None)[0] for x in xs])
+        yield from (loading.head(config, tables, x)[0] for x in xs)
 
 
 @jax.jit

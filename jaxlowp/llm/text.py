@@ -77,9 +77,8 @@ class Tokenizer:
         tokens += self.named_tokens().values()
         for settings in (newer, older):
             for key in ("extra_special_tokens", "additional_special_tokens"):
-                tokens += (
-                    map(_text_of, settings[key]) if isinstance(settings.get(key), list) else []
-                )
+                if isinstance(settings.get(key), list):
+                    tokens += map(_text_of, settings[key])
         seen = [_text_of(token) for token in self._settings.get("added_tokens") or []]
         added: dict[str, Settings] = {}
         for token in tokens:

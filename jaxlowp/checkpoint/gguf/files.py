@@ -20,9 +20,8 @@ def has_suffix(name: object) -> bool:
 def gguf_at(path: pathlib.Path) -> pathlib.Path | None:
     """The file itself, or the one GGUF model in a folder."""
     if path.is_dir():
-        name = (
-            None if is_swapping(path) or named_entry(path) else only_model(os.listdir(path), path)
-        )
+        holds_safetensors = is_swapping(path) or named_entry(path)
+        name = None if holds_safetensors else only_model(os.listdir(path), path)
         return path / name if name else None
     if has_suffix(path):
         return path

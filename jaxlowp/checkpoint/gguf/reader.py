@@ -88,9 +88,7 @@ def _read_parts(path: pathlib.Path) -> tuple[Settings, dict[str, Tensor]]:
 
 
 def _warn_of_decoding(path: pathlib.Path, kinds: set[str]) -> None:
-    decoded = sorted(
-        kind for kind in kinds - blocks.PLAIN_DTYPES.keys() if not blocks.scheme_of(kind)
-    )
+    decoded = sorted(k for k in kinds if k not in blocks.PLAIN_DTYPES and not blocks.scheme_of(k))
     if unknown := [kind for kind in decoded if not blocks.can_decode(kind)]:
         raise ValueError(f"The gguf package cannot decode its {unknown[0]} tensors.")
     if decoded:

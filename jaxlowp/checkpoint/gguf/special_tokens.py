@@ -73,9 +73,8 @@ def cut_at_tokens(
         if isinstance(part, int):
             yield part
             return
-        first, *others = re.split(
-            re.escape(token) + (r"\s*" if token in stripping else ""), part, flags=re.A
-        )
+        pattern = re.escape(token) + (r"\s*" if token in stripping else "")
+        first, *others = re.split(pattern, part, flags=re.A)
         yield first
         for other in others:
             yield from (whole[token], other)

@@ -39,7 +39,5 @@ def _processor(step: Settings) -> Settings:
         return step
     parts = dict(enumerate(step["single"]))
     single = [{"SpecialToken": {"id": i}} if "ids" in part else {} for i, part in parts.items()]
-    return step | {
-        "single": single,
-        "special_tokens": {i: p for i, p in parts.items() if "ids" in p},
-    }
+    special = {i: part for i, part in parts.items() if "ids" in part}
+    return step | {"single": single, "special_tokens": special}

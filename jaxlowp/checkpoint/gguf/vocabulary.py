@@ -43,17 +43,15 @@ def vocabulary_metadata(
         if model.get(option):
             _refuse(f"{option}={model[option]!r}")
     tokens, kinds = _tokens(tokenizer, rows)
-    merges = [
-        (a, b) for a, b in (m.split(" ") if isinstance(m, str) else m for m in model["merges"])
-    ]
+    pairs = (m.split(" ") if isinstance(m, str) else m for m in model["merges"])
+    merges = [(a, b) for a, b in pairs]
     normalizers = steps_of(tokenizer.get("normalizer"), "normalizers")
     splitters = steps_of(tokenizer.get("pre_tokenizer"), "pretokenizers")
     if any(step["type"] == "ByteLevel" for step in splitters):
         own = _byte_level(model, merges, normalizers, splitters)
     else:
-        own = _sentencepiece(model, normalizers, splitters) | {
-            "scores": _scores(tokens, kinds, merges)
-        }
+        own = _sentencepiece(model, normalizers, splitters)
+        own["scores"] = _scores(tokens, kinds, merges)
         types = gguf_package().TokenType
         special = dict.fromkeys(_BYTES, types.BYTE) | {model.get("unk_token"): types.UNKNOWN}
         kinds = [special.get(token, kind) for token, kind in zip(tokens, kinds, strict=True)]
@@ -128,21 +126,12 @@ def _patterns(step: Settings) -> list[str]:
             return [GPT2] if step.get("use_regex", True) else []
         case {"type": "Digits", "individual_digits": True}:
             return [DIGIT]
-        case {
-            "type": "Split",
-            "pattern": {"Regex": regex},
-            "behavior": "Isolated",
-            "invert": False,
-        }:
-            return [regex]
-        # These patterns match all text, so dropping what lies between the matches drops nothing.
-        case {
-            "type": "Split",
-            "pattern": {"Regex": regex},
-            "behavior": "Removed",
-            "invert": True,
-        } if regex.endswith(r"|\s+"):
-            return [regex]
+        case {"type": "Split", "pattern": {"Regex": regex}, "behavior": behavior, "invert": invert}:
+            if behavior == "Isolated" and invert is False:
+                return [regex]
+            # These patterns match all text, so dropping what lies between matches drops nothing.
+            if behavior == "Removed" and invert is True and regex.endswith(r"|\s+"):
+                return [regex]
     _refuse(f"the pre-tokenizer {step}")
 
 
@@ -163,10 +152,8 @@ def _sentencepiece(
     for step in splitters:
         if step.get("split", True) or step["replacement"] != SPACE:
             _refuse("a Metaspace pre-tokenizer with split, whitespace_match or another replacement")
-        scheme = step.get(
-            "prepend_scheme", "always" if step.get("add_prefix_space", 1) else "never"
-        )
-        if scheme != "never" and not prefixes:
+        default = "always" if step.get("add_prefix_space", 1) else "never"
+        if step.get("prepend_scheme", default) != "never" and not prefixes:
             prefixes = True
             warn(
                 "llama.cpp puts a space before a text that starts with one, and after each special "
@@ -178,14 +165,10 @@ def _sentencepiece(
 def _scores(tokens: list[str], kinds: list[int], merges: list[Pair]) -> list[float]:
     """llama.cpp joins any two neighbours that make a token, in the order of that token's score."""
     ranks = {pair: rank for rank, pair in enumerate(merges)}
-    pieces = {*tokens, *"".join(tokens)}
+    pieces, normal = {*tokens, *"".join(tokens)}, gguf_package().TokenType.NORMAL
     for token, kind in zip(tokens, kinds, strict=True):
         unlisted = {pair for pair in halves(token, pieces) if pair not in ranks}
-        if (
-            kind == gguf_package().TokenType.NORMAL
-            and unlisted
-            and _merged(token, ranks) in unlisted
-        ):
+        if kind == normal and unlisted and _merged(token, ranks) in unlisted:
             _refuse(f"the token {token!r}, which its merges never reach")
     firsts = {left + right: rank for (left, right), rank in reversed(ranks.items())}
     return [-float(firsts.get(token, len(merges))) for token in tokens]
@@ -224,11 +207,8 @@ def _tokens_around_text(tokenizer: Settings) -> tuple[list[int], list[int]]:
     for step in steps_of(tokenizer.get("post_processor"), "processors"):
         if step["type"] == "TemplateProcessing":
             special = {name: entry["ids"] for name, entry in step["special_tokens"].items()}
-            parts = (
-                special[p["SpecialToken"]["id"]] if "SpecialToken" in p else ids
-                for p in step["single"]
-            )
-            ids = [i for part in parts for i in part]
+            parts = (part.get("SpecialToken") for part in step["single"])
+            ids = [i for token in parts for i in (special[token["id"]] if token else ids)]
         elif step["type"] != "ByteLevel":
             _refuse(f"the post-processor {step['type']}")
     if not re.fullmatch("t?Tt?", "".join("T" if i is None else "t" for i in ids)):

@@ -62,11 +62,8 @@ def write_gguf(
             _append(file, vector)
         for name, x in weights:
             with prefix_errors(name):
-                rows = (
-                    blocks.to_rows(x)
-                    if is_quantized(x)
-                    else x.astype(blocks.PLAIN_DTYPES[kinds[name]])
-                )
+                dtype = blocks.PLAIN_DTYPES.get(kinds[name])
+                rows = blocks.to_rows(x) if is_quantized(x) else x.astype(dtype)
                 order = names.row_order(names.gguf_name(name), len(rows), metadata)
             _append(file, rows if order is None else rows[order])
             if kinds[name] == "NVFP4":

@@ -59,10 +59,8 @@ def _weight(tensors: Tensors, name: str) -> Stored:
         raise ValueError(f"{stored.dtype}{list(stored.shape)} cannot hold shape {shape}.")
     packed, scales = tensors.pop(name).read, _scales(tensors, name, -(-size // block), state)
     # Blocks run on from row to row. Shorter ones that do not can repeat their scales.
-    unit, dtype = (
-        math.gcd(block, shape[-1]),
-        FLOAT_DTYPES[setting(state, "dtype", list(FLOAT_DTYPES))],
-    )
+    unit = math.gcd(block, shape[-1])
+    dtype = FLOAT_DTYPES[setting(state, "dtype", list(FLOAT_DTYPES))]
     spec = abstract(shape, get_scheme("nf4", block=unit), -1, dtype)
 
     def data() -> np.ndarray:

@@ -99,9 +99,8 @@ def _weight(tensors: Tensors, module: str, group: Settings, dtype: np.dtype) -> 
 
     if layout == "pack-quantized":
         shape = tensors.take(f"{name}_shape", (2,), "I64", "I32")().tolist()
-        spec = abstract(
-            tuple(check_integer("weight_shape", n, 0) for n in shape), scheme, -1, dtype
-        )
+        shape = tuple(check_integer("weight_shape", n, 0) for n in shape)
+        spec = abstract(shape, scheme, -1, dtype)
         readers = {"data": _take_words(tensors, f"{name}_packed", spec.shape, scheme.element.bits)}
     else:
         per_byte = 8 // scheme.element.bits

@@ -23,11 +23,8 @@ def layout_of(scheme: Scheme) -> str:
     for name, known in MICROSCALED.items():
         if parts == (known.element, known.block, known.scale_format, bool(known.tensor_scale)):
             return name
-    if (
-        _scale_dtype(scheme) is not None
-        and not scheme.tensor_scale
-        and scheme.zero_point != "float"
-    ):
+    has_float_scales = _scale_dtype(scheme) is not None and not scheme.tensor_scale
+    if has_float_scales and scheme.zero_point != "float":
         fills_words = scheme.element.is_integer and 32 % scheme.element.bits == 0
         if fills_words and (scheme.element.min < 0 or scheme.zero_point):
             return "pack-quantized"
@@ -88,10 +85,8 @@ def encode_weight(
     elif isinstance(block, tuple):
         args |= {"strategy": "block", "block_structure": block}
     else:
-        args |= {
-            "strategy": "tensor_group" if scheme.tensor_scale else "group",
-            "group_size": block,
-        }
+        args["strategy"] = "tensor_group" if scheme.tensor_scale else "group"
+        args["group_size"] = block
 
     if layout in MICROSCALED:
         scales = scales.view(DTYPES["F8_E4M3" if scheme.tensor_scale else "U8"])

@@ -46,11 +46,8 @@ def quantization_config(
     if kind in known.RENAMED:
         # The reader's names are unknown. If exactly the modules inside layers are quantized, one
         # pattern matches them under any name.
-        if (
-            len(listed) == 1
-            and all(map(_in_layer, quantized))
-            and not any(map(_in_layer, matrices))
-        ):
+        is_just_layers = all(map(_in_layer, quantized)) and not any(map(_in_layer, matrices))
+        if len(listed) == 1 and is_just_layers:
             listed[0]["targets"].append(_ANY_LAYER)
         else:
             _warn(f"renames the layers of {kind}, and may not find those that were quantized")
@@ -84,9 +81,8 @@ def _expert_aliases(modules: list[str]) -> dict[str, list[str]]:
 
 
 def _warn_of_vllm(groups: dict[str, list[str]], matrices: list[str]) -> None:
-    group_of = dict.fromkeys(matrices, "") | {
-        m: g for g, modules in groups.items() for m in modules
-    }
+    group_of = dict.fromkeys(matrices, "")
+    group_of |= {module: group for group, modules in groups.items() for module in modules}
     stacks: dict[str, list[str]] = {}
     for module in group_of:
         if found := re.search(known.EXPERTS, module):
@@ -151,10 +147,8 @@ class _Names:
     def _split(self, module: str) -> tuple[tuple, Numbers]:
         """The name without its wrappers and with None for each number, and those numbers."""
         parts = re.sub(f"^{self.prefix}", "", module).split(".")
-        return (
-            tuple(None if part.isdecimal() else part for part in parts),
-            tuple(part for part in parts if part.isdecimal()),
-        )
+        family = tuple(None if part.isdecimal() else part for part in parts)
+        return family, tuple(filter(str.isdecimal, parts))
 
     def targets(self, modules: list[str]) -> list[str]:
         exact, chosen = [], dict[tuple, list[Numbers]]()
