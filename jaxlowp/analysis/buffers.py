@@ -56,6 +56,5 @@ def _is_causal(corner: np.ndarray) -> bool:
         return False
     lag = np.subtract.outer(*map(np.arange, corner.shape))
     window = np.count_nonzero(corner[:, 0] == seen)
-    return bool(window > 1) and np.array_equal(
-        corner, np.where((lag >= 0) & (lag < window), seen, hidden)
-    )
+    expected = np.where((lag >= 0) & (lag < window), seen, hidden)
+    return bool(window > 1) and np.array_equal(corner, expected)

@@ -28,9 +28,8 @@ __all__ = [
 
 def _axes(ax: "Axes | None", height: float = 3.6) -> "Axes":
     if ax is None:
-        _, ax = import_extra("matplotlib.pyplot", "plot").subplots(
-            figsize=(7, height), layout="constrained"
-        )
+        pyplot = import_extra("matplotlib.pyplot", "plot")
+        _, ax = pyplot.subplots(figsize=(7, height), layout="constrained")
     ax.spines[["top", "right"]].set_visible(False)
     return ax
 
@@ -79,17 +78,13 @@ def gradient_range(
     fmt, scale = get_format(fmt), float(scale)
     if not 0 < scale < np.inf:
         raise ValueError(f"scale must be positive and finite, not {scale}.")
-    leaves = [
-        np.asarray(g, np.float64).ravel() for g in jax.tree.leaves(grads) if is_float_array(g)
-    ]
-    sizes = np.abs(np.concatenate([[], *leaves]))
+    leaves = filter(is_float_array, jax.tree.leaves(grads))
+    sizes = np.abs(np.concatenate([[], *(np.asarray(g, np.float64).ravel() for g in leaves)]))
     if not len(sizes := sizes[np.isfinite(sizes) & (sizes > 0)]):
         raise ValueError("grads holds no finite value other than zero.")
     ax, least = _axes(ax), fmt.least_positive
-    left, right = (
-        min(sizes.min() * min(scale, 1), least / 64),
-        max(sizes.max() * scale, fmt.max * 64),
-    )
+    left = min(sizes.min() * min(scale, 1), least / 64)
+    right = max(sizes.max() * scale, fmt.max * 64)
     edges = 2.0 ** np.arange(np.floor(np.log2(left)), np.log2(max(right, sizes.max())) + 1, 0.5)
     for factor in dict.fromkeys([1, scale]):
         scaled = sizes * factor
@@ -141,9 +136,8 @@ def layer_ranges(report: AuditReport, *, ax: "Axes | None" = None) -> "Axes":
             ax.hlines(places, lows, highs, f"C{backward}", lw=4, capstyle="projecting", label=name)
     ends = [*np.ravel(list(spans.values())), fmt.least_positive, fmt.max]
     _shade_outside(ax, fmt, min(ends) / 16, max(ends) * 16)
-    ax.set_yticks(
-        range(len(layers)), list(map(printable, layers)), fontsize="small", parse_math=False
-    )
+    labels = list(map(printable, layers))
+    ax.set_yticks(range(len(layers)), labels, fontsize="small", parse_math=False)
     ax.set(ylim=(len(layers) - 0.4, -1.6), title=f"Layers and the range of {fmt.name}")
     ax.legend(ncols=4, loc="upper center", fontsize="x-small", framealpha=1)
     return ax
@@ -164,9 +158,7 @@ def loss_scale_history(stats: Tree, *, ax: "Axes | None" = None) -> "Axes":
     steps = [stats] if hasattr(stats, "scale") else stats
     if not steps or not all(hasattr(step, "skipped") for step in steps):
         raise TypeError("stats must be one or more results of loss_scale_stats.")
-    scales, skipped = (
-        np.hstack([getattr(s, name) for s in steps]) for name in ("scale", "skipped")
-    )
+    scales, skipped = np.hstack([s.scale for s in steps]), np.hstack([s.skipped for s in steps])
     ax, number = _axes(ax), np.arange(1, len(scales) + 1)
     ax.step(number, scales, where="post")
     ax.plot(number[skipped], scales[skipped], "x", color="C3", label=f"{skipped.sum()} skipped")
@@ -185,9 +177,8 @@ def error_against_bits(report: Report, *, ax: "Axes | None" = None) -> "Axes":
     """
     if not isinstance(report, Report):
         raise TypeError(f"report must come from compare, but is a {type(report).__name__}.")
-    rows = sorted(
-        (r for r in report.totals if np.isfinite(r["sqnr_db"])), key=lambda r: r["sqnr_db"]
-    )
+    rows = [row for row in report.totals if np.isfinite(row["sqnr_db"])]
+    rows.sort(key=lambda row: row["sqnr_db"])
     ax = _axes(ax)
     ax.scatter([row["bits_per_value"] for row in rows], [row["sqnr_db"] for row in rows], zorder=3)
     ax.margins(0.1)
@@ -201,11 +192,9 @@ def error_against_bits(report: Report, *, ax: "Axes | None" = None) -> "Axes":
         last_y = max(y, last_y + height / 15) if abs(max(near) - last_x) < width / 8 else y
         last_x = max(near)
         line = {"arrowstyle": "-", "color": "0.7", "relpos": (0, 0.5)}
-        ax.annotate(
-            row["scheme"], (x, y), (last_x + width / 20, last_y), va="center", arrowprops=line
-        )
-    ax.set(
-        xlabel="bits a value", ylabel="SQNR in dB (higher is better)", title="Error against size"
-    )
+        place = last_x + width / 20, last_y
+        ax.annotate(row["scheme"], (x, y), place, va="center", arrowprops=line)
+    ax.set(xlabel="bits a value", ylabel="SQNR in dB (higher is better)")
+    ax.set_title("Error against size")
     ax.grid(alpha=0.25)
     return ax

@@ -114,9 +114,8 @@ def compare(
     """
     chosen = as_schemes(schemes)
     names, leaves, _ = named_leaves(params)
-    rules: dict[str, Scheme | None] = dict.fromkeys([skip] if isinstance(skip, str) else skip) | {
-        "": chosen[0]
-    }
+    rules: dict[str, Scheme | None] = dict.fromkeys([skip] if isinstance(skip, str) else skip)
+    rules[""] = chosen[0]
     pairs = zip(names, leaves, match(rules, names, leaves, axis), strict=True)
     selected = [(name, leaf) for name, leaf, choice in pairs if choice]
     scored = {name for name, _ in selected}
@@ -172,21 +171,16 @@ def leaf_errors(name: str, x: Array, q: QuantizedArray) -> Errors:
     unit, *by_row = (gather_to_host(v).astype(np.float64) for v in _row_sums(x, q))
     signal, noise, error, flushed, clipped = by_row
     squares = float((signal * unit**2).sum()), float((noise * unit**2).sum())
-    counts = int(flushed.sum()), int(clipped.sum())
-    return Errors(
-        name, q.scheme.name, q.size, q.nbytes, *squares, float(error.max(initial=0)), *counts
-    )
+    worst, counts = float(error.max(initial=0)), (int(flushed.sum()), int(clipped.sum()))
+    return Errors(name, q.scheme.name, q.size, q.nbytes, *squares, worst, *counts)
 
 
 @jax.jit
 def _row_sums(x: jax.Array, q: QuantizedArray) -> tuple[jax.Array, ...]:
     """Sums the errors of each row, in a unit of its own so that squares stay within float32."""
     x, y = x.astype(jnp.float32), dequantize(q).astype(jnp.float32)
-    blocks = Blocks(q.shape, q.scheme, q.axis)
-    fmt, decode = (
-        q.scheme.element,
-        decoder(scaling_of(q), blocks.inner, q.scheme, np.dtype(np.float32)),
-    )
+    blocks, fmt = Blocks(q.shape, q.scheme, q.axis), q.scheme.element
+    decode = decoder(scaling_of(q), blocks.inner, q.scheme, np.dtype(np.float32))
     ends = [decode(encode(np.float32(end), fmt)) for end in (fmt.min, fmt.max)]
     low, high = jnp.minimum(*ends), jnp.maximum(*ends)  # a negative scale swaps them
     # A scale that maps the maximum onto the range's end is itself rounded.

@@ -7,7 +7,7 @@ from typing import Any
 from jaxlowp._display import Table, Tabular
 from jaxlowp._types import Tree
 from jaxlowp.quant.array import is_quantized
-from jaxlowp.transform.weights.usage import weight_usage
+from jaxlowp.transform.weights.usage import Usage, weight_usage
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -38,9 +38,8 @@ class Explanation(Tabular):
         ]
         decoded = sum(bool(row["decodes"]) for row in self.rows)
         columns = ["leaf", "shape", "scheme", "axis", "bits", "uses", "decoded or stays float"]
-        return Table(
-            f"{len(lines)} leaves, {decoded} of them decoded", columns, lines, len(columns)
-        )
+        title = f"{len(lines)} leaves, {decoded} of them decoded"
+        return Table(title, columns, lines, len(columns))
 
 
 def explain(fn: Callable, params: Tree, *args: Any, **kwargs: Any) -> Explanation:
@@ -54,20 +53,19 @@ def explain(fn: Callable, params: Tree, *args: Any, **kwargs: Any) -> Explanatio
         >>> row["uses"], row["decodes"][0].partition(" at ")[0]
         (['product'], '[64, 8] for reduce_max')
     """
-    rows = []
-    for usage in weight_usage(fn, params, *args, **kwargs).values():
-        leaf, packed = usage.leaf, is_quantized(usage.leaf)
-        decodes = (f"{list(s.shape)} for {s.where}" for s in usage.fallbacks if s.decoded)
-        rows.append(
-            {
-                "path": usage.name,
-                "shape": leaf.shape,
-                "scheme": leaf.scheme.name if packed else leaf.dtype.name,
-                "axis": leaf.axis if packed else None,
-                "bits_per_value": leaf.bits_per_value if packed else 8.0 * leaf.dtype.itemsize,
-                "uses": usage.kinds,
-                "decodes": list(dict.fromkeys(decodes)),
-                "stays_float": None if packed or usage.uses else usage.why_float,
-            }
-        )
-    return Explanation(rows)
+    return Explanation(list(map(_row, weight_usage(fn, params, *args, **kwargs).values())))
+
+
+def _row(usage: Usage) -> dict[str, Any]:
+    leaf, packed = usage.leaf, is_quantized(usage.leaf)
+    decodes = (f"{list(s.shape)} for {s.where}" for s in usage.fallbacks if s.decoded)
+    return {
+        "path": usage.name,
+        "shape": leaf.shape,
+        "scheme": leaf.scheme.name if packed else leaf.dtype.name,
+        "axis": leaf.axis if packed else None,
+        "bits_per_value": leaf.bits_per_value if packed else 8.0 * leaf.dtype.itemsize,
+        "uses": usage.kinds,
+        "decodes": list(dict.fromkeys(decodes)),
+        "stays_float": None if packed or usage.uses else usage.why_float,
+    }

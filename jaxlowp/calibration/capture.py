@@ -154,9 +154,8 @@ class Capture(WeightFollower):
         """Splits a matmul with concatenated weights in two, where the first leaf ends."""
         if eqn.primitive.name != "dot_general":
             return None
-        axis, cut = next(
-            (a, int(i)) for a, i in enumerate(np.argwhere(leaves != leaves.flat[0])[0]) if i
-        )
+        boundary = np.argwhere(leaves != leaves.flat[0])[0]
+        axis, cut = next((a, int(i)) for a, i in enumerate(boundary) if i)
         axes = Contraction.of(eqn.params["dimension_numbers"], *operand_types(eqn))
         own, other = (axes.batch[s] + axes.contracting[s] for s in (side, 1 - side))
         cut_axes = {side: axis} | ({1 - side: other[own.index(axis)]} if axis in own else {})

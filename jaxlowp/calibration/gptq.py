@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,15 +12,15 @@ from jax import lax
 from jaxlowp._checks import check_integer
 from jaxlowp._jax.compat import scan
 from jaxlowp._types import ArrayLike
-from jaxlowp.calibration.columns import Columns, as_matrix, from_columns, to_columns
 from jaxlowp.calibration.gram import DAMPING, NEAR_ZERO, damped, discounted
 from jaxlowp.codec.inputs import real_array
 from jaxlowp.codec.number import from_float32
 from jaxlowp.codec.packing import resize
 from jaxlowp.codec.rounding import NEAREST
+from jaxlowp.ops.packing import pack_along
 from jaxlowp.ops.primitives import dispatch_to_backend
 from jaxlowp.ops.quantize import quantize
-from jaxlowp.quant.array import QuantizedArray
+from jaxlowp.quant.array import QuantizedArray, scaling_of, with_leaves
 from jaxlowp.quant.blocks import Blocks, spans_matrix
 from jaxlowp.quant.elements import decoder, encoder
 from jaxlowp.quant.leaves import Scaling
@@ -77,11 +78,43 @@ def check_scheme(scheme: SchemeLike) -> Scheme:
     return scheme
 
 
+class Columns(NamedTuple):
+    """A quantized array's unpacked leaves as matrices, with its blocked axis down the columns."""
+
+    codes: jax.Array
+    scaling: Scaling
+
+
+def _as_matrix(x: jax.Array, axis: int) -> jax.Array:
+    return jnp.moveaxis(x, axis, 0).reshape(x.shape[axis], -1)
+
+
+@jax.jit
+def to_columns(q: QuantizedArray) -> Columns:
+    scaling = scaling_of(q)
+    if scaling.tensor_scale is not None:
+        per_block = jnp.broadcast_to(scaling.tensor_scale, q.scales.shape)
+        scaling = scaling._replace(tensor_scale=per_block)
+    return jax.tree.map(lambda leaf: _as_matrix(leaf, q.axis), Columns(q.codes, scaling))
+
+
+@jax.jit
+def from_columns(columns: Columns, like: QuantizedArray) -> QuantizedArray:
+    others = np.delete(like.shape, like.axis).tolist()
+
+    def restore(leaf: jax.Array) -> jax.Array:
+        return jnp.moveaxis(leaf.reshape(len(leaf), *others), 0, like.axis)
+
+    codes, scaling = restore(columns.codes), columns.scaling.map_blocks(restore)
+    data = pack_along(codes, like.scheme.element.bits, like.axis)
+    return with_leaves(like, data, scaling._replace(tensor_scale=like.tensor_scale))
+
+
 @jax.jit
 def _gptq(w: jax.Array, gram: jax.Array, nearest: QuantizedArray) -> QuantizedArray:
     if gram.ndim > 2:
         return lax.map(lambda layer: _gptq(*layer), (w, gram, nearest))
-    matrix = as_matrix(w, nearest.axis).astype(jnp.float32)
+    matrix = _as_matrix(w, nearest.axis).astype(jnp.float32)
     better, _ = improve(matrix, gram, to_columns(nearest), nearest.scheme, nearest.dtype)
     return from_columns(better, nearest)
 
@@ -91,18 +124,16 @@ def improve(
     w: jax.Array, gram: jax.Array, nearest: Columns, scheme: Scheme, dtype: np.dtype
 ) -> tuple[Columns, jax.Array]:
     """Quantizes each column by GPTQ, or keeps `nearest` if that is better. Also decodes them."""
-    return dispatch_to_backend(
-        functools.partial(_improve, scheme=scheme, dtype=dtype), w, gram, nearest
-    )
+    return dispatch_to_backend(functools.partial(_improve, scheme, dtype), w, gram, nearest)
 
 
 def _improve(
+    scheme: Scheme,
+    dtype: np.dtype,
     schedule: Schedule,
     w: jax.Array,
     gram: jax.Array,
     nearest: Columns,
-    scheme: Scheme,
-    dtype: np.dtype,
 ) -> tuple[Columns, jax.Array]:
     gram, blocks = gram.astype(jnp.float32), Blocks(w.shape, scheme, -2)
     hessian, mean = damped(gram)
@@ -182,9 +213,8 @@ def _feed_back(
     def step(errors: jax.Array, start: jax.Array) -> tuple[jax.Array, tuple[jax.Array, Scaling]]:
         band, original = (lax.dynamic_slice_in_dim(x, start, run) for x in (root, w))
         own = lax.dynamic_slice_in_dim(band, start, run, axis=1)
-        target = original + jax.scipy.linalg.solve_triangular(
-            own, precise_matmul(band, errors), lower=True
-        )
+        shift = jax.scipy.linalg.solve_triangular(own, precise_matmul(band, errors), lower=True)
+        target = original + shift
         scaling = fixed or best_scaling(target, own)
         codes, values = _round_run(target, own, *coders(scaling))
         errors = lax.dynamic_update_slice_in_dim(errors, original - values, start, axis=0)

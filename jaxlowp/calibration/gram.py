@@ -25,9 +25,8 @@ def discounted(gram: jax.Array, samples: int | jax.Array) -> tuple[jax.Array, ja
     gram, samples = gram.astype(jnp.float32), jnp.maximum(jnp.float32(samples), 1)
     sizes = jnp.diagonal(gram, axis1=-2, axis2=-1)
     is_diagonal = jnp.broadcast_to(jnp.eye(gram.shape[-1], dtype=bool), gram.shape)
-    correlations = jnp.where(
-        is_diagonal, 0, gram * outer(jnp.where(sizes > 0, lax.rsqrt(sizes), 0))
-    )
+    inverse_roots = jnp.where(sizes > 0, lax.rsqrt(sizes), 0)
+    correlations = jnp.where(is_diagonal, 0, gram * outer(inverse_roots))
     live = (sizes > 0).sum(-1, jnp.float32)
     seen = jnp.maximum(jnp.square(correlations).sum((-2, -1)), NEAR_ZERO)
     trust = jnp.maximum(1 - live * (live - 1) / samples / seen, 0)

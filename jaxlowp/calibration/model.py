@@ -139,24 +139,18 @@ class Calibrator:
             "convolution that contracts it with only casts and rearrangements on the way.",
         )
         choices = [c and c._replace(axis=found.get(i, c.axis)) for i, c in enumerate(choices)]
-        new = quantize_leaves(
-            names, leaves, choices, "nearest_even", None, self.share_tensor_scales
-        )
-        weights = {
-            i: CalibratedWeight(leaves[i], new[i], (output_grams or {}).get(keys[i])) for i in found
-        }
+        sharing, grams = self.share_tensor_scales, output_grams or {}
+        new = quantize_leaves(names, leaves, choices, "nearest_even", None, sharing)
+        weights = {i: CalibratedWeight(leaves[i], new[i], grams.get(keys[i])) for i in found}
         with progress_bar("Calibrating", len(uses), self.progress) as advance:
             _calibrate(weights, uses, runs, keys, advance)
         for fault, message in _FAULTS.items():
             _warn([names[i] for i, weight in weights.items() if fault in weight.faults], message)
+        continuing = runs if self.returns_next_batch else []
         return Calibrated(
             structure.unflatten([weights[i].q if i in weights else x for i, x in enumerate(new)]),
             {names[i]: weight.peak for i, weight in weights.items()},
-            [
-                Sample(a.advance()[0], b.advance()[0], m)
-                for a, b, m, _ in runs
-                if self.returns_next_batch
-            ],
+            [Sample(a.advance()[0], b.advance()[0], mask) for a, b, mask, _ in continuing],
         )
 
     def _trace(
@@ -189,10 +183,8 @@ class Calibrator:
             if signature not in self._plans:
                 program = FlatProgram(call, weights, (arrays, exact))
                 own = find_uses(program.products, shapes, given)
-                self._plans[signature] = (
-                    own,
-                    program.plan([u.product for u in own], self.returns_next_batch),
-                )
+                plan = program.plan([use.product for use in own], self.returns_next_batch)
+                self._plans[signature] = own, plan
             own, plan = self._plans[signature]
             uses = own if uses is None else uses
             if own is not uses and [u.groups for u in own] != [u.groups for u in uses]:

@@ -58,9 +58,8 @@ def observe(
     """
     contracting = tuple(use.view.dimensions[0][1 - use.product.side])
     if not use.view.routed:
-        return _moments(
-            exact[0], noisy[0], mask, use.inputs, use.view.windows, contracting, gradients
-        )
+        layout = use.inputs, use.view.windows, contracting
+        return _moments(exact[0], noisy[0], mask, *layout, gradients)
     # The two runs may route a row differently, so only the quantized one is read.
     rows, sizes = np.moveaxis(gather_to_host(noisy[0]), contracting[0], 1), gather_to_host(noisy[1])
     results = []
@@ -113,7 +112,6 @@ def _broadcastable_mask(
         for start in range(len(free) - len(sizes) + 1):
             own = free[start : start + len(sizes)]
             if [shape[d] for d in own] == sizes:
-                return mask.astype(bool).reshape(
-                    [n if d in own else 1 for d, n in enumerate(shape)]
-                )
+                spread = [n if d in own else 1 for d, n in enumerate(shape)]
+                return mask.astype(bool).reshape(spread)
     return None

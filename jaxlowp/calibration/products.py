@@ -46,14 +46,9 @@ class Windows(NamedTuple):
     groups: int
 
     def apply(self, x: jax.Array) -> jax.Array:
-        x = lax.conv_general_dilated_patches(
-            x.transpose(self.order),
-            self.size,
-            self.strides,
-            self.padding,
-            *self.dilations,
-            precision=lax.Precision.HIGHEST,
-        )
+        x = x.transpose(self.order)
+        geometry = self.size, self.strides, self.padding, *self.dilations
+        x = lax.conv_general_dilated_patches(x, *geometry, precision=lax.Precision.HIGHEST)
         x = jnp.moveaxis(x, 1, -1)
         return x.reshape(*x.shape[:-1], self.groups, -1, *self.size)
 
@@ -86,9 +81,8 @@ def _dot_view(product: CapturedProduct) -> DotView | None:
     contracting, batch = numbers.dot_dimension_numbers
     if batch[0] or not numbers.rhs_group_dimensions or operand_types(product.eqn)[0].ndim != 2:
         return None
-    return DotView(
-        product.coordinates, (contracting, ((), numbers.rhs_group_dimensions)), routed=True
-    )
+    dimensions = contracting, ((), numbers.rhs_group_dimensions)
+    return DotView(product.coordinates, dimensions, routed=True)
 
 
 def _convolution(coordinates: list[np.ndarray], params: dict[str, Any]) -> DotView | None:
@@ -101,11 +95,9 @@ def _convolution(coordinates: list[np.ndarray], params: dict[str, Any]) -> DotVi
     windows = Windows(size, params["window_strides"], params["padding"], dilations, order, groups)
     grouped = [x.reshape(*shape[:outputs], groups, -1, *shape[outputs + 1 :]) for x in coordinates]
     first = len(size) + 2
-    sums = (
-        tuple(range(first, first + len(contracting))),
-        tuple(d + (d > outputs) for d in contracting),
-    )
-    return DotView(grouped, (sums, ((first - 1,), (outputs,))), windows)
+    of_inputs = tuple(range(first, first + len(contracting)))
+    of_weight = tuple(d + (d > outputs) for d in contracting)
+    return DotView(grouped, ((of_inputs, of_weight), ((first - 1,), (outputs,))), windows)
 
 
 class ProductUse(NamedTuple):

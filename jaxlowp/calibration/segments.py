@@ -47,9 +47,8 @@ class Run:
 
     def __init__(self, plan: Plan, arguments: Tree) -> None:
         self._segments = iter(plan.segments)
-        self._values = collections.ChainMap(
-            dict(enumerate(jax.tree.leaves(arguments))), plan.constants
-        )
+        inputs = dict(enumerate(jax.tree.leaves(arguments)))
+        self._values = collections.ChainMap(inputs, plan.constants)
 
     def advance(self) -> list[Array]:
         """Runs to the next pause, and returns the operands besides the weight, or the results."""

@@ -91,9 +91,7 @@ def sensitivity(
     batches, (names, leaves, structure) = check_batches(batches), named_leaves(params)
     matches = match(rules, names, leaves, None)
     found = {i: u for i, u in weight_usage(fn, params, batches[0]).items() if matches[i]}
-    choices = {
-        i: c for i, given in enumerate(matches) if given and (c := found[i].with_axis(given))
-    }
+    choices = {i: c for i, m in enumerate(matches) if m and (c := found[i].with_axis(m))}
     if not choices:
         raise ValueError(
             "No float leaf of params that a rule selects reaches a product, convolution or lookup."

@@ -8,8 +8,7 @@ import numpy as np
 
 from jaxlowp._jax.compat import outermost_jit
 from jaxlowp._types import Array
-from jaxlowp.calibration import gptq
-from jaxlowp.calibration.columns import Columns, from_columns, to_columns
+from jaxlowp.calibration.gptq import Columns, from_columns, improve, precise_matmul, to_columns
 from jaxlowp.calibration.gram import damped, discounted
 from jaxlowp.calibration.moments import Moments
 from jaxlowp.calibration.outputs import quantize_in_stages
@@ -53,13 +52,12 @@ class CalibratedWeight:
         def round_some(some: np.ndarray, moved: np.ndarray) -> np.ndarray:
             return gather_to_host(self._round(ids[some], moved, gram))
 
-        return jnp.asarray(
-            quantize_in_stages(gather_to_host(target), self.output_grams, round_some)
-        )
+        values = quantize_in_stages(gather_to_host(target), self.output_grams, round_some)
+        return jnp.asarray(values)
 
     def _round(self, ids: np.ndarray, target: Array, gram: jax.Array) -> jax.Array:
         nearest = jax.tree.map(lambda leaf: leaf[:, ids], self.columns)
-        better, values = gptq.improve(target, gram, nearest, self.q.scheme, self.q.dtype)
+        better, values = improve(target, gram, nearest, self.q.scheme, self.q.dtype)
         for full, part in zip(jax.tree.leaves(self.columns), jax.tree.leaves(better), strict=True):
             full[:, ids] = gather_to_host(part)
         return values
@@ -77,5 +75,5 @@ def _target(w: jax.Array, gram: jax.Array, drift: jax.Array, trust: jax.Array) -
     """Moves weights toward those that best give the float outputs from the quantized inputs."""
     hessian, mean = damped(gram)
     factor = jax.scipy.linalg.cho_factor(hessian)
-    shift = jax.scipy.linalg.cho_solve(factor, gptq.precise_matmul(drift / mean, w))
+    shift = jax.scipy.linalg.cho_solve(factor, precise_matmul(drift / mean, w))
     return w + _CORRECTION * trust * jnp.where(jnp.isfinite(shift).all(0, keepdims=True), shift, 0)

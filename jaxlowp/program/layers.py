@@ -19,24 +19,18 @@ def assign_layers(
 ) -> None:
     """Completes each row's site, from the arguments' names and each leaf's path within its tree."""
     operands = {n: [x for x in sources(n.operands) if x.row is not None] for n in graph.rows}
-    owners = {
-        node: "/".join(path[:-1]) for node, path in zip(graph.arguments, arguments, strict=True)
-    }
+    owners = {n: "/".join(path[:-1]) for n, path in zip(graph.arguments, arguments, strict=True)}
     for node in graph.rows:
         if _named_layer(node):
             owners |= {x: "" for x in operands[node] if x in owners}
-    gradients = _gradient_owners(
-        graph, operands, dict(zip(arguments, owners.values(), strict=True)), results
-    )
+    by_path = dict(zip(arguments, owners.values(), strict=True))
+    gradients = _gradient_owners(graph, operands, by_path, results)
 
     read = {n: next((owners[x] for x in operands[n] if owners.get(x)), "") for n in graph.rows}
     # A norm computes its statistics before it reads its own parameters.
     for node, following in reversed(list(itertools.pairwise(graph.rows))):
-        if (
-            node.site.framework_layer
-            and node.site.framework_layer == following.site.framework_layer
-            and not node.site.transposed
-        ):
+        layer = node.site.framework_layer
+        if layer and layer == following.site.framework_layer and not node.site.transposed:
             read[node] = read[node] or read[following]
 
     layers: dict[Node, str] = collections.defaultdict(str)

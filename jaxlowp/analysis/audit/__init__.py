@@ -67,9 +67,8 @@ class AuditReport(Tabular):
             for row in list(worst.values())[:_MOST_LINES]
         ]
         columns = ["where", "scope", "operation", "pass", "largest", "smallest", *_SHARES]
-        title = (
-            f"Range in {self.format.name}: the worst {len(cells)} of {len(self.rows)} operations"
-        )
+        shown = f"the worst {len(cells)} of {len(self.rows)} operations"
+        title = f"Range in {self.format.name}: {shown}"
         return Table(title, columns, cells, labels=4, notes=self._findings())
 
     def _rank(self, row: Row) -> tuple:
@@ -86,9 +85,8 @@ class AuditReport(Tabular):
             place = f"{row['operation']} at {short_place(row['where'])}{layer}"
             found.append(f"A NaN or infinity reaches the result. It began in {place}.")
         if self.loss_scale is not None:
-            found.append(
-                f"The largest loss scale that fits is 2**{math.log2(self.loss_scale):.0f}."
-            )
+            exponent = math.log2(self.loss_scale)
+            found.append(f"The largest loss scale that fits is 2**{exponent:.0f}.")
         return found
 
 

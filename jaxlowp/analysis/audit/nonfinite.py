@@ -26,9 +26,8 @@ class History:
     def makes_infinity(self, node: Node) -> bool:
         """Whether the operation created an infinity, as overflow does, and did not inherit it."""
         kinds = [kind for kind in self._kinds(node) if kind != _NAN]
-        return any(
-            not (any(self._causes(node, kind)) or _is_given_infinity(node)) for kind in kinds
-        )
+        uncaused = any(not any(self._causes(node, kind)) for kind in kinds)
+        return uncaused and not _is_given_infinity(node)
 
     def _kinds(self, node: Node) -> list[int]:
         return [kind for kind in (_NAN, _PLUS, _MINUS) if self._time(node, kind)[0] != NEVER]

@@ -9,14 +9,7 @@ import jax
 import numpy as np
 
 from jaxlowp._display import Table, Tabular, progress_bar
-from jaxlowp.analysis.verify.cases import (
-    ALL_PATTERNS,
-    Case,
-    format_cases,
-    matrix_cases,
-    rule_cases,
-    sweep_cases,
-)
+from jaxlowp.analysis.verify import cases
 from jaxlowp.backends.kernels import trial
 from jaxlowp.formats import FORMATS, FormatLike, get_format
 from jaxlowp.quant.scheme import PRESETS
@@ -83,16 +76,16 @@ def verify(
     if not chosen or any(FORMATS.get(fmt.name) != fmt for fmt in chosen):
         raise ValueError("formats must name one or more built-in formats.")
     schemes = [s for s in PRESETS.values() if s.element in chosen]
-    steps = len(schemes) + len(chosen) * (1 + exhaustive * len(ALL_PATTERNS))
+    steps = len(schemes) + len(chosen) * (1 + exhaustive * len(cases.ALL_PATTERNS))
     checks = []
     with progress_bar("Verifying", steps, progress) as advance, np.errstate(all="ignore"):
         for fmt in chosen:
-            sweep = sweep_cases(fmt, advance) if exhaustive else ()
-            checks.append(_tally(fmt.name, itertools.chain(format_cases(fmt), sweep)))
+            sweep = cases.sweep_cases(fmt, advance) if exhaustive else ()
+            checks.append(_tally(fmt.name, itertools.chain(cases.format_cases(fmt), sweep)))
             advance()
         for scheme in schemes:
-            cases = rule_cases(scheme), matrix_cases(scheme, jax.default_backend() != "cpu")
-            checks.append(_tally(scheme.name, itertools.chain(*cases)))
+            matrices = cases.matrix_cases(scheme, jax.default_backend() != "cpu")
+            checks.append(_tally(scheme.name, itertools.chain(cases.rule_cases(scheme), matrices)))
             advance()
     # XLA stood in for these, so the checks above say nothing of them.
     failed = [failure for failure in trial.failures() if failure.scheme.element in chosen]
@@ -100,9 +93,9 @@ def verify(
     return Verification(device_name(), tuple(checks))
 
 
-def _tally(name: str, cases: Iterable[Case]) -> Check:
+def _tally(name: str, tried: Iterable[cases.Case]) -> Check:
     count, mismatches, first = 0, 0, None
-    for call, x, got, want in cases:
+    for call, x, got, want in tried:
         got, want = (np.asarray(v, np.float32).ravel() for v in (got, want))
         wrong = (got.view(np.uint32) != want.view(np.uint32)) & ~(np.isnan(got) & np.isnan(want))
         count, mismatches = count + wrong.size, mismatches + int(np.count_nonzero(wrong))

@@ -41,9 +41,8 @@ def format_cases(fmt: Format) -> Iterator[Case]:
     x = np.concatenate([_with_neighbours(edges), -edges.astype(np.float32), random])
     codes = np.resize(reference.listed_codes(fmt), len(x))
     # Dividends whose quotients fall on and around the edges, where a wrong last bit shows.
-    scale = np.where(
-        rng.random(len(x)) < 0.9, rng.lognormal(0, 4, len(x)), rng.choice(random, len(x))
-    )
+    is_usual = rng.random(len(x)) < 0.9
+    scale = np.where(is_usual, rng.lognormal(0, 4, len(x)), rng.choice(random, len(x)))
     scale = scale.astype(np.float32)
     dividend = x * scale
     settings = list(itertools.product(DETERMINISTIC, (False, True)))
@@ -66,12 +65,8 @@ def format_cases(fmt: Format) -> Iterator[Case]:
         yield f"encode ({mode}, {saturate=})", x, value_of(got), want
     want = reference.nearest(dividend / scale, fmt)
     yield "encode with scale", np.c_[dividend, scale], value_of(quotients), want
-    yield (
-        "decode with scale",
-        np.c_[codes, scale],
-        products,
-        value_of(codes).astype(np.float32) * scale,
-    )
+    want = value_of(codes).astype(np.float32) * scale
+    yield "decode with scale", np.c_[codes, scale], products, want
 
 
 def sweep_cases(fmt: Format, advance: Callable[[], None]) -> Iterator[Case]:
@@ -142,9 +137,8 @@ def _stochastic_cases(where: str, x: np.ndarray, got: np.ndarray, scheme: Scheme
     between = low < high
     chance, went_up = ((x - low) / (high - low))[between], (got == high)[between]
     quarter = np.clip(4 * chance, 0, 3).astype(int)
-    count, mean, variance = (
-        np.bincount(quarter, v) for v in (went_up, chance, chance * (1 - chance))
-    )
+    terms = went_up, chance, chance * (1 - chance)
+    count, mean, variance = (np.bincount(quarter, v) for v in terms)
     want = np.where(np.abs(count - mean) <= 6 * np.sqrt(variance), count, mean)
     yield f"roundings up {where} in the quarter step", np.arange(4), count, want
 

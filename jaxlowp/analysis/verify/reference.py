@@ -46,11 +46,8 @@ def decoded(codes: np.ndarray, fmt: Format) -> np.ndarray:
         return np.array(fmt.values)[codes]
     if isinstance(fmt, IntFormat):
         integer, count = codes.astype(np.float64), len(listed_codes(fmt))
-        return (
-            integer
-            if fmt.name[0] == "u"
-            else np.where(integer < count / 2, integer, integer - count)
-        )
+        is_negative = (fmt.name[0] != "u") & (integer >= count / 2)
+        return np.where(is_negative, integer - count, integer)
     if dtype := host_dtype(fmt):
         with np.errstate(invalid="ignore"):
             return codes.astype(f"u{dtype.itemsize}").view(dtype).astype(np.float64)
@@ -140,9 +137,8 @@ def _with_specials(
 ) -> np.ndarray:
     highest = limits(fmt)[1]
     inward = {"toward_zero": True, "odd": True, "up": x < 0, "down": x > 0}.get(mode, False)
-    overflow = np.where(
-        saturate | (inward & np.isfinite(x)), highest, np.inf if fmt.infinity else np.nan
-    )
+    stays_finite = saturate | (inward & np.isfinite(x))
+    overflow = np.where(stays_finite, highest, np.inf if fmt.infinity else np.nan)
     y = np.copysign(np.where(np.abs(y) > highest, overflow, y), x)
     first = values(fmt)[0]  # zero, or else the least magnitude
     y = np.where(np.abs(x) < first, np.copysign(first, x), y)
@@ -223,17 +219,15 @@ def round_trip(
         return _gguf_round_trip(x.reshape(-1, 32), scheme, mode).reshape(x.shape)
     block = x.shape[1] if isinstance(scheme.block, str) else scheme.block
     rows, columns = block if isinstance(block, tuple) else (1, block)
-    tiles = np.pad(x, [(0, -len(x) % rows), (0, 0)]).reshape(
-        -1, rows, x.shape[1] // columns, columns
-    )
+    padded = np.pad(x, [(0, -len(x) % rows), (0, 0)])
+    tiles = padded.reshape(-1, rows, x.shape[1] // columns, columns)
     top = np.abs(tiles).max((1, 3), keepdims=True)
     lowest, highest = limits(fmt)
     scale = np.maximum(top / f32((highest - lowest) / 2), f32(2.0**-100))
     ratio = tiles / scale
     if isinstance(scheme.scale_format, FloatFormat):
-        tensor_scale = np.abs(x[np.isfinite(x)]).max() / f32(
-            highest * limits(scheme.scale_format)[1]
-        )
+        reach = f32(highest * limits(scheme.scale_format)[1])
+        tensor_scale = np.abs(x[np.isfinite(x)]).max() / reach
         own = np.maximum(scale / tensor_scale, f32(values(scheme.scale_format)[1]))
         own = rounded(own, scheme.scale_format, "nearest_even", True).astype(f32)
         scale, ratio = tensor_scale * own, tiles * (f32(1) / tensor_scale / own)

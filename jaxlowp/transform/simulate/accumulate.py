@@ -47,30 +47,21 @@ def accumulated(
     plain = bind_equation(eqn, *inputs)[0].astype(_FLOAT32)
     if not all(x.size for x in (plain, *inputs)):
         return plain
-    sums = functools.partial(_sums, eqn=eqn, accumulator=accumulator, fmt=fmt)
+
+    def sums(inputs: Sequence[jax.Array], seed: Seed | None) -> jax.Array:
+        if not isinstance(accumulator, Target):
+            narrow = [convert_float(x, _tensor_core_dtype(x, fmt)) for x in inputs]
+            terms = terms_of(eqn, narrow, like.shape)
+            matmul = functools.partial(tensor_core_matmul, chip=accumulator)
+            return terms.finish(as_matmul(terms, matmul))
+        if eqn.primitive.name == "cumsum":
+            axis, reverse = eqn.params["axis"], eqn.params["reverse"]
+            return ordered_cumsum(inputs[0], axis, reverse, accumulator, seed)
+        terms = terms_of(eqn, inputs, like.shape)
+        zeros = vary(jnp.zeros(terms.shape, _FLOAT32), varying_axes(like))
+        return terms.finish(ordered_sum(terms.factors, terms.length, zeros, accumulator, seed))
+
     return straight_through(plain, with_out_types(sums, like)(lax.stop_gradient(inputs), seed))
-
-
-def _sums(
-    inputs: Sequence[jax.Array],
-    seed: Seed | None,
-    eqn: JaxprEqn,
-    accumulator: Accumulator,
-    fmt: Format | None,
-) -> jax.Array:
-    like = result_types(eqn)[0]
-    if not isinstance(accumulator, Target):
-        terms = terms_of(
-            eqn, [convert_float(x, _tensor_core_dtype(x, fmt)) for x in inputs], like.shape
-        )
-        matmul = functools.partial(tensor_core_matmul, chip=accumulator)
-        return terms.finish(as_matmul(terms, matmul))
-    if eqn.primitive.name == "cumsum":
-        axis, reverse = eqn.params["axis"], eqn.params["reverse"]
-        return ordered_cumsum(inputs[0], axis, reverse, accumulator, seed)
-    terms = terms_of(eqn, inputs, like.shape)
-    zeros = vary(jnp.zeros(terms.shape, _FLOAT32), varying_axes(like))
-    return terms.finish(ordered_sum(terms.factors, terms.length, zeros, accumulator, seed))
 
 
 def _tensor_core_dtype(x: jax.Array, fmt: Format | None) -> np.dtype:

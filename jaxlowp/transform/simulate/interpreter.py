@@ -51,11 +51,8 @@ class _Unrounded:
     round: Callable[[], Value]
 
     def read_by(self, region: Hashable | None) -> Value:
-        return (
-            self.value
-            if region is not None and self.region in (region, _ANY_REGION)
-            else self._rounded
-        )
+        is_exact = region is not None and self.region in (region, _ANY_REGION)
+        return self.value if is_exact else self._rounded
 
     @functools.cached_property
     def _rounded(self) -> Value:
@@ -96,9 +93,8 @@ class Simulate(Interpreter):
             if region is None:
                 return self.equation(eqn, inputs)
             outputs = dataclasses.replace(self, target=None).equation(eqn, inputs)
-            if region == _OURS and any(
-                map(_is_product, [eqn, *calls.equations(calls.inner_jaxprs(eqn))])
-            ):
+            inside = calls.equations(calls.inner_jaxprs(eqn))
+            if region == _OURS and (_is_product(eqn) or any(map(_is_product, inside))):
                 return list(map(self._round, outputs))  # only a quantizer's scales stay exact
             return [_Unrounded(y, region, functools.partial(self._round, y)) for y in outputs]
 
@@ -139,10 +135,8 @@ class Simulate(Interpreter):
             return [self.call(functools.partial(eqn.params["impl"], Xla()), *inputs)]
         if self.accumulator is not None and governs(self.accumulator, eqn):
             self.notes.append(Changed())
-            fmt = self.target and self.target.format
-            sums = accumulated(
-                eqn, list(map(jnp.asarray, inputs)), self.accumulator, fmt, self._seed()
-            )
+            arrays, fmt = list(map(jnp.asarray, inputs)), self.target and self.target.format
+            sums = accumulated(eqn, arrays, self.accumulator, fmt, self._seed())
             if self.target is None:
                 return [convert_exactly(sums, result_types(eqn)[0].dtype)]
             return [self._rounder.result(eqn, sums)]

@@ -1,6 +1,7 @@
 """Describes sums, matmuls and convolutions as lists of terms that can be added in order."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -69,9 +70,8 @@ def _product(axes: Contraction, operands: Sequence[jax.Array], shape: tuple[int,
         kept = axes.batch[side] + axes.free(side)
         return lax.expand_dims(x.transpose(inverse(inverse(kept))), axes.result_axes(1 - side))
 
-    return Terms(
-        _count(operands[0], axes.contracting[0]), lambda i: [factor(0, i), factor(1, i)], shape
-    )
+    length = _count(operands[0], axes.contracting[0])
+    return Terms(length, lambda i: [factor(0, i), factor(1, i)], shape)
 
 
 def _windows(
@@ -89,9 +89,7 @@ def _windows(
     spans = [(size - 1) * stride + 1 for size, stride in zip(shape, strides, strict=True)]
 
     def tap(index: jax.Array) -> jax.Array:
-        corner = [
-            i * gap for i, gap in zip(_unraveled(index, window), window_dilation, strict=True)
-        ]
+        corner = list(map(operator.mul, _unraveled(index, window), window_dilation))
         return lax.slice(lax.dynamic_slice(padded, corner, spans), [0] * x.ndim, spans, strides)
 
     return tap

@@ -152,9 +152,8 @@ def _quantized_leaves(call: Invocation) -> dict[int, tuple[str, Leaf]]:
 
 def obstacles(notes: list[Note], weights: dict[int, tuple[str, Leaf]]) -> str:
     """Lists the weights that reached no product or lookup, and what stopped each."""
-    return by_reason(
-        (u.name, u.obstacle) for u in usage_from(notes, weights).values() if u.obstacle
-    )
+    usage = usage_from(notes, weights).values()
+    return by_reason((u.name, u.obstacle) for u in usage if u.obstacle)
 
 
 def run_packed(traced: Traced, weights: dict[int, Weight]) -> tuple[Tree, list[Note]]:

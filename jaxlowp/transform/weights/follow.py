@@ -13,12 +13,7 @@ from jax import lax
 from jax.export import is_symbolic_dim
 from jax.extend.core import JaxprEqn, Var
 
-from jaxlowp._jax.jaxprs import (
-    bind_equation,
-    operand_types,
-    operation_name,
-    result_types,
-)
+from jaxlowp._jax.jaxprs import bind_equation, operand_types, operation_name, result_types
 from jaxlowp._jax.names import PRODUCTS
 from jaxlowp._types import ArrayType, Mesh, Tree
 from jaxlowp.codec.dtypes import is_float
@@ -35,7 +30,7 @@ from jaxlowp.quant import views
 from jaxlowp.quant.array import QuantizedArray
 from jaxlowp.transform.core.boxes import Value
 from jaxlowp.transform.core.interpreter import Interpreter
-from jaxlowp.transform.core.notes import FloatFallback, WeightUse
+from jaxlowp.transform.core.notes import FloatFallback, WeightUse, of_kind
 from jaxlowp.transform.weights.box import Weight, is_weight, move_packed, move_sources, times
 from jaxlowp.transform.weights.moves import (
     Move,
@@ -48,9 +43,8 @@ from jaxlowp.transform.weights.moves import (
     move_array,
 )
 
-_SHARDINGS = {"sharding_constraint": "sharding"} | dict.fromkeys(
-    ["reshard", "mesh_cast"], "dst_sharding"
-)
+_SHARDINGS = {"sharding_constraint": "sharding"}
+_SHARDINGS |= dict.fromkeys(["reshard", "mesh_cast"], "dst_sharding")
 # In a loop, indexing an array longer than this is a table lookup, not a stack of biases.
 _MOST_LAYERS = 128
 _BIAS_OPERATIONS = {"add", "add_any", "sub", "mul", "div", "max", "min", "select_n", "concatenate"}
@@ -80,17 +74,12 @@ class WeightFollower(Interpreter):
         return any(map(is_weight, inputs))
 
     def equation(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
-        if (
-            operation_name(eqn) in _BIAS_OPERATIONS
-            and len(inputs) > 1
-            and all(map(is_weight, inputs))
-        ):
+        combines = operation_name(eqn) in _BIAS_OPERATIONS and len(inputs) > 1
+        if combines and all(map(is_weight, inputs)):
             self.matrices.update(var for var in eqn.invars if isinstance(var, Var))
         start = len(self.notes)
         outputs = super().equation(eqn, inputs)
-        uses = {
-            note.gives_activations for note in self.notes[start:] if isinstance(note, WeightUse)
-        }
+        uses = {note.gives_activations for note in of_kind(self.notes[start:], WeightUse)}
         for var, x in zip(eqn.outvars, outputs, strict=True):
             if is_weight(x):
                 continue
@@ -180,14 +169,11 @@ class WeightFollower(Interpreter):
             origins = source.along(len(shape))
             as_bias = sum(bool(own) and n > 1 for n, own in zip(shape, origins, strict=True)) < 2
             if eqn and operation_name(eqn) in _BIAS_OPERATIONS:
-                repeated = not all(origins) or (
-                    operation_name(eqn) != "concatenate" and result_types(eqn)[0].shape != shape
-                )
-                repeated = repeated and not _reads(eqn, self.matrices)
+                grows = operation_name(eqn) != "concatenate" and result_types(eqn)[0].shape != shape
+                repeated = (grows or not all(origins)) and not _reads(eqn, self.matrices)
                 as_bias = as_bias or repeated or _reads(eqn, self.activations)
-            self.notes.append(
-                FloatFallback(*position, source.leaf, shape, w.packed is not None, as_bias)
-            )
+            decoded = w.packed is not None
+            self.notes.append(FloatFallback(*position, source.leaf, shape, decoded, as_bias))
 
     def _scaled_product(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value] | None:
         """Multiplies without the weights' scalar factors, and applies those to the result."""
@@ -219,16 +205,14 @@ class WeightFollower(Interpreter):
         axis = eqn.params["dimension" if "dimension" in eqn.params else "axis"]
         shapes = [w.type.shape for w in parts]
         moves = [[Reshape((*s[:axis], 1, *s[axis:]))] if len(s) < like.ndim else [] for s in shapes]
-
-        def join(arrays: list[QuantizedArray]) -> QuantizedArray | None:
-            return views.joined(arrays, axis)
-
         packed = None
         if all(w.packed is not None and w.factor is None for w in parts):
             pieces = [move_packed(w.packed, m, like) for w, m in zip(parts, moves, strict=True)]
             alike = len({w.floats is None for w in parts}) == 1
             if alike and all(q is not None for q in pieces):
-                packed = call_with_out_sharding(join, like.sharding, pieces)
+                packed = call_with_out_sharding(
+                    lambda q: views.joined(q, axis), like.sharding, pieces
+                )
         if packed is None:
             parts = [self.decoded(w, eqn) for w in parts]
         floats = [w.floats for w in parts]
@@ -343,10 +327,8 @@ def _keeps_values(eqn: JaxprEqn) -> bool:
         case "convert_element_type":
             return are_floats(eqn)
         case "reduce_precision":
-            own = jnp.finfo(result_types(eqn)[0].dtype)
-            return (
-                eqn.params["exponent_bits"] >= own.nexp and eqn.params["mantissa_bits"] >= own.nmant
-            )
+            own, params = jnp.finfo(result_types(eqn)[0].dtype), eqn.params
+            return params["exponent_bits"] >= own.nexp and params["mantissa_bits"] >= own.nmant
         case "device_put":
             return not any(eqn.params["devices"])
     return True

@@ -69,9 +69,8 @@ def as_moves(eqn: JaxprEqn, indices: Sequence[Any]) -> list[list[Move]] | None:
             return [[Reshape(shapes[0])]]
         case "broadcast_in_dim":
             old = dict(zip(params["broadcast_dimensions"], source.shape, strict=True))
-            return [
-                [Reshape(tuple(old.get(a, 1) for a in range(len(shapes[0])))), Broadcast(shapes[0])]
-            ]
+            expanded = tuple(old.get(a, 1) for a in range(len(shapes[0])))
+            return [[Reshape(expanded), Broadcast(shapes[0])]]
         case "slice":
             strides = params["strides"] or [1] * source.ndim
             return [_slices(source.shape, params["start_indices"], shapes[0], strides)]
@@ -119,14 +118,9 @@ def _gather(shape: tuple[int, ...], indices: Any, params: dict) -> list[list[Mov
     ids = inside[..., numbers.start_index_map.index(cut[0])]
     kept = tuple(n for a, n in enumerate(sizes) if a not in numbers.collapsed_slice_dims)
     batch = tuple(a for a in range(ids.ndim + len(kept)) if a not in numbers.offset_dims)
-    return [
-        [
-            Transpose(_to_front(cut[0], len(shape))),
-            Take(ids, (inside == indices).all(-1) if fills else None),
-            Reshape(ids.shape + kept),
-            Transpose(inverse(batch + tuple(numbers.offset_dims))),
-        ]
-    ]
+    take = Take(ids, (inside == indices).all(-1) if fills else None)
+    first, last = _to_front(cut[0], len(shape)), inverse(batch + tuple(numbers.offset_dims))
+    return [[Transpose(first), take, Reshape(ids.shape + kept), Transpose(last)]]
 
 
 def _to_front(axis: int, rank: int) -> Axes:

@@ -82,9 +82,8 @@ class Packed(WeightFollower):
         """
         if not (is_weight(w) and w.narrowed and w.packed is not None):
             return w
-        widened = (
-            max(aval.dtype.itemsize for aval in operand_types(eqn)[:2]) > w.packed.dtype.itemsize
-        )
+        widest = max(aval.dtype.itemsize for aval in operand_types(eqn)[:2])
+        widened = widest > w.packed.dtype.itemsize
         return self.decoded(w, eqn) if widened and scales_factor_out(w.packed, ()) else w
 
     def _dot(self, eqn: JaxprEqn, a: Value, b: Value) -> list[jax.Array] | None:
@@ -100,10 +99,8 @@ class Packed(WeightFollower):
         if len(weights) == 2:
 
             def multiply(a: Weight, b: Weight) -> jax.Array:
-                settings = axes.numbers, precision, like.dtype
-                return straight_through_dot(
-                    _operand(a), _operand(b), *settings, (a.floats, b.floats)
-                )
+                settings = axes.numbers, precision, like.dtype, (a.floats, b.floats)
+                return straight_through_dot(_operand(a), _operand(b), *settings)
 
             return [with_out_types(multiply, like)(a, b)]
         order = tuple(range(like.ndim))
@@ -127,10 +124,8 @@ class Packed(WeightFollower):
         numbers, like = eqn.params["ragged_dot_dimension_numbers"], result_types(eqn)[0]
         (left, right), (batch, _) = numbers.dot_dimension_numbers
         ranks = [aval.ndim for aval in operand_types(eqn)]
-        axes = [
-            tuple(a) for a in (left, numbers.lhs_ragged_dimensions, numbers.rhs_group_dimensions)
-        ]
-        usual = ranks == [2, 3, 1] and axes == [(1,), (0,), (0,)] and not batch
+        axes = map(tuple, (left, numbers.lhs_ragged_dimensions, numbers.rhs_group_dimensions))
+        usual = ranks == [2, 3, 1] and list(axes) == [(1,), (0,), (0,)] and not batch
         if not (usual and is_weight(w)) or is_symbolic_dim(like.size) or not like.size:
             return None
         self.note_use(w, "ragged product", right)
@@ -143,9 +138,8 @@ class Packed(WeightFollower):
             # transpose the loop over tiles.
             if w.packed is None or w.floats is not None or self.linear:
                 seen = straight_through(x, dequantize(rounded)) if is_quantized(rounded) else x
-                return lax.ragged_dot_general(
-                    seen, w.values(), sizes, numbers, eqn.params["precision"], like.dtype
-                )
+                settings = numbers, eqn.params["precision"], like.dtype
+                return lax.ragged_dot_general(seen, w.values(), sizes, *settings)
             per_expert = ((1,), (right[0] - 1,)), ((), ())
             return _routed(x, rounded, w.packed, sizes, per_expert, precision, like.dtype)
 
@@ -162,10 +156,7 @@ class Packed(WeightFollower):
         if recipe.activations:
             rounded = quantize_operand(x, recipe.activations, numbers.lhs_spec[1], None)
             x = straight_through(x, dequantize(rounded))
-        if w.packed is None or self.linear:
-            kernel = w.values()
-        else:
-            kernel = w.values(_decoded_after(w.packed, x))
+        kernel = w.values(None if w.packed is None or self.linear else _decoded_after(w.packed, x))
         return [_rounding_gradient(bind_equation(eqn, x, kernel)[0], recipe, numbers.out_spec[1])]
 
     def _all_gathered(self, eqn: JaxprEqn, w: Weight) -> list[Weight] | None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from jaxlowp._checks import prefix_errors
@@ -61,10 +62,8 @@ def quantization_aware(
     def run(call: Invocation) -> Any:
         if not call.args:
             raise TypeError("The parameters must be the first positional argument.")
-        traced, matches = (
-            call.trace(is_quantized),
-            first_matches(recipes, named_leaves(call.args[0])[0]),
-        )
+        traced = call.trace(is_quantized)
+        matches = first_matches(recipes, named_leaves(call.args[0])[0])
         usage = survey(traced, call.args[0])
         matched = {i: u for i, u in usage.items() if matches[i] and not is_quantized(u.leaf)}
         differentiates = any(map(is_transposed, equations([traced.jaxpr])))
@@ -103,7 +102,7 @@ def quantization_aware(
 
 
 def _trained_weight(position: int, usage: Usage, recipe: Recipe) -> Weight | None:
-    weight = Weight.of(position, leaf := jax.numpy.asarray(usage.leaf), recipe)
+    weight = Weight.of(position, leaf := jnp.asarray(usage.leaf), recipe)
     if not recipe.weights:
         return weight if usage.uses else None
     if (axis := usage.choose_axis(recipe.weights.scheme)) is None:
@@ -121,6 +120,4 @@ def _returned_updated(traced: Traced) -> set[int]:
 
     found = propagate(traced.jaxpr, [frozenset([i]) for i in traced.inputs], keeps_elements)
     pairs = zip(found, traced.jaxpr.out_avals, strict=True)
-    return {
-        i for leaves, y in pairs for i in leaves if jax.numpy.shape(traced.inputs[i]) == y.shape
-    }
+    return {i for leaves, y in pairs for i in leaves if jnp.shape(traced.inputs[i]) == y.shape}
