@@ -15,7 +15,7 @@ FORMATS = "e2m1", "nf4", "e3m2", "e4m3", "e5m2"
 tx = lp.dynamic_loss_scale(byte_model.adamw(STEPS), init_scale=2**23, growth_interval=100)
 
 
-loss = lp.autocast(byte_model.loss, "float16")
+loss = lp.autocast(byte_model.loss, "float16", scale_gradients=False)
 
 
 def step(carry, batch):

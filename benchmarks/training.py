@@ -47,15 +47,13 @@ def stochastic(tx):
     return optax.chain(tx, lp.stochastic_updates(jax.random.key(0)))
 
 
-HALF = lp.autocast(loss, "float16")
+HALF, PLAIN_HALF = (lp.autocast(loss, "float16", scale_gradients=s) for s in (True, False))
 small_state = functools.partial(lp.quantize_state, scheme="mxfp8")
 SEARCHED = lp.Recipe("nvfp4:mse", "nvfp4:mse", ("nvfp4", "stochastic"), hadamard=True)
 PRECISIONS = {
     "float32": Setting(),
-    "float16, scaled": Setting(HALF, lp.dynamic_loss_scale),
-    "float16 activations, scaled": Setting(
-        lp.autocast(loss, "float16", activations=True), lp.dynamic_loss_scale
-    ),
+    "float16": Setting(HALF),
+    "float16 activations": Setting(lp.autocast(loss, "float16", activations=True)),
     "bfloat16 activations": Setting(lp.autocast(loss, "bfloat16", activations=True)),
     "8-bit AdamW": Setting(wrap=small_state),
     "bfloat16, stochastic": Setting(wrap=stochastic, dtype="bfloat16"),
@@ -67,8 +65,9 @@ PRECISIONS = {
     "nvfp4, mse": Setting(lp.quantization_aware(loss, in_blocks(SEARCHED))),
 }
 UNDERFLOW = {
-    "tiny gradients, float16": Setting(HALF, weight=LARGE_BATCH),
-    "tiny gradients, float16, scaled": Setting(HALF, lp.dynamic_loss_scale, weight=LARGE_BATCH),
+    "tiny gradients, no scale": Setting(PLAIN_HALF, weight=LARGE_BATCH),
+    "tiny gradients, loss scale": Setting(PLAIN_HALF, lp.dynamic_loss_scale, weight=LARGE_BATCH),
+    "tiny gradients, a scale for each": Setting(HALF, weight=LARGE_BATCH),
 }
 widen, score = lp.Policy("float32").cast_to_param, jax.jit(packed_if_quantized(loss))
 
@@ -143,8 +142,8 @@ def plot(results, steps, path):
     left.axvline(0, color="black", lw=1)
     left.set(xlabel="final held-out loss over float32's, in %; a dot is a seed")
     right.plot(at, base.mean(0), "black", lw=1, label="float32", zorder=3)
-    for name, color in zip(UNDERFLOW, ("C3", "C0"), strict=True):
-        right.plot(at, results[name].mean(0), color, lw=3, label=name.partition(", ")[2])
+    for name, style in zip(UNDERFLOW, ("C3", "C0", "C1--"), strict=True):
+        right.plot(at, results[name].mean(0), style, lw=3, label=name.partition(", ")[2])
     left.set_title("Low-precision training")
     right.set(xlabel="step", ylabel="held-out loss", title="Gradients too small for float16")
     right.legend(frameon=False)

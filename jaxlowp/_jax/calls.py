@@ -220,7 +220,10 @@ _TABLE: dict[str, Callable[[JaxprEqn], HigherOrder | None]] = {
 }
 # Calls that have no jaxpr to look into, and primitives that multiply matrices in their own way.
 _FOREIGN_CALLS = {"call_exported", "call_tf", "ffi_call", "io_callback", "pure_callback"}
-_FOREIGN_PRODUCTS = re.compile(r"^(bc\w+_dot_general|scaled_(dot|matmul)|dot_product_attention)")
+_FOREIGN_PRODUCTS = re.compile(
+    r"bc\w+dot_general|(csr|coo)_(mat|spm)|scaled_(dot|matmul)|dot_product_attention"
+    r"|dot_general_ext|symmetric_product"
+)
 
 
 def as_call(eqn: JaxprEqn) -> HigherOrder | None:

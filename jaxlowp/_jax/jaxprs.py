@@ -19,12 +19,12 @@ def open_jaxpr(jaxpr: AnyJaxpr) -> Jaxpr:
 
 
 def walk(
-    jaxpr: AnyJaxpr,
+    jaxpr: Any,
     inputs: Sequence[T],
     step: Callable[[JaxprEqn, list[T]], Sequence[T]],
     constant: Callable[[Any, Any], T] = lambda value, _: value,
 ) -> list[T]:
-    """Evaluates a jaxpr by calling `step(eqn, inputs)` for each equation.
+    """Evaluates a jaxpr, or a `Stretch` of one, by calling `step(eqn, inputs)` for each equation.
 
     `constant(value, aval)` converts each constant and literal to the kind of value that `step`
     takes.

@@ -28,7 +28,8 @@ def training(steps: int, dtype: str = "float16") -> tuple[optax.GradientTransfor
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), byte_model.adamw(steps))
     # Starting too high and growing often shows the scaler finding float16's limit.
     tx = lp.dynamic_loss_scale(optimizer, init_scale=2**25, max_scale=2**25, growth_interval=200)
-    half_loss = lp.autocast(byte_model.loss, dtype)
+    # With a scale for each gradient, the default, the loss scaler would have nothing to do.
+    half_loss = lp.autocast(byte_model.loss, dtype, scale_gradients=False)
 
     def step(params: Tree, state: Tree, batch: Tree) -> tuple[Tree, Tree]:
         _, grads = lp.scaled_value_and_grad(half_loss, state)(params, batch)

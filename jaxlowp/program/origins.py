@@ -12,7 +12,7 @@ from jaxlowp._jax.jaxprs import open_jaxpr
 
 _LINEAR_ALGEBRA = re.compile(r"[/\\]jax[/\\].*[/\\](\w*linalg|polynomial|eigh|qdwh|svd)\.py$")
 # These are also in `jnp.linalg`, but are ordinary matmuls.
-_PLAIN_PRODUCTS = {"matmul", "multi_dot", "tensordot", "vecdot"}
+_PLAIN_PRODUCTS = {"matmul", "multi_dot", "symmetric_product", "tensordot", "vecdot"}
 _RANDOM = re.compile(r"[/\\]jax[/\\]_src[/\\]random(\.py$|[/\\])")
 _ARRAY_FUNCTIONS = re.compile(r"[/\\]jax[/\\]_src[/\\](numpy|nn|lax|ops)[/\\]")
 _OUR_NUMERICS = tuple(OUR_FOLDER + name + os.sep for name in ("codec", "quant", "backends", "ops"))

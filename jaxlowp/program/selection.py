@@ -31,4 +31,9 @@ def full_precision(fn: Callable) -> Callable:
 
 def full_precision_call(eqn: JaxprEqn) -> int | None:
     """Identifies the outermost call of a marked function around the equation, or returns None."""
-    return next((id(s) for s in eqn.source_info.name_stack.stack if s.name == FULL_PRECISION), None)
+    return scope_entry(eqn, FULL_PRECISION)
+
+
+def scope_entry(eqn: JaxprEqn, name: str) -> int | None:
+    """Identifies the `with jax.named_scope(name)` block around the equation, or returns None."""
+    return next((id(s) for s in eqn.source_info.name_stack.stack if s.name == name), None)

@@ -9,9 +9,9 @@ from jax.extend.core import JaxprEqn
 
 from jaxlowp._frameworks.recognize import FRAMEWORK_FILE, JAX_FILE, is_users_file
 from jaxlowp.program.origins import frames, is_array_function
-from jaxlowp.program.selection import FULL_PRECISION
 
 _RECOMPUTED = "rematted_computation"  # the scope in which remat repeats forward work
+_NO_LAYER = re.compile(f"^jaxlowp_|^{_RECOMPUTED}$|->")  # an einsum names a scope by its subscripts
 _OPERATORS = {"BINARY_OP", "BINARY_SUBSCR", "COMPARE_OP", "UNARY_NEGATIVE"}  # Python's instructions
 _OVERLOAD = re.compile(r"__[ri]?(add|sub|mul|matmul|truediv|pow|neg|abs)__")
 _HELPER = re.compile(r"<|_(?!_call__)")  # a lambda, a comprehension or a private function
@@ -52,8 +52,7 @@ class Site(NamedTuple):
         return cls(
             _line(eqn, _past_overloads(own)),
             _line(eqn, others),
-            # An einsum adds a scope with its subscripts.
-            tuple(n for n in names if n not in (FULL_PRECISION, _RECOMPUTED) and "->" not in n),
+            tuple(name for name in names if not _NO_LAYER.search(name)),
             next((code.co_qualname for code in layers if code.co_name == "__call__"), ""),
             is_transposed(eqn),
             _RECOMPUTED in names,

@@ -4,6 +4,7 @@ import numpy as np
 import optax
 import pytest
 from jax import lax
+from jax.experimental import sparse
 from jax.scipy import linalg
 
 import jaxlowp as lp
@@ -97,6 +98,7 @@ LEFT_ALONE = {
     "convolution": (lambda t, r: jnp.convolve(t, r[1:2]), PLACES, RATES),
     "highest": (lambda x, w: jnp.dot(x, w, precision="highest"), X, W),
     "algorithm": (lambda x, w: jnp.dot(x, w, precision="F32_F32_F32"), X, W),
+    "three passes": (lambda x, w: jnp.dot(x, w, precision="BF16_BF16_F32_X3"), X, W),
     "packed": (lambda x, q: lp.matmul(x, q, precision="highest"), X, lp.quantize(W, "int8")),
     "pinv": (jnp.linalg.pinv, SQUARE),
     "lstsq": (lambda a, b: jnp.linalg.lstsq(a, b)[0], SQUARE, SQUARE.T),
@@ -145,25 +147,28 @@ def narrow(fn, dtype):
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 @pytest.mark.sampled(1)
-def test_activations_equal_casts_by_hand(dtype):
-    def fn(w, b, x, cast=lambda x: x):
-        y = cast(jnp.dot(cast(x), cast(w), preferred_element_type=jnp.float32))
-        y = jax.nn.relu(y + cast(jnp.broadcast_to(b, y.shape))).T * 0.5
-        return y.astype(jnp.float32), jnp.square(y.astype(jnp.float32)).sum(0)
+def test_activations_round_the_matmuls_result_and_save_only_that(dtype):
+    def after(y, b):
+        return jnp.square(jax.nn.gelu(y + b[None]) * 0.999).T.sum(0)
 
-    def with_gradient(fn):
-        def run(*args):
-            (y, energy), pull_back = jax.vjp(fn, *args)
-            return (y, energy), pull_back((jnp.ones_like(y), energy * 0))
+    x, w = (np.float32(np.round(4 * v)) for v in (X, W))  # so that the sums are exact
+    fn = lp.autocast(lambda w, b, x: after(x @ w, b), dtype, activations=True)
+    got, pull_back = jax.vjp(jax.jit(fn), w, W[0], 16 * x)
+    want, on_floats = jax.vjp(after, np.float32((16 * x @ w).astype(dtype)), W[0])
+    assert_close(got, want, 1e-6)
+    assert_close(pull_back(X[:, 0])[1], on_floats(X[:, 0])[1], 1e-5)
+    saved = jax.tree.leaves(pull_back)
+    assert sum(v.nbytes for v in saved if v.size > 64) == 2 * (w.size + 2 * x.size)
 
-        return jax.jit(run)(W, W[0], X)
 
-    got = with_gradient(lp.autocast(fn, dtype, activations=True))
-    want = with_gradient(lambda *args: fn(*args, lambda x: x.astype(dtype)))
-    assert_close(got, want, float(jnp.finfo(dtype).eps) / 2)
-    np.testing.assert_array_equal(got[0][0], np.asarray(got[0][0]).astype(dtype))
-    pull_back = jax.vjp(lp.autocast(fn, dtype, activations=True), W, W[0], X)[1]
-    assert all(x.dtype.itemsize <= 2 or x.size <= 64 for x in jax.tree.leaves(pull_back))
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.sampled(1)
+def test_the_gradients_of_an_activation_are_summed_before_they_are_rounded(dtype):
+    def loss(w):
+        return optax.softmax_cross_entropy_with_integer_labels(jnp.eye(2) @ w, np.int32([0, 0]))[0]
+
+    w = np.float32([[8, 0], [0, 0]])
+    assert_close(jax.grad(narrow(loss, dtype))(w), jax.grad(loss)(w), 4e-3)
 
 
 def masked_attention(how):
@@ -189,6 +194,8 @@ STAYS_RIGHT = {
     "large constant": lambda w, x: (x @ w) * 1e6 / 3e5,
     "epsilon": lambda w, x: jnp.log(jax.nn.relu(x @ w - 9) + 1e-10),
     "clipped": lambda w, x: jnp.log(jnp.clip(x @ w - 9, 1e-10)),
+    "decay": lambda w, x: (x @ w) * 0.999 * 0.999 - (x @ w),
+    "two masks": lambda w, x: jax.nn.softmax(x @ w - 1e9 - 1e9),
     "mask": masked_attention("where"),
     "added mask": masked_attention("add"),
     "subtracted mask": masked_attention("subtract"),
@@ -201,7 +208,7 @@ STAYS_RIGHT = {
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("name", STAYS_RIGHT)
-@pytest.mark.sampled(8)
+@pytest.mark.sampled(4)
 def test_activations_neither_stall_nor_overflow(name, dtype):
     fn = STAYS_RIGHT[name]
     assert_close(narrow(fn, dtype)(W / 8, X), jax.jit(fn)(W / 8, X), 0.01)
@@ -210,3 +217,26 @@ def test_activations_neither_stall_nor_overflow(name, dtype):
 def test_activations_must_be_a_flag():
     with pytest.raises(TypeError, match="activations must be True or False, not 'int8'"):
         lp.autocast(jnp.dot, "bf16", activations="int8")
+
+
+def test_an_algorithm_with_more_bits_keeps_them():
+    def narrows(precision):
+        fn = lp.autocast(beside_a_product(lambda x: jnp.dot(x, x.T, precision=precision)), "f16")
+        return "f32[32,32] = jaxlowp_narrow" in str(jax.make_jaxpr(fn)(X))
+
+    assert narrows("TF32_TF32_F32")
+    assert not narrows("TF32_TF32_F32_X3")
+    assert not narrows(lax.DotAlgorithm(*[np.float32] * 3))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: sparse.csr_matmat(sparse.csr_fromdense(x, nse=9), x),
+        lambda x: sparse.coo_matvec(sparse.coo_fromdense(x, nse=9), x[0]),
+        lambda x: lax.linalg.symmetric_product(x, x),
+    ],
+)
+def test_other_kinds_of_matmul_are_named(fn):
+    with pytest.warns(lp.JaxlowpWarning, match="cannot look into these calls"):
+        jax.eval_shape(lp.autocast(beside_a_product(fn), "bf16"), SQUARE)

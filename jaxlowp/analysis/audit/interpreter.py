@@ -1,7 +1,6 @@
 """Runs each operation unchanged, and keeps statistics of its result."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -29,7 +28,7 @@ from jaxlowp.program.layers import assign_layers
 from jaxlowp.program.sites import Site
 from jaxlowp.program.tracing import Invocation, is_array
 from jaxlowp.quant.paths import visible_leaves
-from jaxlowp.transform.autocast.interpreter import expand_narrowed, narrowed_p
+from jaxlowp.transform.autocast.primitive import narrowed_p
 from jaxlowp.transform.core.boxes import Value
 from jaxlowp.transform.core.interpreter import Interpreter
 from jaxlowp.transform.core.notes import Note, Opaque
@@ -186,11 +185,10 @@ def _arrays(x: Value) -> list[jax.Array]:
 
 
 def _call_to_enter(eqn: JaxprEqn) -> calls.HigherOrder | None:
-    """A random draw or one of our conversions is one operation."""
-    if eqn.primitive is narrowed_p:
-        expand = functools.partial(expand_narrowed, **eqn.params)
+    """A random draw, one of our conversions or a matmul of a scaled gradient is one operation."""
+    if eqn.primitive is narrowed_p and not eqn.params["matmul"].gradients:
         with eqn.ctx.manager:
-            return calls.Call(jax.make_jaxpr(expand)(*operand_types(eqn)))
+            return calls.Call(jax.make_jaxpr(eqn.params["matmul"].expand)(*operand_types(eqn)))
     if origins.is_random_draw(eqn) or origins.is_in_our_numerics(eqn):
         return None
     return calls.as_call(eqn)

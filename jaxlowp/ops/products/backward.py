@@ -28,6 +28,7 @@ from jaxlowp.quant.array import AnyArray
 from jaxlowp.quant.contraction import Contraction, inverse
 from jaxlowp.quant.recipe import Operand, is_random
 
+QUANTIZED_GRADIENT = "jaxlowp_quantized_gradient"  # the scope of the matmuls that read one
 # Random signs for the Hadamard transform, drawn once.
 _SIGNS = np.array([1, -1, -1, 1, 1, 1, -1, 1, -1, -1, -1, 1, -1, 1, 1, 1])
 
@@ -111,7 +112,8 @@ def _multiply(
     def multiply(a: AnyArray, b: AnyArray) -> jax.Array:
         return straight_through_dot(a, b, numbers, precision, like.dtype).reshape(like.shape)
 
-    return with_out_types(multiply, like)(a, b)
+    with jax.named_scope(QUANTIZED_GRADIENT):
+        return with_out_types(multiply, like)(a, b)
 
 
 @jax.custom_jvp

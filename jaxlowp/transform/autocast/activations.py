@@ -1,182 +1,175 @@
-"""The rules of `autocast(activations=True)`: what follows a product stays narrow too."""
+"""The rules of `autocast(activations=True)`.
+
+A matmul's result is rounded to 16 bits. The work between matmuls stays wide, and runs under remat,
+so that the backward pass saves only those narrow results.
+"""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Primitive, Var
 
+from jaxlowp._jax import calls
 from jaxlowp._jax.jaxprs import (
-    bind_equation,
-    literals,
+    AnyJaxpr,
+    is_mutable,
+    open_jaxpr,
     operand_types,
     operation_name,
     result_types,
+    walk,
 )
-from jaxlowp._jax.names import RESHAPES, SLICES
+from jaxlowp._jax.names import PRODUCTS, REARRANGING, SLICES, UNORDERED_SUMS
+from jaxlowp._jax.stretches import Stretch, in_stretches
 from jaxlowp._types import ArrayType
-from jaxlowp.codec.dtypes import is_float
-from jaxlowp.ops.convert import straight_through
-from jaxlowp.ops.ranges import MASK
-from jaxlowp.program.sites import is_transposed
-from jaxlowp.transform.autocast.interpreter import Autocast, is_product
-from jaxlowp.transform.core.boxes import ArrayBox, Value, is_box, unwrap
+from jaxlowp._warnings import warn
+from jaxlowp.program.origins import is_in_linear_algebra
+from jaxlowp.program.sites import Site
+from jaxlowp.transform.autocast.interpreter import Autocast
+from jaxlowp.transform.autocast.matmuls import is_product
+from jaxlowp.transform.core.boxes import ArrayBox, Value, is_box
 
-_ADDITIVE = {"add", "add_any", "sub", "max", "min", "select_n"}
-_ELEMENTWISE = _ADDITIVE | {"mul", "div", "neg", "abs", "sqrt", "rsqrt", "exp", "exp2", "expm1"}
-_ELEMENTWISE |= {"tanh", "logistic", "erf", "erfc", "sin", "cos"}
-# These stay float32. The backward pass recomputes them, so only their narrow input is saved.
-_POWERS_AND_LOGARITHMS = {"square", "integer_pow", "pow", "log", "log1p"}
-# These round nothing, and their gradients sum nothing.
-_MOVES = RESHAPES | SLICES | {"rev"}
-_MOVES |= {"concatenate", "stack", "copy", "name", "stop_gradient", "reduce_window_max"}
-_MOVES |= {"sharding_constraint", "ppermute", "all_to_all"}
+_MOVES = REARRANGING | SLICES | {"convert_element_type"}
+_COSTLY = ("jaxlowp_", "random_", "threefry", "rng_", "fft", "sort", "top_k", "approx_top_k")
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Narrow(ArrayBox):
-    """An activation that is held in 16 bits, although the program's type for it is `dtype`."""
+    """An activation that is held in 16 bits, although the program's type for it is `dtype`.
 
+    Gradients flow to `wide` if there is one, and are summed in its dtype. Nothing reads its values.
+    """
+
+    wide: jax.Array | None
     dtype: np.dtype = dataclasses.field(metadata={"static": True})
-    holds_tangents = True
 
     @property
     def type(self) -> ArrayType:
         return jax.typeof(self.array).update(dtype=self.dtype)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Wide(ArrayBox):
-    """An argument, a loop's carry or an update of one. It stays wide, to keep small updates."""
-
-    holds_tangents = True
-
-
 @dataclasses.dataclass(frozen=True)
 class NarrowActivations(Autocast):
-    """Also narrows each elementwise operation that has a narrow operand of its result's shape."""
+    def run(self, jaxpr: AnyJaxpr, inputs: Sequence[Value]) -> list[Value]:
+        if self.linear:
+            return super().run(jaxpr, inputs)
+        activations = {
+            v for v, x in zip(open_jaxpr(jaxpr).invars, inputs, strict=True) if _is_narrow(x)
+        }
 
-    def applies_to(self, eqn: JaxprEqn, inputs: list[Value]) -> bool:
-        narrow = any(isinstance(x, Narrow) for x in inputs)
-        return (narrow and not self.leaves_alone(eqn)) or super().applies_to(eqn, inputs)
+        def recomputes(eqn: JaxprEqn) -> bool:
+            # What only moves a weight stays outside, so that the weight's gradient stays wide.
+            reads = any(isinstance(v, Var) and v in activations for v in eqn.invars)
+            if reads or operation_name(eqn) not in _MOVES:
+                activations.update(eqn.outvars)
+                return _is_cheap(eqn)
+            return False
 
-    def box_argument(self, x: Value) -> Value:
-        return Wide(x) if self._can_narrow(jax.typeof(x)) else x
+        return super().run(in_stretches(jaxpr, recomputes), inputs)
 
-    def unbox(self, x: Value, eqn: JaxprEqn | None) -> Value:
-        return x.array.astype(x.dtype) if isinstance(x, Narrow) else unwrap(x)
+    def equation(self, eqn: JaxprEqn | Stretch, inputs: list[Value]) -> Sequence[Value]:
+        if not isinstance(eqn, Stretch):
+            return super().equation(eqn, inputs)
 
-    def as_carry(self, x: Value, eqn: JaxprEqn) -> Value:
-        return self.box_argument(self.unbox(x, eqn))
+        def run(inputs: list[Value]) -> list[Value]:
+            outputs = zip(walk(eqn, inputs, self.equation), eqn.readers, strict=True)
+            return [self._for_readers(y, readers) for y, readers in outputs]
 
-    def run_unchanged(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
-        outputs = super().run_unchanged(eqn, inputs)
-        pairs = zip(outputs, result_types(eqn), strict=True)
-        return [
-            self.box_argument(unwrap(y)) if _stays_wide(eqn, inputs, like) else y
-            for y, like in pairs
-        ]
+        # A loop's backward pass is another loop, so XLA cannot merge it with the forward one.
+        return jax.checkpoint(run, prevent_cse=not self.looping, policy=_saves)(inputs)
+
+    def _for_readers(self, y: Value, readers: list[JaxprEqn | None]) -> Value:
+        """Narrows what only matmuls read, so that its gradient crosses in 16 bits too."""
+        if is_box(y) or self.casts.scales_gradients or not all(map(self._is_narrowed, readers)):
+            return y
+        aval = jax.typeof(y)
+        return Narrow(y.astype(self.casts.dtype), None, aval.dtype) if self._narrows(aval) else y
+
+    def _is_narrowed(self, eqn: JaxprEqn | None) -> bool:
+        if eqn is None or eqn.primitive.name not in PRODUCTS or not is_product(eqn):
+            return False
+        return not (self.leaves_alone(eqn) or self._in_backward_pass(eqn))
+
+    def _in_backward_pass(self, eqn: JaxprEqn) -> bool:
+        """A gradient that the function itself takes goes on to an optimizer, and stays wide."""
+        site = Site.of(eqn)
+        return self.linear or ((self.backward or site.transposed) and not site.recomputed)
+
+    def _narrows(self, aval: ArrayType) -> bool:
+        return aval.dtype.kind == "f" and aval.dtype.itemsize > self.casts.dtype.itemsize
 
     def apply(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value] | None:
-        if not eqn.outvars:
+        if not is_product(eqn):
             return None
-        name, like = operation_name(eqn), result_types(eqn)[0]
-        if is_product(eqn):
-            # A gradient that the function itself takes goes on to an optimizer.
-            narrows = self._can_narrow(like) and not is_transposed(eqn)
-            y = self.narrowed(eqn, inputs, self.dtype if narrows else like.dtype)
-            return [Narrow(y, like.dtype) if narrows else y]
-        if not self._can_narrow(like) or _stays_wide(eqn, inputs, like):
-            return None
-        floats = [x for x, aval in zip(inputs, operand_types(eqn), strict=True) if _is_float(aval)]
-        if _only_moves(eqn) and all(isinstance(x, Narrow) for x in floats):
-            if name == "convert_element_type":
-                return inputs
-            return [Narrow(y, like.dtype) for y in bind_equation(eqn, *map(unwrap, inputs))]
-        if name in _POWERS_AND_LOGARITHMS or (name == "mul" and eqn.invars[0] is eqn.invars[1]):
-            return self._recomputed(functools.partial(self.run_unchanged, eqn), inputs)
-        if name not in _ELEMENTWISE or not any(_is_narrow(x, like) for x in inputs):
-            return None
-        if not all(self._holds(name, *pair) for pair in zip(inputs, literals(eqn), strict=True)):
-            return None
-        return [Narrow(self._elementwise(eqn, inputs), like.dtype)]
+        like, dtype = result_types(eqn)[0], self.casts.dtype
+        if not self._narrows(like) or self._in_backward_pass(eqn):
+            return super().apply(eqn, inputs)
+        if self.casts.scales_gradients:  # a gradient in float16 would vanish before it is scaled
+            y = self.narrowed(eqn, inputs, like.dtype)
+            return [Narrow(y.astype(dtype), y, like.dtype)]
+        y = self.narrowed(eqn, inputs, dtype)
+        return [Narrow(y, y.astype(like.dtype), like.dtype)]
 
-    def _can_narrow(self, aval: ArrayType) -> bool:
-        return _is_float(aval) and aval.dtype.itemsize > self.dtype.itemsize
+    def operand(self, x: Value, eqn: JaxprEqn, position: int) -> Value:
+        is_plain = _is_narrow(x) and x.wide is None and eqn.primitive.name in PRODUCTS
+        return x.array if is_plain else super().operand(x, eqn, position)
 
-    @property
-    def _has_short_range(self) -> bool:
-        return jnp.finfo(self.dtype).nexp < jnp.finfo(np.float32).nexp
-
-    def _holds(self, name: str, x: Value, literal: Any) -> bool:
-        """Whether a scalar survives narrowing. An epsilon of 1e-8 is zero in float16."""
-        if literal is None or np.ndim(literal):
-            is_scalar = not is_box(x) and not jnp.ndim(x) and _is_float(jax.typeof(x))
-            return not (is_scalar and name in _ADDITIVE and self._has_short_range)
-        size, limits = abs(float(literal)), jnp.finfo(self.dtype)
-        return not 0 < size < np.inf or float(limits.tiny) <= size <= float(limits.max)
-
-    def _elementwise(self, eqn: JaxprEqn, inputs: list[Value]) -> jax.Array:
-        name, like, constants = operation_name(eqn), result_types(eqn)[0], literals(eqn)
-
-        def narrow(position: int, x: Value) -> Value:
-            if _is_narrow(x, like) or not _is_float(operand_types(eqn)[position]):
-                return unwrap(x)
-            if constants[position] is not None:
-                return np.asarray(constants[position], np.float64).astype(self.dtype)
-            x = self.unbox(x, eqn)
-            if name in _ADDITIVE and not self.linear:
-                x = self._finite_masks(x, -1 if (name, position) == ("sub", 1) else 1)
-            # Repeated before it is cast, so that its gradient is summed in float32.
-            return jnp.broadcast_to(x, like.shape).astype(self.dtype)
-
-        def run(inputs: list[Value]) -> jax.Array:
-            return bind_equation(eqn, *map(narrow, range(len(inputs)), inputs))[0]
-
-        pairs = zip(inputs, constants, strict=True)
-        mixed = not all(_is_narrow(x, like) or constant is not None for x, constant in pairs)
-        divides = name == "div" and constants[1] is None
-        if self._has_short_range and (divides or (name == "mul" and mixed)):
-            # A sum or its reciprocal can be out of range where the result is not.
-            return self._recomputed(
-                lambda x: self.run_unchanged(eqn, x)[0].astype(self.dtype), inputs
-            )
-        saves_operands = name in ("mul", "div", "max", "min")
-        return self._recomputed(run, inputs) if mixed and saves_operands else run(inputs)
-
-    def _finite_masks(self, x: jax.Array, sign: int) -> jax.Array:
-        """Keeps a mask's large constant finite, or a row that is all masked would give NaN."""
-        floor = float(jnp.finfo(self.dtype).min) / 2
-        is_mask = (sign * x <= min(MASK, floor)) & jnp.isfinite(x)
-        return straight_through(x, jnp.where(is_mask, sign * floor, x))
-
-    def _recomputed(self, fn: Any, inputs: list[Value]) -> Any:
-        """Calls `fn` under remat, so that the backward pass saves no wider copy of the inputs."""
-        return fn(inputs) if self.linear else jax.checkpoint(fn, prevent_cse=False)(inputs)
+    def unbox(self, x: Value, eqn: JaxprEqn | None) -> Value:
+        if not _is_narrow(x):
+            return super().unbox(x, eqn)
+        return x.array.astype(x.dtype) if x.wide is None else _widen(x.array, x.wide)
 
 
-def _is_float(aval: Any) -> bool:
-    return isinstance(aval, jax.core.ShapedArray) and is_float(aval.dtype)
+def _is_narrow(x: Value) -> bool:
+    return isinstance(x, Narrow)
 
 
-def _is_narrow(x: Value, like: ArrayType) -> bool:
-    return isinstance(x, Narrow) and x.array.shape == like.shape
+def _is_cheap(eqn: JaxprEqn) -> bool:
+    """Whether it can be repeated at the cost of a pass over memory, with no loop or collective."""
+    name, call = eqn.primitive.name, calls.as_call(eqn)
+    if eqn.effects or any(map(is_mutable, operand_types(eqn))) or is_in_linear_algebra(eqn):
+        return False
+    if call:
+        is_plain = isinstance(call, calls.Call | calls.CustomDerivative)
+        return is_plain and all(map(_is_cheap, calls.equations(call.jaxprs)))
+    is_collective = "axis_name" in eqn.params or (name in UNORDERED_SUMS and "axes" in eqn.params)
+    return not (
+        name in PRODUCTS or name.startswith(_COSTLY) or is_collective or calls.is_opaque(eqn)
+    )
 
 
-def _only_moves(eqn: JaxprEqn) -> bool:
-    if operation_name(eqn) not in ("broadcast_in_dim", "convert_element_type"):
-        return operation_name(eqn) in _MOVES
-    old, new = operand_types(eqn)[0], result_types(eqn)[0]
-    return (old.size, old.dtype) == (new.size, new.dtype)
+def _saves(primitive: Primitive, *_: Any, **params: Any) -> bool:
+    """A reduction's result is small, and computing it again would take another pass."""
+    return primitive.name in ("reduce_sum", "reduce_max", "reduce_min")
 
 
-def _stays_wide(eqn: JaxprEqn, inputs: list[Value], like: ArrayType) -> bool:
-    """Whether the result updates a `Wide` value, or is multiplied by one such as a loss scale."""
-    sizes = [getattr(like, "size", None), *([1] if operation_name(eqn) in _ELEMENTWISE else [])]
-    return any(isinstance(x, Wide) and x.type.size in sizes for x in inputs)
+@jax.custom_jvp
+def _widen(narrow: jax.Array, wide: jax.Array) -> jax.Array:
+    """The values of `narrow`, with the tangent of `wide`."""
+    return narrow.astype(wide.dtype)
+
+
+@_widen.defjvp
+def _widen_jvp(primals: tuple, tangents: tuple) -> tuple:
+    # It must not read `wide`, or the backward pass would save that.
+    narrow, wide = primals
+    narrow = _warns_if_differentiated(narrow) if narrow.dtype == np.float16 else narrow
+    return narrow.astype(wide.dtype), tangents[1]
+
+
+@jax.custom_jvp
+def _warns_if_differentiated(x: jax.Array) -> jax.Array:
+    return x
+
+
+@_warns_if_differentiated.defjvp
+def _warn(primals: tuple, tangents: tuple) -> tuple:
+    warn(
+        "A second derivative passes through float16 activations, where it cannot be scaled and "
+        "may vanish. Use activations=False, or bfloat16."
+    )
+    return primals[0], tangents[0]

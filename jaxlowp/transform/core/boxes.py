@@ -13,8 +13,6 @@ Value: TypeAlias = Any  # an array, a jaxpr's literal, or a `Box`
 class Box:
     """A transformation's own representation of an array. It is a pytree, to pass control flow."""
 
-    holds_tangents = False  # whether it is one array, so that its tangent can be boxed alike
-
     @property
     def type(self) -> ArrayType:
         """What `jax.typeof` says of the array that this stands for."""

@@ -27,7 +27,6 @@ def with_derivative(
     inputs = [interpreter.for_custom_rule(x, eqn) for x in inputs]
     leaves, structure = jax.tree.flatten(inputs)
     positions = _differentiable(inputs, call.constants)
-    boxed = [is_box(x) and x.holds_tangents for x in inputs]
     linear = dataclasses.replace(interpreter, linear=True)
     # JAX calls the rules below later, so they must not close over a tracer.
     count, dtypes = len(leaves), {n: jax.typeof(leaves[n]).dtype for n in positions}
@@ -36,11 +35,7 @@ def with_derivative(
         return [interpreter.unbox(x, eqn) for x in values]
 
     def primal(*leaves: Leaf) -> list[Value]:
-        outputs = interpreter.run(call.body, jax.tree.unflatten(structure, leaves))
-        stays = [call.has_jvp and is_box(x) and x.holds_tangents for x in outputs]
-        return [
-            x if kept else interpreter.unbox(x, eqn) for x, kept in zip(outputs, stays, strict=True)
-        ]
+        return unboxed(interpreter.run(call.body, jax.tree.unflatten(structure, leaves)))
 
     def original(inputs: list[Value], varied: dict[int, Value]) -> list[Value]:
         return bind_equation(eqn, *(varied.get(i, x) for i, x in enumerate(inputs)))
@@ -50,15 +45,11 @@ def with_derivative(
         return jax.jvp(functools.partial(original, inputs), [varied], [tangents])[1]
 
     def jvp(leaves: tuple, tangents: tuple) -> tuple:
-        given = jax.tree.unflatten(structure, tangents)
         live = {
-            i: given[i] if boxed[i] else tangents[n]
-            for n, i in positions.items()
-            if type(tangents[n]) is not SymbolicZero
+            i: tangents[n] for n, i in positions.items() if type(tangents[n]) is not SymbolicZero
         }
         outputs = rebuilt(*leaves)
-        pushed = unboxed(linear.call(push, jax.tree.unflatten(structure, leaves), live))
-        return outputs, list(map(_boxed_like, pushed, outputs))
+        return outputs, unboxed(linear.call(push, jax.tree.unflatten(structure, leaves), live))
 
     def fwd(*primals: Any) -> tuple:
         live = [i for n, i in positions.items() if primals[n].perturbed]
@@ -123,10 +114,6 @@ def _differentiable(inputs: list[Value], constants: int) -> dict[int, int]:
             positions[start] = i
         start += len(jax.tree.leaves(x))
     return positions
-
-
-def _boxed_like(tangent: Value, output: Value) -> Value:
-    return jax.tree.map(lambda x: _cast(tangent, x.dtype), output) if is_box(output) else tangent
 
 
 def _cast(x: Value, dtype: np.dtype) -> Value:

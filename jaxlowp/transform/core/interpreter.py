@@ -84,10 +84,6 @@ class Interpreter:
 
     # Hooks for boxes, where control flow needs more of them than being a pytree.
 
-    def box_argument(self, x: Value) -> Value:
-        """Boxes an array that is an argument of the transformed function."""
-        return x
-
     def unbox(self, x: Value, eqn: JaxprEqn | None) -> Value:
         """A plain array, for an equation that cannot take a box, or for a result."""
         return x

@@ -72,7 +72,9 @@ def simulate(
         call, seed = call.with_floats_as_arrays(), None if key is None else seed_for(key, key)
         interpreter = Simulate(target, accumulator).with_state(seed)
         traced, exact = interpreter.trace(call), _is_in_quantized_array(call)
-        inputs = [x if exact[i] else interpreter.box_argument(x) for i, x in traced.inputs.items()]
+        inputs = [
+            x if exact[i] else interpreter.round_argument(x) for i, x in traced.inputs.items()
+        ]
         outputs = interpreter.run(traced.jaxpr, inputs)
         for kind, problem in _PROBLEMS.items():
             warn_of(interpreter.notes, kind, problem)

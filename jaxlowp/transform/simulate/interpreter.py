@@ -32,7 +32,7 @@ from jaxlowp.ops.ranges import is_mask
 from jaxlowp.ops.rounded import convert_exactly, round_to_target
 from jaxlowp.program import origins
 from jaxlowp.program.selection import full_precision_call
-from jaxlowp.transform.autocast.interpreter import expand_narrowed, narrowed_p
+from jaxlowp.transform.autocast.primitive import narrowed_p
 from jaxlowp.transform.core.boxes import Value
 from jaxlowp.transform.core.interpreter import Interpreter
 from jaxlowp.transform.core.notes import Changed, Opaque, Unordered
@@ -76,7 +76,7 @@ class Simulate(Interpreter):
     accumulator: Accumulator | None
     only_products: bool = False
 
-    def box_argument(self, x: Value) -> Value:
+    def round_argument(self, x: Value) -> Value:
         return self._nearest(x, jax.typeof(x))
 
     def run(self, jaxpr: AnyJaxpr, inputs: Sequence[Value]) -> list[Value]:
@@ -130,7 +130,12 @@ class Simulate(Interpreter):
     def apply(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value] | None:
         name = operation_name(eqn)
         if eqn.primitive is narrowed_p:
-            return [self.call(functools.partial(expand_narrowed, **eqn.params), *inputs)]
+            if not (matmul := eqn.params["matmul"]).gradients:
+                return [self.call(matmul.expand, *inputs)]
+            # A scaled gradient is no value of the program, and need not fit the format.
+            return [
+                self._round(dataclasses.replace(self, target=None).call(matmul.expand, *inputs))
+            ]
         if eqn.primitive is product_p:
             return [self.call(functools.partial(eqn.params["impl"], Xla()), *inputs)]
         if self.accumulator is not None and governs(self.accumulator, eqn):

@@ -34,7 +34,8 @@ from jaxlowp.quant.array import AnyArray, QuantizedArray, is_quantized
 from jaxlowp.quant.contraction import Contraction, inverse, swapped_precision
 from jaxlowp.quant.recipe import Recipe
 from jaxlowp.transform.autocast.gathered import from_narrow_p
-from jaxlowp.transform.autocast.interpreter import narrow_products, narrowed_p
+from jaxlowp.transform.autocast.interpreter import Gradient, narrow_products
+from jaxlowp.transform.autocast.primitive import narrowed_p
 from jaxlowp.transform.core.boxes import Value
 from jaxlowp.transform.weights.box import Weight, is_weight
 from jaxlowp.transform.weights.follow import WeightFollower
@@ -66,12 +67,20 @@ class Packed(WeightFollower):
 
     def _narrowed(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
         """A product that `autocast` has already rewritten."""
+        matmul = eqn.params["matmul"]
+        if matmul.copy_of is not None:
+            inputs = inputs[:-1]
         leaves, structure = jax.tree.flatten(inputs)
+        gradients = {id(inputs[side]) for side in matmul.gradients}
 
         def product(*leaves: jax.Array) -> Sequence[Value]:
-            return self.equation(eqn.params["eqn"], jax.tree.unflatten(structure, leaves))
+            operands = jax.tree.unflatten(structure, leaves)
+            if matmul.mapped:
+                return [self.call(matmul.vmapped(matmul.as_written), *operands)]
+            return self.equation(matmul.eqn, operands)
 
-        outputs = narrow_products(product, eqn.params["dtype"], *leaves)
+        boxed = [Gradient(x) if id(x) in gradients else x for x in leaves]
+        outputs = narrow_products(product, matmul.casts, *boxed)
         return [y.astype(like.dtype) for y, like in zip(outputs, result_types(eqn), strict=True)]
 
     def _as_cast(self, w: Value, eqn: JaxprEqn) -> Value:

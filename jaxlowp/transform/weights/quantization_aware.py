@@ -20,7 +20,8 @@ from jaxlowp.program.tracing import Invocation, Traced
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.quant.paths import first_matches, is_float_array, named_leaves
 from jaxlowp.quant.recipe import Recipe, get_recipe, warn_of_shared_scales
-from jaxlowp.transform.autocast.interpreter import is_product, narrowed_p
+from jaxlowp.transform.autocast.matmuls import is_product
+from jaxlowp.transform.autocast.primitive import narrowed_p
 from jaxlowp.transform.core.notes import warn_of_opaque_calls
 from jaxlowp.transform.core.wrapper import transformed
 from jaxlowp.transform.weights.api import obstacles, run_packed, warn_of_floats
