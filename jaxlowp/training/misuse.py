@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxlowp._frameworks.staging import staging
 from jaxlowp._types import Tree
 from jaxlowp._warnings import warn
+from jaxlowp.program.staging import staging
 from jaxlowp.quant.array import is_quantized
 
 # The fields of optax's states that hold slow sums or averages of squared gradients.

@@ -159,3 +159,30 @@ def test_on_a_mesh(make_mesh, kind):
     assert_close(got / TINY, want, 5e-3)
     maxima = re.findall(r"s32\[\][^=]* all-reduce", compiled.as_text())
     assert len(maxima) == (0 if kind == "by hand" else 2)
+
+
+@pytest.mark.slow
+def test_keras_fit(standard_promotion, monkeypatch, tmp_path):
+    monkeypatch.setenv("KERAS_BACKEND", "jax")
+    monkeypatch.setenv("KERAS_HOME", str(tmp_path))
+    keras = pytest.importorskip("keras")
+
+    def moved(wrap):
+        keras.utils.set_random_seed(0)
+        layers = (
+            keras.layers.Dense(32),
+            keras.layers.BatchNormalization(),
+            keras.layers.Dropout(0.1),
+        )
+        model = keras.Sequential([keras.Input((32,)), *layers, keras.layers.Dense(32)])
+        start = model.get_weights()
+        model.compile(keras.optimizers.SGD(1e9), "mse", loss_weights=1e-9)
+        model.compute_loss_and_updates = wrap(model.compute_loss_and_updates)
+        model.fit(np.asarray(X), np.asarray(X @ W), batch_size=8, verbose=0, shuffle=False)
+        return np.concatenate(
+            [(a - b).ravel() for a, b in zip(model.get_weights(), start, strict=True)]
+        )
+
+    got, right = moved(half), moved(lambda fn: fn)
+    assert_close(got, right, 5e-3)
+    assert (got != right).any()
