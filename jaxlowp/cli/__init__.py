@@ -59,6 +59,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="replace")  # for consoles without Unicode
     try:
         with _exiting_on_termination(), warnings.catch_warnings():
+            if not sys.warnoptions:  # warnings are part of a command's output
+                warnings.simplefilter("default", jaxlowp.JaxlowpWarning)
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
             status = args.run(args) or 0
         sys.stdout.flush()
