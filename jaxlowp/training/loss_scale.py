@@ -159,10 +159,15 @@ def dynamic_loss_scale(
         if wrapped is None:
             updates = jax.tree.map(functools.partial(_zero_unless, finite), unscale(grads))
             inner_state = None
-        elif isinstance(finite, jax.core.Tracer):
-            updates, inner_state = lax.cond(finite, run, skip)
-        else:
+        elif not isinstance(finite, jax.core.Tracer):
             updates, inner_state = run() if finite else skip()  # cond would compile on each call
+        elif any(map(is_quantized, jax.tree.leaves(state.inner_state, is_quantized))):
+            # A cond writes float32 updates to memory, which outweighs what 8-bit state saves.
+            updates, new = run()
+            updates = jax.tree.map(functools.partial(_zero_unless, finite), updates)
+            inner_state = jax.tree.map(functools.partial(jnp.where, finite), new, state.inner_state)
+        else:
+            updates, inner_state = lax.cond(finite, run, skip)
         scaler = _advance(state._replace(inner_state=None), finite, schedule)
         return updates, scaler._replace(inner_state=inner_state)
 
