@@ -39,7 +39,8 @@ def has_positive_scales_alone(scheme: Scheme) -> bool:
 
 def is_one_pass(request: Request) -> bool:
     """Whether a block's codes depend only on its values and their indices, with no search."""
-    return request.scheme.scale_rule != "mse" and isinstance(request.noise, Seed | None)
+    searches = request.scheme.scale_rule == "mse"
+    return not (searches or request.twins) and isinstance(request.noise, Seed | None)
 
 
 def is_matrix_product(x: jax.Array, config: ProductConfig) -> bool:

@@ -76,7 +76,8 @@ class Xla(Schedule):
         scheme, axis, tensor_scale = request.scheme, request.axis, request.tensor_scale
         blocks, bits = Blocks(x.shape, scheme, axis), scheme.element.bits
         dtype = np.dtype(jax.dtypes.canonicalize_dtype(x.dtype))
-        split = jax.tree.map(lambda words: self.split(words, blocks), x)
+        split, twins = jax.tree.map(lambda words: self.split(words, blocks), (x, request.twins))
+        request = dataclasses.replace(request, twins=twins)
         random = rounding_for(x.shape, request.mode, request.noise).random
         random = blocks.split(random) if random is not None and random.ndim else random
         if scheme.tensor_scale and tensor_scale is None:
@@ -215,6 +216,11 @@ def can_scale_after_matmul(
 
 def computed_once(x: Tree) -> Tree:
     """Keeps XLA from fusing the work behind `x` into each of its readers."""
+    return lax.optimization_barrier(x)
+
+
+def opaque(x: Tree) -> Tree:
+    """The same values, which XLA can neither fold nor recognize."""
     return lax.optimization_barrier(x)
 
 

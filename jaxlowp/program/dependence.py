@@ -44,7 +44,9 @@ def propagate(
     return walk(jaxpr, inputs, step, lambda *_: Labels())
 
 
-def dependencies(fn: Callable, *args: Tree) -> list[Labels]:
+def dependencies(
+    fn: Callable, *args: Tree, passes: Callable[[JaxprEqn], bool] = lambda _: True
+) -> list[Labels]:
     """For each leaf of `fn(*args)`, the positions of the arguments whose values it depends on."""
     # With flat leaves, Flax variables cannot be mistaken for state that changed.
     leaves, structure = jax.tree.flatten(args)
@@ -53,5 +55,5 @@ def dependencies(fn: Callable, *args: Tree) -> list[Labels]:
         (leaves,), {}, lambda x: jax.tree.leaves(fn(*jax.tree.unflatten(structure, x)))
     )
     traced = flat.trace()
-    found = traced.results(propagate(traced.jaxpr, [owners[i] for i in traced.inputs]))
+    found = traced.results(propagate(traced.jaxpr, [owners[i] for i in traced.inputs], passes))
     return [x if isinstance(x, frozenset) else Labels() for x in found]

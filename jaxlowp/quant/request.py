@@ -32,6 +32,8 @@ class Request:
         tensor_scale: One for each trailing matrix, or None for the array's own.
         keeps_positive: Whether positive values never round to zero, in a block that has no negative
             value.
+        twins: The same values, computed twice more, on which to find the blocks' sizes and their
+            signs. XLA writes an input to memory if it has several readers, but fuses it into one.
     """
 
     scheme: Scheme = dataclasses.field(metadata={"static": True})
@@ -40,6 +42,7 @@ class Request:
     noise: Noise = None
     tensor_scale: jax.Array | None = None
     keeps_positive: bool = dataclasses.field(default=False, metadata={"static": True})
+    twins: tuple[jax.Array, ...] = ()
 
 
 def encode_blocks(
@@ -52,12 +55,22 @@ def encode_blocks(
 ) -> tuple[jax.Array, Scaling]:
     """The int32 codes and the scales of the blocks that run along `axes`.
 
-    `random` is shaped like `x` and `tensor_scale` like the scales, unless they are None.
+    `random` and the request's twins are shaped like `x`, and `tensor_scale` like the scales, unless
+    they are None.
     """
     dtype = np.dtype(jax.dtypes.canonicalize_dtype(x.dtype))
     n, rounding, scheme = to_number(x), Rounding(request.mode, random), request.scheme
-    extent = block_extent(n, axes, scheme, schedule, signs=request.keeps_positive)
+    extents = [
+        block_extent(measured, axes, scheme, schedule, signs=request.keeps_positive)
+        for measured in list(map(to_number, request.twins)) or [n]
+    ]
+    extent = extents[0]._replace(below=extents[-1].below)
     scaling = choose_scaling(n, axes, extent, tensor_scale, scheme, dtype, rounding, schedule)
+    if request.twins:
+        # XLA moves a reshape past each reader, and then counts them all against fusing `x`.
+        # It stops at an operand that has the shape of the blocks.
+        ones = schedule.expand_per_block((as_int(scaling.scales) | 1) & 1, axes)
+        n = to_number(x := x * ones.astype(dtype))  # type: ignore[operator]
     codes = encoder(scaling, axes, scheme, dtype, schedule)(n, rounding)
     if request.keeps_positive:
         assert not isinstance(x, Words)

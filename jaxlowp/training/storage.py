@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -34,23 +35,28 @@ from jaxlowp.quant.request import Request
 from jaxlowp.quant.scales import Extent, choose_scales
 from jaxlowp.quant.scheme import Scheme
 
+Twins = tuple[jax.Array, ...]
 _SHORTEST_ROW = 16  # Along a shorter row, the scales would cost too much.
 _SHORTEST_BLOCK = 8
 # Elements need this range to hold a second moment without taking its root.
 _RANGE_OF_SQUARES = 2**12
 
 
-def choose_layout(x: jax.Array, scheme: Scheme) -> tuple[Scheme, int] | None:
+def choose_layout(
+    x: jax.Array, scheme: Scheme, shard_counts: Sequence[int] | None = None
+) -> tuple[Scheme, int] | None:
     """The scheme and axis for a leaf, or None if any would cut a block between its shards.
 
     Blocks stay inside a row where they can: the rows of a table can differ by more than the range
     of a block, and a rare row would then stop learning.
+
+    `shard_counts` says into how many parts a partition spec divides each axis, if the scales must
+    take the same spec as the codes.
     """
     shape, sharding = x.shape, jax.typeof(x).sharding
-    shards = [
-        n // shard_count(sharding.mesh, names)
-        for n, names in zip(shape, sharding.spec, strict=True)
-    ]
+    counts = [shard_count(sharding.mesh, names) for names in sharding.spec]
+    counts = list(map(math.lcm, counts, shard_counts or counts))
+    shards = [n // count for n, count in zip(shape, counts, strict=True)]
 
     def cost(axis: int) -> tuple[bool, int]:
         in_rows = axis == -1 and shape[-1] >= _SHORTEST_ROW
@@ -61,6 +67,8 @@ def choose_layout(x: jax.Array, scheme: Scheme) -> tuple[Scheme, int] | None:
         if isinstance(scheme.block, int) and shards[axis] < shape[axis]:
             block = math.gcd(scheme.block, shards[axis])
             own = dataclasses.replace(scheme, block=max(block, min(scheme.block, _SHORTEST_BLOCK)))
+        elif scheme.block == "axis" and shard_counts and shard_counts[axis] > 1:
+            own = dataclasses.replace(scheme, block=max(shards[axis], _SHORTEST_BLOCK))
         blocks = Blocks(shape, own, axis)
         if all(n == shape[a] or n % blocks.unit(a) == 0 for a, n in enumerate(shards)):
             return own, axis
@@ -112,14 +120,17 @@ def _seed_at(words: Seed, position: jax.Array) -> Seed:
 
 
 @functools.partial(jax.jit, static_argnames=("scheme", "axis", "label"))
-def store(x: jax.Array, seed: Seed, scheme: Scheme, axis: int, label: str) -> QuantizedArray:
+def store(
+    x: jax.Array, twins: Twins, seed: Seed, scheme: Scheme, axis: int, label: str
+) -> QuantizedArray:
+    """Rounds `x` stochastically. `twins` are as in a `Request`."""
     # A second moment that rounds to zero beside a nonzero first one would make an enormous step.
     if not _takes_roots(scheme):
-        request = Request(scheme, axis, "stochastic", seed, keeps_positive=True)
+        request = Request(scheme, axis, "stochastic", seed, keeps_positive=True, twins=twins)
         return quantize_as(x, request, label)
     if x.dtype == np.float32 and _has_even_steps(scheme):
         impl = functools.partial(_integer_roots, scheme=scheme, axis=axis)
-        return dispatch_to_backend(impl, x, seed)
+        return dispatch_to_backend(impl, x, twins, seed)
     roots = jnp.copysign(jnp.sqrt(jnp.abs(x)), x)
     below, above = (quantize(roots, scheme, axis=axis, rounding=mode) for mode in ("down", "up"))
     # Choose between the squared neighbours. Rounding the roots stochastically would bias the state.
@@ -140,12 +151,13 @@ def _has_even_steps(scheme: Scheme) -> bool:
 
 
 def _integer_roots(
-    backend: Xla, x: jax.Array, seed: Seed, scheme: Scheme, axis: int
+    backend: Xla, x: jax.Array, twins: Twins, seed: Seed, scheme: Scheme, axis: int
 ) -> QuantizedArray:
     """`store` without quantizing twice, as the neighbours of a root are one step apart."""
     blocks, fmt = Blocks(x.shape, scheme, axis), scheme.element
     split, draw = backend.split(x, blocks), blocks.split(_draw(seed, x.shape))
-    magnitude, negative = bits_of(split) & ~SIGN, as_int(split < 0)
+    sizes, signs = [backend.split(twin, blocks) for twin in twins] or (split, split)
+    magnitude, negative = bits_of(sizes) & ~SIGN, as_int(signs < 0)
     tops, is_signed = backend.block_max_and_any(magnitude, negative, blocks.inner)
     extent = Extent(normalize(from_float32(jnp.sqrt(tops))))
     scales = backend.materialize(choose_scales(extent, None, scheme))

@@ -131,7 +131,7 @@ def test_optimizer_state_never_rounds_a_second_moment_to_zero(backend):
     tx = lp.quantize_state(optax.scale_by_rms(), "mxfp8")
     (_, state), used_kernel = run(tx.update, grads, tx.init(grads))
     np.testing.assert_array_equal(np.asarray(state.inner_state.nu) > 0, grads != 0)
-    assert used_kernel == (backend in KERNELS)
+    assert used_kernel == (backend == "tpu kernels")
 
 
 def whole_numbers(*shape):

@@ -5,6 +5,7 @@ import importlib.util
 
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 from jax import NamedSharding, P
 
@@ -212,3 +213,20 @@ def test_whole_models(row):
     assert memory(row.ours) < {"mxfp4": 0.5, "int8": 0.7, "float16": 1.5}[
         row.name.split()[-1]
     ] * memory(row.baseline)
+
+
+@pytest.mark.skipif(ON_TPU, reason="a TPU's kernel reads each moment from memory")
+@pytest.mark.usefixtures("standard_promotion")
+@pytest.mark.parametrize("scheme", ["mxfp8", "int8"])
+def test_8_bit_state_inside_the_scaler_stores_no_float32(scheme):
+    tx = lp.dynamic_loss_scale(lp.quantize_state(optax.adamw(1e-3), scheme))
+    params = array(16, 2048, 8192, dtype=jnp.float32)
+
+    def step(params, state, grads):
+        lp.scale_loss(jnp.float32(1), state)
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    state = jax.eval_shape(tx.init, params)
+    _, compiled = chips.compile_for("h100", step, params, state, params, donate=(0, 1))
+    assert compiled.memory_analysis().temp_size_in_bytes < params.size

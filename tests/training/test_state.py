@@ -8,8 +8,9 @@ import optax
 import pytest
 
 import jaxlowp as lp
+from jaxlowp.backends.gpu import Gpu
 
-from helpers import normal
+from helpers import assert_trees_equal, normal
 
 
 def all_updates(tx, grads):
@@ -209,3 +210,95 @@ def test_the_key_chooses_the_random_bits():
     for_this_leaf = jax.random.fold_in(jax.random.fold_in(key, 1), 0)
     want = lp.quantize(x, q.scheme, rounding="stochastic", key=for_this_leaf)
     np.testing.assert_array_equal(q.data, want.data)
+
+
+@pytest.mark.parametrize("scheme", ["mxfp8", "int8"])
+@pytest.mark.sampled(1)
+def test_a_gpu_recomputes_the_same_state(scheme, use_backend):
+    tx, grads = lp.quantize_state(optax.trace(0.5), scheme), normal(8, 70) ** 9
+    grads[1], grads[2, 0] = np.abs(grads[1]), np.inf
+    state = tx.update(normal(8, 70, seed=1) * (grads < 0), tx.init(grads))[1]
+    want = jax.jit(tx.update)(grads, state)
+    use_backend(Gpu(False))
+    assert_trees_equal(jax.jit(tx.update)(grads, state), want)
+
+
+def test_a_gpu_repeats_no_callback(use_backend):
+    calls, grads = [], normal(32)
+    log = optax.stateless(lambda g, _: jax.debug.callback(calls.append, g) or g)
+    tx = lp.quantize_state(optax.chain(log, optax.trace(0.5)), "mxfp8")
+    use_backend(Gpu(False))
+    jax.block_until_ready(jax.jit(tx.update)(grads, jax.jit(tx.init)(grads)))
+    jax.effects_barrier()
+    assert len(calls) == 1
+
+
+@pytest.mark.usefixtures("standard_promotion")
+@pytest.mark.parametrize("scheme", ["mxfp8", "int8"])
+@pytest.mark.sampled(1)
+def test_a_skipped_step_keeps_every_bit_and_needs_no_cond(scheme):
+    tx = lp.dynamic_loss_scale(lp.quantize_state(optax.adamw(0.1), scheme))
+    params, update = jnp.asarray(normal(4, 64)), jax.jit(tx.update)
+    lp.scale_loss(jnp.float32(1), state := tx.init(params))
+    _, state = update(params, state, params)
+    updates, new = update(params.at[1, 1].set(np.nan), state, params)
+    assert not updates.any()
+    assert_trees_equal(new.inner_state, state.inner_state)
+    assert (state.inner_state.steps, new.total_skipped) == (1, 1)
+    lowered = update.trace(params, state, params).lower(lowering_platforms=("tpu",))
+    assert "stablehlo.case" not in lowered.as_text()
+
+
+@pytest.mark.parametrize("scheme", ["mxfp8", "int8"])
+@pytest.mark.sampled(1)
+def test_the_compiler_is_left_no_state_to_compute(scheme):
+    """Folded state would be a constant, or a broadcast of one."""
+    init = jax.jit(lp.quantize_state(optax.trace(0.5), scheme).init)
+    assert " reduce(" in init.lower(jnp.ones((4, 64))).compile().as_text()
+    assert not lp.dequantize(init(jnp.ones((4, 64))).inner_state.trace).any()
+
+
+def tracker(new_state):
+    """Keeps two arrays, which start from zeros."""
+    return optax.GradientTransformationExtraArgs(
+        lambda p: (jnp.zeros_like(p), jnp.zeros_like(p)),
+        lambda g, state, p, **extra: (g, new_state(g, p, *state, **extra)),
+    )
+
+
+@pytest.mark.usefixtures("standard_promotion")
+@pytest.mark.parametrize(
+    ("new_state", "quantized"),
+    [
+        (lambda g, p, a, b: (a + p, b + g), [1]),
+        (lambda g, p, a, b: (a + p, b + a), []),
+        (lambda g, p, a, b: (a + g, b + a + p), [0, 1]),
+        (lambda g, p, a, b: (jnp.where(jnp.isfinite(g), a + p, a), b + g + p), [1]),
+        (lambda g, p, a, b: jax.lax.cond(g.sum() > 0, lambda: (p, g), lambda: (a, b)), [1]),
+        (lambda g, p, a, b, *, decay, value: (decay * a + p, b + g * value), [1]),
+        (lambda g, p, a, b, *, obj_fn: (a + p, b + jax.grad(obj_fn)(p)), [1]),
+    ],
+    ids=["average", "its average", "through state", "guarded", "cond", "extra", "function"],
+)
+def test_state_that_follows_only_the_parameters_stays_float(new_state, quantized):
+    tx = lp.quantize_state(optax.chain(tracker(new_state)), "mxfp8")
+    state = jax.eval_shape(tx.init, jnp.ones(64))
+    assert stored(state) == [f".inner_state[0][{i}]" for i in quantized]
+
+
+def test_an_update_that_cannot_be_traced_is_reported():
+    inner = tracker(lambda g, p, a, b: (a + p, jax.lax.pmean(g, "replicas")))
+    with pytest.warns(lp.JaxlowpWarning, match="cannot tell.*replicas"):
+        jax.eval_shape(lp.quantize_state(inner, "mxfp8").init, jnp.ones(64))
+    state = jax.eval_shape(lp.quantize_state(inner, "mxfp8", skip="0").init, jnp.ones(64))
+    assert stored(state) == [".inner_state[1]"]
+
+
+@pytest.mark.slow
+def test_an_average_that_was_stored_quantized_goes_on(tmp_path):
+    params = jnp.ones(64)
+    tx = lp.quantize_state(tracker(lambda g, p, a, b: (a + p, b + g)), "mxfp8")
+    like = tx.init(params)
+    lp.save(tmp_path / "s", like._replace(inner_state=(like.inner_state[1],) * 2))
+    _, state = tx.update(params, lp.load(tmp_path / "s", like=like), params)
+    assert (lp.dequantize(state.inner_state[0]) == 1).all()
