@@ -67,7 +67,7 @@ def check_pytree(tree: Tree) -> None:
         elif is_variable(node):
             raise TypeError(
                 f"A Flax NNX {type(owner).__name__} holds a {type(node).__name__} that is not "
-                "among the model's pytree leaves, as under pytree=False or in a plain list, so it "
+                "among the model's pytree leaves, as under pytree=False or nnx.static, so it "
                 "would be passed over. Pass the state from nnx.split, and rebuild the model with "
                 "nnx.merge."
             )
