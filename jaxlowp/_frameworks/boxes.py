@@ -44,8 +44,13 @@ def shard_like(variable: nnx.Variable, like: nnx.Variable, shape: tuple[int, ...
     names = tuple(name if size % count == 0 else None for name, size, count in axes)
     key = "sharding_names" if "sharding_names" in keys else "out_sharding"
     placement = {k: metadata[k] for k in ("sharding_rules", "eager_sharding") if k in metadata}
-    # Flax shards a value as it makes a variable.
-    variable.copy_from(type(variable)(value, mesh=mesh, **placement, **{key: names}))
+    sharded = type(variable)(value, mesh=mesh, **placement, **{key: names})
+    if key == "sharding_names":  # Later versions of Flax shard a value as they make its variable.
+        (spec,) = jax.tree.leaves(sys.modules["flax.nnx"].get_partition_spec(sharded))
+        used = set(jax.tree.leaves(tuple(spec)))
+        if (axes := jax.sharding.get_abstract_mesh().auto_axes) and used <= set(axes):
+            sharded = jax.lax.with_sharding_constraint(sharded, spec)
+    variable.copy_from(sharded)
 
 
 def _shard_counts(names: Tree, shape: tuple[int, ...], mesh: Mesh | None, rules: Tree) -> list[int]:
