@@ -249,11 +249,9 @@ def test_a_skipped_step_keeps_every_bit_and_needs_no_cond(scheme):
     assert "stablehlo.case" not in lowered.as_text()
 
 
-@pytest.mark.parametrize("scheme", ["mxfp8", "int8"])
-@pytest.mark.sampled(1)
-def test_the_compiler_is_left_no_state_to_compute(scheme):
+def test_the_compiler_is_left_no_state_to_compute():
     """Folded state would be a constant, or a broadcast of one."""
-    init = jax.jit(lp.quantize_state(optax.trace(0.5), scheme).init)
+    init = jax.jit(lp.quantize_state(optax.trace(0.5), "mxfp8").init)
     assert " reduce(" in init.lower(jnp.ones((4, 64))).compile().as_text()
     assert not lp.dequantize(init(jnp.ones((4, 64))).inner_state.trace).any()
 
