@@ -166,8 +166,10 @@ def test_products(backend, name, rows, shape, axis, dtype):
     batch = tuple(range(len(stack)))
     numbers = ((len(stack) + 1,), (contracting,)), (batch, batch)
     got, used_kernel = run(lambda x, q: lp.dot_general(x, q, numbers, None, "float32"), x, q)
+    # At the default precision, a TPU reads float32 as bfloat16.
+    read = np.asarray(q).astype(BF16 if used_kernel and backend == "tpu kernels" else dtype)
     with np.errstate(invalid="ignore"):
-        want = x.astype("f8") @ np.moveaxis(np.asarray(q, "f8"), axis, -2)
+        want = x.astype("f8") @ np.moveaxis(read.astype("f8"), axis, -2)
     np.testing.assert_allclose(got, want, atol=1e-3)
     kernels = ["gpu kernels"] if name in ("iq4_nl", "q4_1") else KERNELS
     assert used_kernel == (backend in kernels)
