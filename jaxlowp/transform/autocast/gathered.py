@@ -16,15 +16,15 @@ from jaxlowp._jax.names import RESHAPES, SLICES
 from jaxlowp.codec.dtypes import is_float
 from jaxlowp.transform.core.boxes import ArrayBox, Box, Value, unwrap
 
-_MOVES = RESHAPES | SLICES | {"all_gather", "broadcast_in_dim", "copy", "name", "pvary"}
+_MOVES = RESHAPES | SLICES | {"all_gather", "broadcast_in_dim", "copy", "name", "pvary", "rev"}
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Gathered(ArrayBox):
-    """An array that is gathered both wide and narrow. XLA drops the wide one if it is unused.
+class WithNarrowCopy(ArrayBox):
+    """An array that is gathered or saved both wide and narrow. XLA drops the wide one if unused.
 
-    Gradients flow to `array`, so their reduce-scatter still sums in its dtype.
+    Gradients flow to `array`, so they neither underflow nor sum in 16 bits.
     """
 
     narrow: jax.Array
@@ -33,16 +33,16 @@ class Gathered(ArrayBox):
 def with_narrow_copies(
     eqn: JaxprEqn, inputs: list[Value], outputs: Sequence[Value], dtype: np.dtype
 ) -> Sequence[Value]:
-    """The outputs of an equation, as `Gathered` if it gathers wide floats or moves such a box."""
+    """An equation's outputs, with narrow copies if it gathers wide floats or moves such a box."""
     if operation_name(eqn) not in _MOVES:
         return outputs
     x, *others = inputs
-    if isinstance(x, Gathered) and not any(isinstance(v, Box) for v in others):
-        return list(map(Gathered, outputs, bind_equation(eqn, x.narrow, *others)))
+    if isinstance(x, WithNarrowCopy) and not any(isinstance(v, Box) for v in others):
+        return list(map(WithNarrowCopy, outputs, bind_equation(eqn, x.narrow, *others)))
     own = result_types(eqn)[0].dtype
     if operation_name(eqn) == "all_gather" and is_float(own) and own.itemsize > dtype.itemsize:
         narrow = lax.stop_gradient(unwrap(x)).astype(dtype)
-        return [Gathered(outputs[0], bind_equation(eqn, narrow)[0])]
+        return [WithNarrowCopy(outputs[0], bind_equation(eqn, narrow)[0])]
     return outputs
 
 

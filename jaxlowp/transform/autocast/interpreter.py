@@ -21,7 +21,7 @@ from jaxlowp.program.origins import is_in_linear_algebra
 from jaxlowp.program.selection import full_precision_call, scope_entry
 from jaxlowp.program.sites import Site, is_transposed
 from jaxlowp.program.tracing import Invocation, Traced
-from jaxlowp.transform.autocast.gathered import Gathered, from_narrow_p, with_narrow_copies
+from jaxlowp.transform.autocast.gathered import WithNarrowCopy, from_narrow_p, with_narrow_copies
 from jaxlowp.transform.autocast.matmuls import (
     asks_for_precision,
     contraction_size,
@@ -112,10 +112,13 @@ class Autocast(Interpreter):
         gradients = self._gradients(eqn, inputs) if self.casts.scales_gradients else frozenset()
         casts = _UNSCALED if 0 in gradients and not float_operands(eqn) else self.casts
         matmul = NarrowMatmul(eqn, casts, result, gradients & frozenset(float_operands(eqn)))
+        for side in float_operands(eqn):
+            if self.always and isinstance(saved := inputs[side], WithNarrowCopy):
+                return matmul.bind(*map(unwrap, inputs), saved.narrow, copy_of=side)
         return matmul.bind(*(self.operand(x, eqn, i) for i, x in enumerate(inputs)))
 
     def operand(self, x: Value, eqn: JaxprEqn, position: int) -> Value:
-        if isinstance(x, Gathered) and position in float_operands(eqn):
+        if isinstance(x, WithNarrowCopy) and position in float_operands(eqn):
             return from_narrow_p.bind(x.array, x.narrow)
         return self.unbox(x, eqn)
 
@@ -133,7 +136,7 @@ class Autocast(Interpreter):
         outputs = super().run_unchanged(eqn, inputs)
         if any(isinstance(x, Gradient) for x in inputs):
             return list(map(Gradient, outputs))
-        if self.always or self.linear:
+        if (self.always or self.linear) and not any(isinstance(x, WithNarrowCopy) for x in inputs):
             return outputs
         return with_narrow_copies(eqn, inputs, outputs, self.casts.dtype)
 
@@ -206,9 +209,8 @@ def _jvp(inputs: Sequence[Value], tangents: Sequence[Any], *, matmul: NarrowMatm
 
 
 def _transpose(gradient: Any, *given: Value, matmul: NarrowMatmul) -> list[jax.Array | None]:
-    matmul, inputs = matmul.without_copy(given)
-    (position,) = (i for i, x in enumerate(inputs) if ad.is_undefined_primal(x))
-    eqn, like = matmul.eqn, inputs[position].aval
+    (position,) = (i for i, x in enumerate(given) if ad.is_undefined_primal(x))
+    eqn, like = matmul.eqn, given[position].aval
     wide = operand_types(eqn)[position].dtype
 
     def product(*operands: jax.Array) -> jax.Array:
@@ -222,7 +224,9 @@ def _transpose(gradient: Any, *given: Value, matmul: NarrowMatmul) -> list[jax.A
         mapped = matmul.vmapped(product)
         return jax.linear_transpose(lambda x: mapped(*before, x, *after), like)(gradient)[0]
 
-    boxed = _with_gradients_boxed(matmul, inputs)
+    boxed = _with_gradients_boxed(matmul, given)
+    if (side := matmul.copy_of) is not None:
+        boxed[side] = WithNarrowCopy(boxed[side], boxed.pop())
     others = boxed[:position], boxed[position + 1 :]
     boxed_gradient = Gradient(ad.instantiate_zeros(gradient))
     found = narrow_products(back, matmul.casts, boxed_gradient, *others, result=like.dtype)

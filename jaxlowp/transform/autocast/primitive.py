@@ -82,8 +82,10 @@ class NarrowMatmul:
 
     def expand(self, *inputs: jax.Array) -> jax.Array:
         """What the primitive computes: a plain matmul, with scales and casts around it."""
-        own, operands = self.without_copy(inputs)
-        return own.vmapped(own._multiply)(*operands)
+        operands = list(inputs)
+        if self.copy_of is not None:
+            operands[self.copy_of] = operands.pop()
+        return self.vmapped(self._multiply)(*operands)
 
     def _multiply(self, *inputs: jax.Array) -> jax.Array:
         operands, inverses = list(inputs), []
