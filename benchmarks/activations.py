@@ -50,6 +50,8 @@ if __name__ == "__main__":
         "float32": wide,
         "autocast": lp.autocast(wide, "bfloat16"),
         "activations=True": lp.autocast(wide, "bfloat16", activations=True),
+        "float16": lp.autocast(wide, "float16"),
+        "float16, activations=True": lp.autocast(wide, "float16", activations=True),
     }
     rows = [[n, *(f"{r:.2f}" for r in costs(f, params, chip) / by_hand)] for n, f in ways.items()]
     columns = ["", "saved bytes", "bytes moved", "temporaries"][: len(rows[0])]
