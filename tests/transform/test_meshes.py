@@ -56,6 +56,7 @@ def gradient(fn):
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit", "shard_map"])
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*a table that is also")
 def test_tensor_parallel(make_mesh, kind):
     floats = lp.dequantize_tree(
         jax.jit(lambda p: lp.quantize_model(plain, p, IDS, "nvfp4"))(PARAMS)

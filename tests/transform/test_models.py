@@ -127,6 +127,7 @@ def test_other_products_quantize_inputs_and_gradients_along_their_features(fn, s
 
 @pytest.mark.parametrize("preset", ["mxfp8", "nvfp4"])
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Activations in nvfp4")
 def test_a_preset_is_that_of_quantized_dot_general(preset):
     aware, dot = lp.quantization_aware(lambda w, x: x @ w, preset), lp.quantized_dot_general(preset)
     assert_close(gradients(aware), gradients(lambda w, x: dot(x, w, NUMBERS)))

@@ -103,6 +103,7 @@ def in_float16(product, x, w):
 
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:A second derivative passes")
 def test_a_random_program(seed):
     ws, x, s = [normal(2, N, N, seed=seed + i) / 6 for i in (1, 2)], normal(3, N, seed=seed), 0.5
     packed = [lp.quantize(w, "mxfp4", axis=1) for w in ws]
