@@ -16,7 +16,8 @@ from jaxlowp.checkpoint.native import load, save
 from jaxlowp.checkpoint.pretrained import load_pretrained
 from jaxlowp.codec.arrays import decode, to_int
 from jaxlowp.codec.minifloat import Minifloat
-from jaxlowp.formats import FloatFormat, get_format
+from jaxlowp.formats import FloatFormat, TableFormat, fixed_point, posit
+from jaxlowp.formats.names import get_format
 from jaxlowp.ops.convert import cast, encode, round_to
 from jaxlowp.ops.packing import pack, unpack
 from jaxlowp.ops.products.api import dot_general, matmul
@@ -64,6 +65,7 @@ __all__ = [
     "QuantizedArray",
     "Recipe",
     "Scheme",
+    "TableFormat",
     "apply_updates",
     "audit",
     "autocast",
@@ -78,6 +80,7 @@ __all__ = [
     "encode",
     "explain",
     "fake_quantize",
+    "fixed_point",
     "full_precision",
     "get_format",
     "get_scheme",
@@ -90,6 +93,7 @@ __all__ = [
     "pack",
     "partition_specs",
     "plots",
+    "posit",
     "quantization_aware",
     "quantize",
     "quantize_calibrated",

@@ -12,6 +12,8 @@ from helpers import ASYMMETRIC, GGUF, MODES, PRESETS
 
 KEY = jax.random.key(0)
 FORMATS = ["bf16", "fp16", "e4m3", "e3m2", "e8m0", "int4", "nf4", "tf32", lp.FloatFormat(7, 23)]
+OWN_FORMATS = [lp.posit(8), lp.fixed_point(12, 6), lp.FloatFormat(4, 3, subnormals=False)]
+OWN_FORMATS += [lp.TableFormat("table", range(1 - count, 1 + count)) for count in (1, 4, 128)]
 SCALER = lp.dynamic_loss_scale(optax.sgd(0.1))
 SMALL_STATE = lp.quantize_state(optax.trace(0.9), "mxfp8")
 ROUNDER = lp.stochastic_updates(KEY)
@@ -35,7 +37,22 @@ def codes(x):
 
 def minifloats(x):
     a = lp.Minifloat.from_values(x, "e2m1")
-    return a + a, a * 0.1, a / a - 1, -a < abs(a)
+    return (
+        a + a,
+        a * 0.1,
+        a / a - 1,
+        -a < abs(a),
+        a[:8] @ a,
+        a.mean(0),
+        a.prod(1),
+        a.max(),
+        a.at[0].add(1),
+    )
+
+
+def own_format(x, fmt):
+    drawn = lp.round_to(x, fmt, rounding="stochastic", key=KEY)
+    return drawn, x[:8] @ lp.quantize(x, lp.Scheme(fmt, 32), axis=0)
 
 
 def array_methods(x):
@@ -59,6 +76,9 @@ CALLS = {
     "to_int": lambda x: lp.to_int(x, "int32"),
     "pack": lambda x: [lp.pack(codes(x), bits) for bits in (4, 6)],
     "unpack": lambda x: [lp.unpack(codes(x), bits, 512) for bits in (4, 6)],
+    "TableFormat": lambda x: [own_format(x, fmt) for fmt in OWN_FORMATS[2:]],
+    "posit": lambda x: own_format(x, OWN_FORMATS[0]),
+    "fixed_point": lambda x: own_format(x, OWN_FORMATS[1]),
     "Minifloat": minifloats,
     "quantize": lambda x: [lp.quantize(x, s) for s in (*PRESETS, *GGUF, ASYMMETRIC, "nvfp4:mse")],
     "dequantize": lambda x: [

@@ -1,10 +1,12 @@
 import ast
+import dataclasses
 import graphlib
 import inspect
 import pathlib
 import re
 import subprocess
 import sys
+import typing
 
 import pytest
 
@@ -93,9 +95,9 @@ def test_only_the_codec_and_the_reference_look_at_a_formats_class():
         parts += [n for n in tree.body if isinstance(getattr(n, "value", None), ast.BinOp)]
         allowed = {node for part in parts if part for node in ast.walk(part)}
         names = {getattr(n, "id", None) or getattr(n, "attr", None) for n in set(nodes) - allowed}
-        if names & {"FloatFormat", "IntFormat", "TableFormat"}:
+        if names & {kind.__name__ for kind in typing.get_args(lp.formats.Format)}:
             users.add(module.removeprefix("jaxlowp."))
-    assert users - {"formats"} == {"codec.codes", "analysis.verify.reference"}
+    assert users == {"formats.__init__", "codec.codes", "analysis.verify.reference"}
 
 
 def test_a_cpu_needs_no_more_than_jax_and_optax_and_no_pallas():
@@ -165,6 +167,7 @@ def test_bit_operators_never_rely_on_precedence():
 
 def test_the_reference_of_verify_uses_nothing_that_a_format_works_out():
     derived = {n for n in vars(lp.FloatFormat) if n[0] != "_"}
+    derived -= {field.name for field in dataclasses.fields(lp.FloatFormat)}
     assert {"magnitude", "max_code", "max"} <= derived
     for node in ast.walk(ast.parse(SOURCES["jaxlowp.analysis.verify.reference"])):
         if isinstance(node, ast.Attribute) and ast.unparse(node.value).endswith(("fmt", "format")):

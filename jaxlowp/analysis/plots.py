@@ -11,7 +11,8 @@ from jaxlowp._types import Tree
 from jaxlowp.analysis.audit import AuditReport, short_place
 from jaxlowp.analysis.report import Report
 from jaxlowp.codec.arrays import decode
-from jaxlowp.formats import Format, FormatLike, get_format
+from jaxlowp.formats import Format
+from jaxlowp.formats.names import FormatLike, get_format
 from jaxlowp.quant.paths import is_float_array
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ def format_values(*formats: FormatLike, ax: "Axes | None" = None) -> "Axes":
         codes = np.union1d(np.arange(0, count, step).astype(np.uint32), lowest)
         with np.errstate(invalid="ignore"):
             values = np.asarray(decode(codes, fmt), np.float64)
-        values = values[np.isfinite(values) & (values > 0)]
+        values = np.unique(values[np.isfinite(values) & (values > 0)])
         subnormal = values < fmt.smallest_normal
         for part, color, label in ((~subnormal, "C0", "normal"), (subnormal, "C1", "subnormal")):
             if part.any():

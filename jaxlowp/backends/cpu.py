@@ -27,7 +27,7 @@ from jaxlowp.codec.packing import (
     split_axis,
     split_fields,
 )
-from jaxlowp.formats import E8M0
+from jaxlowp.formats.names import E8M0
 from jaxlowp.quant.array import QuantizedArray, scaling_of
 from jaxlowp.quant.blocks import Blocks
 from jaxlowp.quant.contraction import ProductConfig, swapped_precision

@@ -12,7 +12,8 @@ import numpy as np
 from jax.export import is_symbolic_dim
 
 from jaxlowp.codec.floats import fits_float16, in_float16
-from jaxlowp.formats import FLOAT16, Format
+from jaxlowp.formats import Format
+from jaxlowp.formats.names import FLOAT16
 from jaxlowp.quant.array import QuantizedArray, scaling_of
 from jaxlowp.quant.contraction import ProductConfig
 from jaxlowp.quant.elements import decodes_without_rounding

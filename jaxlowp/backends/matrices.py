@@ -8,12 +8,14 @@ from jax import lax
 from jax.export import is_symbolic_dim
 
 from jaxlowp.codec.stochastic import Seed
+from jaxlowp.formats.names import FORMATS
 from jaxlowp.quant import views
 from jaxlowp.quant.array import QuantizedArray
 from jaxlowp.quant.contraction import Contraction, ProductConfig
 from jaxlowp.quant.request import Request
 from jaxlowp.quant.scheme import Scheme
 
+_TABLES = FORMATS["nf4"], FORMATS["iq4_nl"]  # longer ones need gathers, which kernels lack
 _SHORTEST, _NARROWEST = 256, 128  # a smaller matrix would leave most of a tile empty
 
 
@@ -26,6 +28,7 @@ def has_plain_blocks(shape: tuple[int, ...], scheme: Scheme, axis: int) -> bool:
     return (
         scheme.block in (16, 32, 64, 128)
         and scheme.element.bits in (4, 8)
+        and (scheme.element.grid is not None or scheme.element in _TABLES)
         and length % 2 == 0
         and length >= _SHORTEST
         and width >= _NARROWEST

@@ -16,7 +16,8 @@ from jaxlowp.codec.inputs import Input, to_number
 from jaxlowp.codec.number import INF, Number, float_of, magnitude_of, pick, positive
 from jaxlowp.codec.packing import pack_axis, unpack_axis
 from jaxlowp.codec.stochastic import rounding_for
-from jaxlowp.formats import FLOATS, FORMATS, holds
+from jaxlowp.formats import holds
+from jaxlowp.formats.names import FLOATS, FORMATS
 from jaxlowp.quant.array import AnyArray, QuantizedArray, assemble, is_quantized, scaling_of
 from jaxlowp.quant.blocks import Blocks
 from jaxlowp.quant.contraction import Contraction, ProductConfig

@@ -9,7 +9,7 @@ from jax import export
 from jaxlowp._types import Json
 from jaxlowp.checkpoint import leaf_records as records
 from jaxlowp.codec.minifloat import Minifloat
-from jaxlowp.formats import get_format
+from jaxlowp.formats.names import get_format
 from jaxlowp.quant.array import QuantizedArray
 
 

@@ -6,18 +6,23 @@ import jax
 import ml_dtypes
 import numpy as np
 
-from jaxlowp._checks import check_integer
+from jaxlowp._checks import check_choice, check_integer
 from jaxlowp._types import Json, Leaf, Settings, Shaped
 from jaxlowp.checkpoint.documents import expect
 from jaxlowp.checkpoint.placing import is_key
 from jaxlowp.checkpoint.reading import DTYPES, Stored
 from jaxlowp.checkpoint.writing import on_host
+from jaxlowp.codec.codes import code_dtype
 from jaxlowp.codec.dtypes import is_float
-from jaxlowp.formats import FORMATS, FloatFormat, FormatLike
+from jaxlowp.codec.minifloat import Minifloat
+from jaxlowp.codec.rounding import DETERMINISTIC
+from jaxlowp.formats import Format, from_fields, to_fields
+from jaxlowp.formats.names import FORMATS, FormatLike, get_format
 from jaxlowp.quant.array import QuantizedArray, abstract, validate
 from jaxlowp.quant.leaves import LEAVES
 from jaxlowp.quant.scheme import Scheme
 
+_NAMES_OF_VERSION_3 = "binary8p3se", "binary8p4se", "posit8", "posit16", "int16", "uint16"
 _PLAIN = bool | int | float | str
 # Dtypes that safetensors lacks. They are stored as bytes, along one more axis.
 _AS_BYTES = {
@@ -39,6 +44,11 @@ def describe_leaf(leaf: Leaf) -> tuple[Settings, dict[str, np.ndarray]]:
         scheme = scheme_to_json(leaf.scheme)
         entry = {"scheme": scheme, "shape": leaf.shape, "axis": leaf.axis, "dtype": leaf.dtype.name}
         return {"kind": "quantized", **entry}, parts
+    if isinstance(leaf, Minifloat):
+        entry = {"rounding": leaf.rounding, "saturate": leaf.saturate}
+        return {"kind": "minifloat", "format": format_to_json(leaf.format), **entry}, {
+            "array": on_host(leaf.codes)
+        }
     if is_key(leaf):
         entry = {"kind": "key", "impl": str(jax.random.key_impl(leaf))}
         return entry, {"array": on_host(jax.random.key_data(leaf))}
@@ -63,8 +73,17 @@ def scheme_to_json(scheme: Scheme) -> Settings:
 def version_needed(leaf: Leaf) -> int:
     """The first version of the format that can describe it."""
     if not isinstance(leaf, QuantizedArray):
-        return 1
-    return 2 if leaf.scheme.signed_scales or leaf.scheme.zero_point == "float" else 1
+        return 3 if isinstance(leaf, Minifloat) else 1
+    scheme = leaf.scheme
+    if not all(map(_is_in_version_1, (scheme.element, get_format(scheme.scale_format)))):
+        return 3
+    return 2 if scheme.signed_scales or scheme.zero_point == "float" else 1
+
+
+def _is_in_version_1(fmt: Format) -> bool:
+    if FORMATS.get(fmt.name) == fmt:
+        return fmt.name not in _NAMES_OF_VERSION_3
+    return fmt.is_float and fmt.subnormals and not fmt.saturating
 
 
 def scheme_from_json(options: Settings) -> Scheme:
@@ -74,13 +93,13 @@ def scheme_from_json(options: Settings) -> Scheme:
 
 
 def format_from_json(value: Json) -> FormatLike:
-    return FloatFormat(**value) if isinstance(value, dict) else value
+    return from_fields(value) if isinstance(value, dict) else value
 
 
 def format_to_json(value: Json) -> Json:
-    if not dataclasses.is_dataclass(value):
+    if not isinstance(value, Format):
         return value
-    return value.name if FORMATS.get(value.name) == value else vars(value)  # type: ignore[union-attr]
+    return value.name if FORMATS.get(value.name) == value else to_fields(value)
 
 
 def restore(entry: Settings, parts: dict[str, Stored]) -> Stored:
@@ -91,9 +110,11 @@ def restore(entry: Settings, parts: dict[str, Stored]) -> Stored:
     if kind in ("value", "function") and not parts:
         value = expect(entry.get("value"), _PLAIN, "value") if kind == "value" else None
         return Stored(None, lambda: value)
-    if kind not in ("array", "key") or list(parts) != ["array"]:
+    if kind not in ("array", "key", "minifloat") or list(parts) != ["array"]:
         raise ValueError(f"A leaf of kind {kind!r:.80} cannot have the tensors {list(parts)}.")
     stored = parts["array"]
+    if kind == "minifloat":
+        return _restore_minifloat(entry, stored)
     if kind == "key":
         impl = expect(entry.get("impl"), str, "impl")
 
@@ -122,6 +143,14 @@ def _check(stored: Stored, spec: Shaped, what: str) -> None:
             f"{what} is {stored.spec.dtype}{list(stored.spec.shape)}, "
             f"but should be {spec.dtype}{list(spec.shape)}."
         )
+
+
+def _restore_minifloat(entry: Settings, codes: Stored) -> Stored:
+    fmt = get_format(format_from_json(entry.get("format")))
+    _check(codes, jax.ShapeDtypeStruct(codes.spec.shape, code_dtype(fmt.bits)), "The tensor")
+    mode = check_choice("rounding", entry.get("rounding"), DETERMINISTIC)
+    spec = Minifloat(codes.spec, fmt, mode, expect(entry.get("saturate"), bool, "saturate"))
+    return Stored(spec, lambda: dataclasses.replace(spec, codes=codes.read()))
 
 
 def _restore_quantized(entry: Settings, parts: dict[str, Stored]) -> Stored:

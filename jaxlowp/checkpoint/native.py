@@ -12,28 +12,27 @@ from jaxlowp.checkpoint.documents import expect, parse_json
 from jaxlowp.checkpoint.leaf_records import describe_leaf, restore, version_needed
 from jaxlowp.checkpoint.placing import to_device
 from jaxlowp.checkpoint.reading import Stored, open_file
-from jaxlowp.checkpoint.skeleton import rebuild, skeleton_of
+from jaxlowp.checkpoint.skeleton import rebuild, skeleton_of, stored_leaves
 from jaxlowp.checkpoint.templates import Keys, load_like
 from jaxlowp.checkpoint.writing import replacing_file, write_file
-from jaxlowp.quant.paths import leaves_with_paths
 
-VERSION = 2  # the newest. A file has the oldest that can hold it
+VERSION = 3  # the newest. A file has the oldest that can hold it
 METADATA_KEY = "jaxlowp"
 
 
 def save(path: str | os.PathLike, tree: Tree) -> None:
     """Writes a pytree to one safetensors file, bit for bit, with quantized arrays still packed.
 
-    Leaves are arrays, quantized arrays, random keys, numbers and strings. Of a function only its
-    place is kept. An existing file is replaced in one step, or not at all, and a read-only one
-    is refused. So is an array that is sharded across processes: use orbax for those.
+    Leaves are arrays, quantized arrays, `Minifloat`s, random keys, numbers and strings. Of a
+    function only its place is kept. An existing file is replaced in one step, or not at all, and a
+    read-only one is refused. So is an array that is sharded across processes: use orbax for those.
 
     Examples:
         >>> lp.save("weights.safetensors", {"w": lp.quantize(jnp.ones((2, 32)), "mxfp4")})
     """
     skeleton = skeleton_of(tree, 0)
     entries, tensors, version = [], dict[str, np.ndarray](), 1
-    for keys, leaf in zip(*leaves_with_paths(tree)[:2], strict=True):
+    for keys, leaf in zip(*stored_leaves(tree)[:2], strict=True):
         with prefix_errors("/".join(keys)):
             entry, parts = describe_leaf(leaf)
         names, version = {}, max(version, version_needed(leaf))
@@ -46,6 +45,9 @@ def save(path: str | os.PathLike, tree: Tree) -> None:
     description = json.dumps({"version": version, "tree": skeleton, "leaves": entries})
     with replacing_file(pathlib.Path(path)) as new:
         write_file(new, tensors, {METADATA_KEY: description})
+        with prefix_errors("Nothing was saved, since load could not read it"):
+            if len(contents(*open_file(new, hold=False))[1]) < len(entries):
+                raise ValueError("Two leaves have one path.")
 
 
 def load(path: str | os.PathLike, like: Tree = None) -> Tree:
@@ -54,10 +56,10 @@ def load(path: str | os.PathLike, like: Tree = None) -> Tree:
     Args:
         path: The file.
         like: A tree, which may be abstract, whose structure and shardings the result takes. A
-            different path, shape, dtype or scheme is refused. A quantized array keeps the axis
-            that it was saved with, and bfloat16 state inside a loss scaler widens to float32.
-            Without `like`, dicts, lists and tuples come back as they were, and other containers
-            as dicts.
+            different path, shape, dtype, format or scheme is refused. A quantized array keeps the
+            axis that it was saved with, a `Minifloat` its mode, and bfloat16 state inside a loss
+            scaler widens to float32. Without `like`, dicts, lists and tuples come back as they
+            were, and other containers as dicts.
 
     Examples:
         >>> lp.save("weights.safetensors", [lp.quantize(jnp.ones((2, 32)), "mxfp4"), 7])

@@ -20,6 +20,7 @@ from jaxlowp.checkpoint.layouts.dispatch import read_layout
 from jaxlowp.checkpoint.placing import current_sharding, to_device
 from jaxlowp.checkpoint.reading import Stored
 from jaxlowp.checkpoint.swap import CONFIG
+from jaxlowp.codec.minifloat import Minifloat
 from jaxlowp.ops.quantize import quantize
 from jaxlowp.ops.specs import partition_specs
 from jaxlowp.quant.array import abstract, is_quantized
@@ -132,10 +133,17 @@ def open_model(path: pathlib.Path) -> Checkpoint:
             weights = _in_natural_order(read_layout(tensors, settings))
         else:
             _, leaves = native.contents(tensors, metadata)
-            weights = {"/".join(keys): s for keys, s in leaves.items() if s.spec is not None}
+            weights = {"/".join(k): _as_array(s) for k, s in leaves.items() if s.spec is not None}
             if len(weights) < sum(s.spec is not None for s in leaves.values()):
                 raise ValueError("Two leaves have one name; read the file with load.")
     return Checkpoint(path, weights, settings.get(CONFIG, {}))
+
+
+def _as_array(stored: Stored) -> Stored:
+    """Of a `Minifloat`, the codes, which its path names."""
+    if not isinstance(stored.spec, Minifloat):
+        return stored
+    return Stored(stored.spec.codes, lambda: stored.read().codes)
 
 
 def _in_natural_order(weights: dict[str, Stored]) -> dict[str, Stored]:

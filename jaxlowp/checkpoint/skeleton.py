@@ -3,13 +3,24 @@
 from collections.abc import Iterator
 
 import jax
+from jax.tree_util import PyTreeDef
 
 from jaxlowp._frameworks.recognize import is_flax_box_key
 from jaxlowp._types import Json, Leaf, Tree
+from jaxlowp.codec.minifloat import Minifloat
 from jaxlowp.quant.array import is_quantized
-from jaxlowp.quant.paths import key_name
+from jaxlowp.quant.paths import key_name, leaves_with_paths
 
 _MAX_DEPTH = 64
+
+
+def is_one_leaf(node: Tree) -> bool:
+    return is_quantized(node) or isinstance(node, Minifloat)
+
+
+def stored_leaves(tree: Tree) -> tuple[list[tuple[str, ...]], list[Leaf], PyTreeDef]:
+    """`leaves_with_paths`, but a `Minifloat` is one leaf too. Its path is that of its codes."""
+    return leaves_with_paths(tree)[0], *jax.tree.flatten(tree, is_one_leaf)
 
 
 def skeleton_of(node: Tree, depth: int) -> Json:
@@ -18,7 +29,7 @@ def skeleton_of(node: Tree, depth: int) -> Json:
         raise ValueError(f"The tree is nested more than {_MAX_DEPTH} deep.")
     if node is None:
         return None
-    if is_quantized(node) or jax.tree_util.all_leaves([node]):
+    if is_one_leaf(node) or jax.tree_util.all_leaves([node]):
         return "leaf"
     pairs, _ = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
     children = [skeleton_of(child, depth + 1) for _, child in pairs]

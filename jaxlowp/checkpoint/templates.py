@@ -1,32 +1,36 @@
 """Loads into the structure and the shardings of a template."""
 
+import dataclasses
+
 import jax
 
 from jaxlowp._types import Leaf, Tree
 from jaxlowp.checkpoint.placing import current_sharding, to_device
 from jaxlowp.checkpoint.reading import Stored
+from jaxlowp.checkpoint.skeleton import stored_leaves
+from jaxlowp.codec.minifloat import Minifloat
 from jaxlowp.ops.meshes import sharding_for_leaf
 from jaxlowp.quant.array import is_quantized
-from jaxlowp.quant.paths import leaves_with_paths
 
 Keys = tuple[str, ...]
+_PYTHON_VALUE = "a Python value"
 
 
 def load_like(stored: dict[Keys, Stored], like: Tree) -> Tree:
-    paths, templates, structure = leaves_with_paths(like)
+    paths, templates, structure = stored_leaves(like)
     for keys in sorted(set(paths) ^ set(stored)):
         there, absent = ("the file", "like") if keys in stored else ("like", "the file")
         raise ValueError(f"{'/'.join(keys)} is in {there}, but not in {absent}.")
     widened = set[Keys]()
     for keys, template in zip(paths, templates, strict=True):
         spec = stored[keys].spec
-        found, wanted = _signature(spec), _signature(template)
-        # A counter is often a Python number before the first step, and an array after it.
-        are_scalars = all(getattr(x, "shape", ()) == () for x in (spec, template))
-        agree = found == wanted or (are_scalars and "a Python value" in (found, wanted))
+        if isinstance(template, Minifloat) and not isinstance(spec, Minifloat):
+            template = template.codes  # all that versions 1 and 2 hold of it
         if _is_narrow_state(keys, stored, template):
             widened.add(keys)
-        elif not agree and not _has_other_block_layout(keys, stored, template):
+        elif not _agree(spec, template) and not _has_other_block_layout(keys, stored, template):
+            found, wanted = _signature(spec), _signature(template)
+            wanted = "another format of that name" if found == wanted else wanted
             raise ValueError(f"{'/'.join(keys)} is {found} in the file, but {wanted} in like.")
     leaves = (
         stored[k].read().astype("float32") if k in widened else stored[k].read() for k in paths
@@ -60,9 +64,22 @@ def _has_other_block_layout(keys: Keys, stored: dict[Keys, Stored], template: Le
     return _is_inside(keys, stored, "steps") and len(kinds) == len(elements) == 1
 
 
+def _agree(*pair: Leaf) -> bool:
+    # A counter is often a Python number before the first step, and an array after it.
+    if any(_signature(x) == _PYTHON_VALUE for x in pair):
+        return all(getattr(x, "shape", ()) == () and not isinstance(x, Minifloat) for x in pair)
+    a, b = pair
+    if isinstance(a, Minifloat) or isinstance(b, Minifloat):
+        return type(a) is type(b) and (a.shape, a.format) == (b.shape, b.format)
+    kinds = [(x.shape, str(x.dtype), x.scheme if is_quantized(x) else None) for x in pair]
+    return kinds[0] == kinds[1]
+
+
 def _signature(x: Leaf) -> str:
+    if isinstance(x, Minifloat):
+        return f"a Minifloat of {x.format.name}{list(x.shape)}"
     if not hasattr(x, "dtype"):
-        return "a Python value"
+        return _PYTHON_VALUE
     storage = f" in {x.scheme.name}" if is_quantized(x) else ""
     return f"{x.dtype}{list(x.shape)}{storage}"
 
@@ -77,6 +94,9 @@ def _place(leaf: Leaf, template: Leaf) -> Leaf:
             return to_device(x, current_sharding(sharding.spec) if any(sharding.spec) else None)
         return to_device(x, sharding)
 
+    if isinstance(template, Minifloat):
+        own = leaf if isinstance(leaf, Minifloat) else dataclasses.replace(template, codes=leaf)
+        return dataclasses.replace(own, codes=put(own.codes, template.codes))
     if leaf is not None and len({jax.tree.structure(x) for x in (leaf, template)}) > 1:
         like = jax.tree.leaves(template)[0]
         return jax.tree.map(lambda x: put(x, _sharded_like(like, x.shape)), leaf)

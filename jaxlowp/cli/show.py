@@ -5,7 +5,7 @@ import argparse
 from jaxlowp._display import Table
 from jaxlowp.codec.arrays import decode
 from jaxlowp.codec.rounding import DETERMINISTIC
-from jaxlowp.formats import FORMATS, get_format
+from jaxlowp.formats.names import FORMATS, get_format
 from jaxlowp.ops.convert import encode
 
 

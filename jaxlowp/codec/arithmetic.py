@@ -35,6 +35,7 @@ from jaxlowp.codec.rounding import Mode, round_shift
 _PRECISION = MANTISSA_BITS + 1
 _LIFT = 64  # makes a small correction positive, so that converting it to an integer rounds down
 _GUARD_BITS = 6
+_DIGIT = 7  # bits by which a significand can move left in an int32
 
 
 def _reciprocal(x: jax.Array) -> jax.Array:
@@ -43,7 +44,7 @@ def _reciprocal(x: jax.Array) -> jax.Array:
 
 
 def divide_significands(top: jax.Array, bottom: jax.Array) -> tuple[jax.Array, ...]:
-    """The first 25 bits of the quotient, whether more follow, and 1 if it is under one."""
+    """The first 25 bits of the quotient, the remainder, and 1 if the quotient is under one."""
     smaller = as_int(top < bottom)
     top <<= smaller
     # Estimate the bits. The remainder is small, so int32's wrapping is harmless.
@@ -54,15 +55,20 @@ def divide_significands(top: jax.Array, bottom: jax.Array) -> tuple[jax.Array, .
     correction = as_int(remainder.astype(jnp.float32) * inverse + (_LIFT - 0.5)) - _LIFT
     remainder -= correction * bottom
     short = remainder >= bottom
-    return quotient + correction + as_int(short), remainder != pick(short, bottom, 0), smaller
+    return quotient + correction + as_int(short), remainder - pick(short, bottom, 0), smaller
 
 
-def divide(a: Number, b: Number) -> Number:
+def divide(a: Number, b: Number, fills_tail: bool = False) -> Number:
+    """The quotient to 25 bits and a sticky one. A table's midpoints need it to fill the tail."""
     a, b = normalize(a), normalize(b)
     top, bottom = significand(a.magnitude), significand(b.magnitude)
-    quotient, inexact, smaller = divide_significands(top, bottom)
+    quotient, remainder, smaller = divide_significands(top, bottom)
     exponent = exponent_field(a.magnitude) - exponent_field(b.magnitude) + BIAS - smaller
-    tail = as_uint((quotient << 31) | as_int(inexact))
+    digits = quotient << 31
+    for place in range(31 - _DIGIT, 0, -_DIGIT) if fills_tail else ():
+        digit, remainder = jnp.divmod(remainder << _DIGIT, bottom)
+        digits |= digit << place
+    tail = as_uint(digits | as_int(remainder != 0))
     return _special_quotients(compose(a.negative ^ b.negative, exponent, quotient >> 1, tail), a, b)
 
 

@@ -16,7 +16,8 @@ from jaxlowp.codec.inputs import Input, as_float_input, as_input, integer_array,
 from jaxlowp.codec.rounding import DETERMINISTIC, DeterministicMode, Mode
 from jaxlowp.codec.scaling import Divider, divide_magnitudes, quotient, round_to_float32
 from jaxlowp.codec.stochastic import noise_for, rounding_for
-from jaxlowp.formats import FLOATS, Format, FormatLike, get_format
+from jaxlowp.formats import Format
+from jaxlowp.formats.names import FLOATS, FormatLike, get_format
 
 
 def decode(

@@ -35,7 +35,8 @@ from jaxlowp.codec.number import (
     pick,
 )
 from jaxlowp.codec.rounding import TRUNCATE
-from jaxlowp.formats import FLOAT32, FloatFormat
+from jaxlowp.formats import FloatFormat
+from jaxlowp.formats.names import FLOAT32
 
 MOST_FRACTION_BITS = 28  # with more, one term would not fit an int32
 _ABSENT = -1000  # the exponent of zero, so low that no product with it is the largest term

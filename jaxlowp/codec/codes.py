@@ -8,12 +8,19 @@ import numpy as np
 from jax import lax
 
 from jaxlowp._types import Array
-from jaxlowp.codec import floats, integers, tables
+from jaxlowp.codec import floats, integers, posits, tables
 from jaxlowp.codec.number import Number, as_int
 from jaxlowp.codec.rounding import NEAREST, Rounding, to_float32, to_float64
-from jaxlowp.formats import FloatFormat, Format, IntFormat, TableFormat, get_format
+from jaxlowp.formats import FixedFormat, FloatFormat, Format, IntFormat, PositFormat, TableFormat
+from jaxlowp.formats.names import get_format
 
-_CODECS = {FloatFormat: floats, IntFormat: integers, TableFormat: tables}
+_CODECS = {
+    FloatFormat: floats,
+    IntFormat: integers,
+    FixedFormat: integers,
+    PositFormat: posits,
+    TableFormat: tables,
+}
 
 
 def _codec(fmt: Format) -> ModuleType:

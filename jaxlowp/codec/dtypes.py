@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxlowp._checks import check_choice
 from jaxlowp._types import DTypeLike
-from jaxlowp.formats import ALIASES, full_name, names_of
+from jaxlowp.formats.names import ALIASES, full_name, names_of
 
 _COMPUTE = "float16", "bfloat16", "float32", "float64"
 

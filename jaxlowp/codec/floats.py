@@ -17,6 +17,7 @@ from jaxlowp.codec.number import (
     SIGN,
     ZERO,
     Number,
+    as_uint,
     binades,
     bits_of,
     magnitude_of,
@@ -25,11 +26,13 @@ from jaxlowp.codec.number import (
     times_power,
 )
 from jaxlowp.codec.rounding import Mode, Rounding, clamp, outward, round_to_grid
-from jaxlowp.formats import FLOAT16, FloatFormat, Format
+from jaxlowp.formats import FloatFormat, Format
+from jaxlowp.formats.names import FLOAT16
 
 
 def encode(n: Number, fmt: FloatFormat, rounding: Rounding, saturate: bool) -> jax.Array:
-    if fmt.min_exponent < MIN_EXPONENT:
+    saturate = saturate or fmt.saturating
+    if fmt.min_exponent - (not fmt.subnormals) < MIN_EXPONENT:
         n = normalize(n)
     if fmt.nan is None:
         n = n._replace(negative=n.negative & ~n.is_nan)  # the clamp then makes NaN +max
@@ -45,26 +48,30 @@ def encode(n: Number, fmt: FloatFormat, rounding: Rounding, saturate: bool) -> j
 
 def encode_in_range(n: Number, fmt: FloatFormat, rounding: Rounding) -> jax.Array:
     """Rounds magnitudes that are already clamped to the format, and attaches the sign."""
-    if fmt.zero:
-        width = fmt.bits - fmt.signed
+    if not fmt.zero:
+        if rounding.mode == "nearest_even" and not fmt.mantissa_bits:
+            rounding = Rounding("nearest_away")  # E8M0's ties go up, as in ml_dtypes
+        code = _steps_from(fmt.smallest_normal, normalize(n), fmt, rounding)
+    elif fmt.subnormals:
+        # A NaN in the place of -0 is the step after the last, and so has one more bit.
+        width = fmt.bits - fmt.signed + (fmt.nan == "negative_zero" and not fmt.infinity)
         code = round_to_grid(n, fmt.mantissa_bits, fmt.min_exponent, width, rounding)
     else:
-        code = _encode_without_zero(n, fmt, rounding)
+        code = _steps_from(fmt.smallest_normal / 2, n, fmt, rounding)
+        code = pick(as_uint(code) < fmt.first_positive_code, 0, code)
     if not fmt.signed:
         return code
     negative = n.negative & (code != 0) if fmt.nan == "negative_zero" else n.negative
     return code | _sign_bit(negative, fmt)
 
 
-def _encode_without_zero(n: Number, fmt: FloatFormat, rounding: Rounding) -> jax.Array:
-    if rounding.mode == "nearest_even" and not fmt.mantissa_bits:
-        rounding = Rounding("nearest_away")  # E8M0's ties go up, as in ml_dtypes
-    # With the least value moved to zero, the codes count steps as bfloat16's do.
-    n = normalize(n)
-    offset = n.magnitude - magnitude_of(fmt.smallest_normal, True)
-    inside = n.magnitude >= magnitude_of(fmt.smallest_normal, True)
+def _steps_from(least: float, n: Number, fmt: FloatFormat, rounding: Rounding) -> jax.Array:
+    """Rounds in a format whose lowest exponent is like the others, and starts at `least`."""
+    # With that value moved to zero, the codes count steps as bfloat16's do.
+    start = magnitude_of(least, True)
+    inside = n.magnitude >= start
     tail = None if n.tail is None else jnp.where(inside, n.tail, 0)
-    moved = Number(n.negative, pick(inside, offset, 0), tail)
+    moved = Number(n.negative, pick(inside, n.magnitude - start, 0), tail)
     return round_to_grid(moved, fmt.mantissa_bits, MIN_EXPONENT, fmt.bits, rounding)
 
 
@@ -108,6 +115,10 @@ def _nan_code(n: Number, fmt: FloatFormat) -> jax.Array | int:
 def decode(code: jax.Array, fmt: FloatFormat) -> Number:
     steps = code & fmt.magnitude_mask
     negative = (code & _sign_mask(fmt)) != 0
+    if not fmt.subnormals:
+        flushed = (steps > 0) & (steps < fmt.first_positive_code)
+        steps = pick(flushed, 0, steps)
+        negative &= ~flushed if fmt.nan == "negative_zero" else True
     widened = steps << (MANTISSA_BITS - fmt.mantissa_bits)
     if fmt.exponent_bits == 8 and fmt.bias == BIAS and fmt.nan == "ieee" and fmt.zero:
         return Number(negative, widened)  # the top of a float32
@@ -135,7 +146,7 @@ def decode(code: jax.Array, fmt: FloatFormat) -> Number:
 
 def fits_float16(fmt: Format) -> TypeGuard[FloatFormat]:
     """Whether a format's fields are the low ends of float16's, with the same subnormals."""
-    if not (fmt.is_float and fmt.signed and fmt.zero and fmt.bits <= 8):
+    if not (fmt.is_float and fmt.signed and fmt.zero and fmt.subnormals and fmt.bits <= 8):
         return False
     if fmt.exponent_bits == FLOAT16.exponent_bits:
         return fmt.nan == "ieee" and fmt.bias == FLOAT16.bias

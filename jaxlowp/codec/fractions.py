@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 import sys
 from collections.abc import Callable
 from fractions import Fraction
@@ -40,6 +41,12 @@ def results_for_codes(
     with jax.ensure_compile_time_eval(), np.errstate(all="ignore"):
         values = np.asarray(decode(codes, target.format)).astype(np.float64)
         results = apply(values, to_odd_double(other))
-        for i in np.flatnonzero(np.isfinite(values) & (values != 0)):
-            results[i] = to_odd_double(apply(Fraction(values[i]), other))
+        ordinary = np.isfinite(values) & (values != 0)
+        if op is operator.pow:
+            # Only a zero or an infinity among the operands gives a true one.
+            size = np.clip(np.abs(results), sys.float_info.min, sys.float_info.max)
+            results = np.where(ordinary & (other != 0), np.copysign(size, results), results)
+        else:
+            for i in np.flatnonzero(ordinary):
+                results[i] = to_odd_double(apply(Fraction(values[i]), other))
         return np.asarray(encode_input(as_input(results), *target))

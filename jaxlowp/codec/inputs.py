@@ -29,7 +29,7 @@ from jaxlowp.codec.number import (
     pick,
 )
 from jaxlowp.codec.rounding import shift_left
-from jaxlowp.formats import FORMATS, get_format
+from jaxlowp.formats.names import FORMATS, get_format
 
 
 @jax.tree_util.register_dataclass

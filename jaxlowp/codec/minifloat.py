@@ -1,4 +1,4 @@
-"""Arrays that compute in a small float format."""
+"""Arrays that compute in a small format."""
 
 import dataclasses
 import functools
@@ -12,19 +12,24 @@ from typing import Any, NamedTuple, NoReturn, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from jaxlowp._checks import check_choice
 from jaxlowp._types import ArrayLike, DTypeLike
-from jaxlowp.codec import arithmetic
+from jaxlowp.codec import arithmetic, reductions
 from jaxlowp.codec.arrays import decode, encode_input, to_int
 from jaxlowp.codec.codes import code_dtype, from_codes, to_codes
 from jaxlowp.codec.dtypes import as_dtype, is_float
 from jaxlowp.codec.fractions import Operator, result_table, results_for_codes, to_odd_double
 from jaxlowp.codec.inputs import Input, as_input, integer_array, to_number
-from jaxlowp.codec.number import Number, normalize, pick
+from jaxlowp.codec.number import Number, from_float32, normalize, pick
 from jaxlowp.codec.operations import Target, exact_result
-from jaxlowp.codec.rounding import DETERMINISTIC, DeterministicMode, Rounding
-from jaxlowp.formats import FloatFormat, FormatLike, get_format
+from jaxlowp.codec.rounding import DETERMINISTIC, DeterministicMode, to_float32
+from jaxlowp.codec.scatters import At
+from jaxlowp.formats import Format
+from jaxlowp.formats.names import FormatLike, get_format
+
+Axis = int | tuple[int, ...] | None
 
 _NAMES: dict[Operator, str] = {
     operator.add: "add",
@@ -44,15 +49,13 @@ class Fields(NamedTuple):
 
 def _binary(op: Operator, reflected: bool = False) -> Callable[["Minifloat", object], "Minifloat"]:
     def method(self: "Minifloat", other: object) -> "Minifloat":
-        other = _operand(self, other)
-        if isinstance(other, Minifloat):
-            for setting in ("rounding", "saturate"):
-                if getattr(self, setting) != getattr(other, setting):
-                    raise ValueError(
-                        f"The operands differ in {setting}: "
-                        f"{getattr(self, setting)!r} and {getattr(other, setting)!r}."
-                    )
-        elif isinstance(other, Fraction):
+        other = self._operand(other)
+        if op is operator.pow and isinstance(other, np.float32) and np.isfinite(other):
+            if other == 2 and not reflected:
+                return self * self
+            if self.format.bits <= 16:  # a device's power is not correctly rounded
+                other = Fraction(float(other))
+        if isinstance(other, Fraction):
             return dataclasses.replace(self, codes=_with_fraction(self, other, op, reflected))
         return _compute(self, _constant(other), op, reflected)
 
@@ -63,7 +66,7 @@ def _comparison(op: Operator) -> Callable[["Minifloat", Any], Any]:
     def method(self: "Minifloat", other: object) -> Any:
         if not (isinstance(other, numbers.Real) or hasattr(other, "shape")):
             return NotImplemented
-        other = _operand(self, other)
+        other = _checked_operand(self, other)
         other = as_input(to_odd_double(other)) if isinstance(other, Fraction) else other
         return _compare(self, other, op)
 
@@ -78,10 +81,24 @@ def _rearranging(name: str) -> Callable[..., "Minifloat"]:
     return method
 
 
+def _reduction(reduce: Callable[..., jax.Array], doc: str) -> Callable[..., "Minifloat"]:
+    def method(self: "Minifloat", axis: Axis = None, *, keepdims: bool = False) -> "Minifloat":
+        axes = normalize_axis_tuple(range(self.ndim) if axis is None else axis, self.ndim)
+        codes = reduce(self.codes, self._target, axes)
+        return dataclasses.replace(self, codes=jnp.expand_dims(codes, axes) if keepdims else codes)
+
+    method.__doc__ = doc
+    return method
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Minifloat:
-    """An array whose `+ - * /` give the exact result, rounded once to its format in its mode.
+    """An array of any format, whose operations round once to that format, in its mode.
+
+    `+ - * / @`, sums and means round the exact result. `**` rounds float64's result if the other
+    operand is a Python number and the format has up to 16 bits, and otherwise float32's. Any other
+    `jnp` function takes a `Minifloat` through `simulate`.
 
     The other operand is a `Minifloat` with the same settings, or a Python number, taken exactly.
     NaN, infinity, signed zero and comparisons follow IEEE 754, and overflow is as in `encode`.
@@ -90,7 +107,7 @@ class Minifloat:
 
     Attributes:
         codes: The bit patterns, as uint8, uint16 or uint32.
-        format: The `FloatFormat`.
+        format: The format.
         rounding: The deterministic mode of every operation.
         saturate: Whether overflow and infinite results give ±max.
 
@@ -98,10 +115,12 @@ class Minifloat:
         >>> x = lp.Minifloat.from_values([1.0, 3.0], "e4m3", rounding="up")
         >>> x / 3 + 0.001
         Minifloat([0.375, 1.125], float8_e4m3fn, rounding='up')
+        >>> float(x @ x), lp.simulate(jnp.sqrt)(x).tolist()
+        (10.0, [1.0, 1.75])
     """
 
     codes: jax.Array
-    format: FloatFormat = dataclasses.field(metadata={"static": True})
+    format: Format = dataclasses.field(metadata={"static": True})
     rounding: DeterministicMode = dataclasses.field(metadata={"static": True})
     saturate: bool = dataclasses.field(metadata={"static": True})
 
@@ -118,8 +137,6 @@ class Minifloat:
     ) -> "Minifloat":
         """Wraps bit patterns, ignoring any bits above the format's width."""
         fmt = get_format(fmt)
-        if not fmt.is_float:
-            raise ValueError(f"Minifloat needs a float format, not {fmt.name}.")
         codes = jnp.asarray(integer_array(codes, "codes").astype(code_dtype(fmt.bits)))
         mode = check_choice("deterministic rounding mode", rounding, DETERMINISTIC)
         return cls(codes & codes.dtype.type((1 << fmt.bits) - 1), fmt, mode, bool(saturate))
@@ -172,6 +189,58 @@ class Minifloat:
     reshape, transpose, swapaxes = map(_rearranging, ("reshape", "transpose", "swapaxes"))
     ravel, flatten, squeeze = map(_rearranging, ("ravel", "flatten", "squeeze"))
 
+    sum = _reduction(reductions.total, "The exact sum, rounded once.")
+    mean = _reduction(reductions.mean, "The exact mean, rounded once. That of nothing is NaN.")
+    prod = _reduction(reductions.product, "The product to float32's precision, rounded once.")
+    max = _reduction(functools.partial(reductions.extreme, lowest=False), "The greatest, or NaN.")
+    min = _reduction(functools.partial(reductions.extreme, lowest=True), "The least, or NaN.")
+
+    def cumsum(self, axis: int | None = None) -> "Minifloat":
+        """Each exact partial sum, rounded once. Without an axis, the array is flattened."""
+        codes = self.codes.ravel() if axis is None else self.codes
+        axes = (normalize_axis_index(axis or 0, codes.ndim),)
+        return dataclasses.replace(self, codes=reductions.cumsum(codes, self._target, axes))
+
+    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> jax.Array:
+        """The index of the first greatest value, or of the first NaN."""
+        return reductions.position(self.codes, self._target, axis, keepdims, lowest=False)
+
+    def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> jax.Array:
+        """The index of the first least value, or of the first NaN."""
+        return reductions.position(self.codes, self._target, axis, keepdims, lowest=True)
+
+    @property
+    def at(self) -> At:
+        """Indexed updates, as for a JAX array.
+
+        There are `get`, `set`, `add`, `subtract`, `multiply`, `divide`, `power`, `min` and `max`.
+        Each rounds once. Where an index repeats, `multiply`, `divide` and `power` round each time.
+
+        Examples:
+            >>> lp.Minifloat.from_values([1, 8], "e5m2").at[jnp.array([1, 1])].add(1).tolist()
+            [1.0, 10.0]
+        """
+        return At(self)
+
+    @property
+    def _target(self) -> Target:
+        return Target(self.format, self.rounding, self.saturate)
+
+    def _operand(self, other: object) -> Any:
+        """Checks the other operand of arithmetic, which must also round alike."""
+        other = _checked_operand(self, other)
+        for setting in ("rounding", "saturate") if isinstance(other, Minifloat) else ():
+            if getattr(self, setting) != getattr(other, setting):
+                raise ValueError(
+                    f"The operands differ in {setting}: "
+                    f"{getattr(self, setting)!r} and {getattr(other, setting)!r}."
+                )
+        return other
+
+    def item(self) -> float:
+        """The only value, as a Python float."""
+        return np.asarray(self).item()
+
     def block_until_ready(self) -> Self:
         """Waits until the codes are computed, and returns the array."""
         return jax.block_until_ready(self)
@@ -182,7 +251,9 @@ class Minifloat:
 
     @property
     def fields(self) -> Fields:
-        """The sign, biased exponent and stored mantissa of each code."""
+        """The sign, biased exponent and stored mantissa of each code of a float format."""
+        if not self.format.is_float:
+            raise TypeError(f"{self.format.name} has no exponent and mantissa of fixed widths.")
         e, m = self.format.exponent_bits, self.format.mantissa_bits
         rest = self.codes >> m
         return Fields(rest >> e, rest & ((1 << e) - 1), self.codes & ((1 << m) - 1))
@@ -201,6 +272,12 @@ class Minifloat:
     def __float__(self) -> float:
         return float(np.asarray(self))
 
+    def __int__(self) -> int:
+        return int(float(self))
+
+    def __format__(self, spec: str) -> str:
+        return format(np.asarray(self), spec) if spec else str(self)
+
     def __bool__(self) -> bool:
         return bool(self != 0)
 
@@ -213,6 +290,19 @@ class Minifloat:
     def __getitem__(self, index: Any) -> "Minifloat":
         return dataclasses.replace(self, codes=self.codes[index])
 
+    def __matmul__(self, other: "Minifloat") -> "Minifloat":
+        if not isinstance(other := self._operand(other), Minifloat):
+            raise TypeError("@ needs two arrays. To multiply by a number, use *.")
+        jax.eval_shape(jnp.matmul, self.codes, other.codes)  # for its errors about shapes
+        return dataclasses.replace(
+            self, codes=reductions.matmul(self.codes, other.codes, self._target)
+        )
+
+    __rmatmul__ = __matmul__  # the other operand is then no Minifloat, and is refused
+
+    def __pos__(self) -> Self:
+        return self
+
     def __neg__(self) -> "Minifloat":
         return _with_sign(self, flip=True)
 
@@ -223,6 +313,7 @@ class Minifloat:
     __sub__, __rsub__ = _binary(operator.sub), _binary(operator.sub, True)
     __mul__, __rmul__ = _binary(operator.mul), _binary(operator.mul, True)
     __truediv__, __rtruediv__ = _binary(operator.truediv), _binary(operator.truediv, True)
+    __pow__, __rpow__ = _binary(operator.pow), _binary(operator.pow, True)
     __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
     __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
     __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
@@ -255,7 +346,7 @@ def _constant(x: Any) -> Any:
     return _without_derivative(x) if isinstance(x, jax.core.Tracer) and is_float(x.dtype) else x
 
 
-def _operand(x: Minifloat, other: object) -> Any:
+def _checked_operand(x: Minifloat, other: object) -> Any:
     """Checks the other operand. A number that float32 cannot hold becomes a Fraction."""
     if isinstance(other, Minifloat):
         if other.format != x.format:
@@ -285,8 +376,11 @@ def _number(x: Minifloat | Input) -> Number:
 def _compute(x: Minifloat, other: Minifloat | Input, op: Operator, reflected: bool) -> Minifloat:
     a, b = _number(x), arithmetic.to_nearest(_number(other))
     a, b = (b, a) if reflected else (a, b)
-    n = exact_result(_NAMES[op], a, b, x.rounding)
-    return dataclasses.replace(x, codes=to_codes(n, x.format, Rounding(x.rounding), x.saturate))
+    if op is operator.pow:
+        n = from_float32(to_float32(a) ** to_float32(b))
+    else:
+        n = exact_result(_NAMES[op], a, b, x._target)
+    return dataclasses.replace(x, codes=reductions.rounded(n, x._target))
 
 
 @functools.partial(jax.jit, static_argnames="op")
@@ -310,7 +404,7 @@ def _with_sign(x: Minifloat, flip: bool) -> Minifloat:
 
 def _with_fraction(x: Minifloat, other: Fraction, op: Operator, reflected: bool) -> jax.Array:
     """The codes of a result with a number too precise for the device, worked out on the host."""
-    settings = op, reflected, other, Target(x.format, x.rounding, x.saturate)
+    settings = op, reflected, other, x._target
     if x.format.bits <= 16:
         return jnp.asarray(result_table(*settings))[x.codes.astype(jnp.int32)]
     if isinstance(x.codes, jax.core.Tracer):

@@ -15,7 +15,8 @@ from jaxlowp.codec.inputs import to_number
 from jaxlowp.codec.number import SIGN, Number, bits_of, pick
 from jaxlowp.codec.rounding import Mode
 from jaxlowp.codec.stochastic import Seed, rounding_for
-from jaxlowp.formats import FLOATS, FloatFormat, Format, holds
+from jaxlowp.formats import FloatFormat, Format, holds
+from jaxlowp.formats.names import FLOATS
 
 OPERATORS = "add", "sub", "mul", "div", "sqrt"  # Both lists use the names of JAX's primitives.
 COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge", "max", "min"
@@ -73,18 +74,18 @@ def compute(
         near = _short(name, _float32(a), _float32(b), cast(FloatFormat, target.format))
         return round_array(near, target, seed, dtype)
     x, y = (to_number(v)._replace(tail=None) for v in (a, b))
-    return round_number(exact_result(name, x, y, target.mode), target, seed, dtype)
+    return round_number(exact_result(name, x, y, target), target, seed, dtype)
 
 
-def exact_result(name: str, x: Number, y: Number, mode: Mode) -> Number:
+def exact_result(name: str, x: Number, y: Number, target: Target) -> Number:
     """Applies one of `OPERATORS`, precisely enough to round once. `sqrt` ignores `y`."""
     match name:
         case "add" | "sub":
-            return arithmetic.add(x, y._replace(negative=y.negative ^ (name == "sub")), mode)
+            return arithmetic.add(x, y._replace(negative=y.negative ^ (name == "sub")), target.mode)
         case "mul":
             return arithmetic.multiply(x, y)
         case "div":
-            return arithmetic.divide(x, y)
+            return arithmetic.divide(x, y, fills_tail=target.format.grid is None)
     return arithmetic.square_root(x)
 
 

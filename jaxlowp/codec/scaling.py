@@ -25,6 +25,7 @@ from jaxlowp.codec.rounding import to_float32
 from jaxlowp.formats import Format
 
 Divider = Callable[[jax.Array, jax.Array], jax.Array]
+NEGLIGIBLE = 2.0**-90  # Beside anything larger, float32's subnormals change no rounding.
 
 
 def round_to_float32(n: Number) -> Number:
@@ -34,7 +35,7 @@ def round_to_float32(n: Number) -> Number:
 
 def ignores_tiny_values(fmt: Format) -> bool:
     """Whether all values below 2**-125 round alike in the format, even stochastically."""
-    return fmt.least_positive >= 2.0**-90
+    return fmt.least_positive >= NEGLIGIBLE and not fmt.splits_at_zero
 
 
 def divide_finite(top: jax.Array, bottom: jax.Array) -> jax.Array:

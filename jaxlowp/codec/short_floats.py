@@ -22,7 +22,8 @@ from jaxlowp.codec.number import (
     pick,
 )
 from jaxlowp.codec.rounding import round_shift
-from jaxlowp.formats import FLOAT32, FloatFormat, Format
+from jaxlowp.formats import FloatFormat, Format
+from jaxlowp.formats.names import FLOAT32
 
 _MOST_MANTISSA_BITS = 10
 _SAFE = 2.0**60  # products and quotients of numbers within this factor of 1 are normal in float32
@@ -34,7 +35,8 @@ def is_short(fmt: Format) -> bool:
     """Whether this file serves the format."""
     if not fmt.is_float or not 1 <= fmt.mantissa_bits <= _MOST_MANTISSA_BITS:
         return False
-    return fmt.is_symmetric and fmt.has_zero and (_is_top_of_float32(fmt) or has_safe_range(fmt))
+    is_usual = fmt.is_symmetric and fmt.has_zero and fmt.subnormals and not fmt.saturating
+    return is_usual and (_is_top_of_float32(fmt) or has_safe_range(fmt))
 
 
 def has_safe_range(fmt: FloatFormat) -> bool:

@@ -1,4 +1,4 @@
-"""Random bits for stochastic rounding: a keyed hash of each element's index."""
+"""Random bits for stochastic rounding, from a keyed hash of each element's index."""
 
 import functools
 import math
@@ -13,7 +13,19 @@ from jax.export import is_symbolic_dim
 from jaxlowp._checks import check_choice
 from jaxlowp._jax.compat import manual_axes
 from jaxlowp._types import Array, Key
-from jaxlowp.codec.number import as_uint
+from jaxlowp.codec.arithmetic import ldexp
+from jaxlowp.codec.number import (
+    BIAS,
+    IMPLICIT,
+    SIGN,
+    Number,
+    as_int,
+    as_uint,
+    exponent_field,
+    float_of,
+    normalize,
+    pick,
+)
 from jaxlowp.codec.rounding import MODES, Mode, Rounding
 
 Word = jax.Array | np.uint32
@@ -78,6 +90,20 @@ def rounding_for(shape: tuple[int, ...], mode: Mode, noise: Noise) -> Rounding:
     if isinstance(noise, Seed):
         return Rounding(mode, hash_indices(noise, shape))
     return Rounding(mode, as_uint(jnp.asarray(noise)) << (32 - 8 * noise.dtype.itemsize))
+
+
+def draws_far(n: Number, near: Number, far: Number, random: jax.Array) -> jax.Array:
+    """Whether the fraction of the way from `near` to `far`, plus a random one, reaches 1."""
+    # Beside the larger neighbour, whatever a device would flush is too small to matter.
+    shift = BIAS - exponent_field(jnp.maximum(*(normalize(x).magnitude for x in (near, far))))
+
+    def scaled(x: Number) -> jax.Array:
+        size = ldexp(x, shift).magnitude
+        return float_of(pick(size < IMPLICIT, 0, size) | pick(x.negative, SIGN, 0))
+
+    rest = as_int((~random >> 8) + 1).astype(jnp.float32) * 2.0**-24
+    way, gap = scaled(n) - scaled(near), scaled(far) - scaled(near)
+    return jnp.where(gap < 0, -way, way) >= rest * abs(gap)
 
 
 def keyed_hash(x: jax.Array, first: Word, second: Word) -> jax.Array:

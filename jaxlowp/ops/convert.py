@@ -15,7 +15,8 @@ from jaxlowp.codec.inputs import Input, as_input, to_number
 from jaxlowp.codec.operations import Target
 from jaxlowp.codec.rounding import Mode, to_float32
 from jaxlowp.codec.stochastic import check_mode
-from jaxlowp.formats import FLOATS, FORMATS, Format, FormatLike, get_format, holds
+from jaxlowp.formats import Format, holds
+from jaxlowp.formats.names import FLOATS, FORMATS, FormatLike, get_format
 from jaxlowp.ops.choose import platform_divide
 
 

@@ -11,10 +11,21 @@ from jax import lax
 
 from jaxlowp._jax.compat import manual_axes, vary
 from jaxlowp._types import Array
+from jaxlowp.codec.codes import from_codes, to_codes
 from jaxlowp.codec.inputs import to_number
-from jaxlowp.codec.number import INF, SIGN, as_int, as_uint, bits_of, magnitude_of, pick
+from jaxlowp.codec.number import (
+    INF,
+    SIGN,
+    as_int,
+    as_uint,
+    bits_of,
+    float_of,
+    from_float32,
+    magnitude_of,
+    pick,
+)
 from jaxlowp.codec.rounding import to_float32
-from jaxlowp.formats import FloatFormat
+from jaxlowp.formats import Format
 
 # Bit flags: which non-finite values occur, and from which operand of a `where` they came.
 NAN, PLUS_INFINITY, MINUS_INFINITY, FROM_FIRST, FROM_OTHERS = FLAGS = 1, 2, 4, 8, 16
@@ -53,7 +64,7 @@ def is_mask(x: Array) -> Array:
 
 @functools.partial(jax.jit, static_argnames="fmt")
 def value_range(
-    result: jax.Array, exact: jax.Array | None, case: jax.Array | None, fmt: FloatFormat
+    result: jax.Array, exact: jax.Array | None, case: jax.Array | None, fmt: Format
 ) -> Range:
     """Measures a result. The counts are int32, or float32 if the array is too large for that.
 
@@ -76,8 +87,18 @@ def value_range(
     counts = as_uint(size - 1) < np.uint32(INF - 1)
     is_low = (bits < 0) & (size >= magnitude_of(-MASK))
     high, masked = pick(counts & ~is_low, size, 0), pick(counts & is_low, size, 0)
-    low, (overflows, vanishes, is_normal) = pick(counts, size, INF), _limits(fmt)
-    tests = high >= overflows, masked >= overflows, size == INF, low <= vanishes, low < is_normal
+    low, (above, below, vanishes, is_normal) = pick(counts, size, INF), _limits(fmt)
+    overflows = above if above == below else pick(bits < 0, below, above)
+    is_lost = low <= vanishes
+    if fmt.grid is None and fmt.has_zero:  # a table's two sides differ
+        is_lost |= counts & from_codes(to_codes(from_float32(float_of(bits)), fmt), fmt).is_zero
+    tests = (
+        high >= overflows,
+        masked >= overflows,
+        size == INF,
+        is_lost,
+        is_lost | (low < is_normal),
+    )
     return _reduced(Range(high, low, masked, flags, *map(as_int, tests)))
 
 
@@ -93,14 +114,20 @@ def _float32_bits(x: jax.Array) -> jax.Array:
     return size | (bits & SIGN)
 
 
-def _limits(fmt: FloatFormat) -> tuple[int, int, int]:
-    """The least magnitude that overflows, the greatest that rounds to 0, and the least normal."""
+def _limits(fmt: Format) -> tuple[int, int, int, int]:
+    """The least magnitude that overflows on each side, the last that is lost, the least normal."""
+    if not fmt.is_float:
+        ends = (magnitude_of(max(end, 0)) + 1 for end in (fmt.max, -fmt.min))
+        return *ends, magnitude_of(fmt.least_positive / 2) * fmt.has_zero, 0  # type: ignore[return-value]
     midpoint = (fmt.max + fmt.magnitude(fmt.max_code + 1)) / 2
     tie_overflows = fmt.max_code % 2 == 1 and magnitude_of(midpoint) != magnitude_of(fmt.max)
     half_step = fmt.smallest_subnormal / 2
+    if not fmt.subnormals:
+        half_step = fmt.smallest_normal * (1 - fmt.eps / 4 - 2.0**-25)  # the rest rounds up
     last_subnormal = magnitude_of(fmt.smallest_normal - fmt.smallest_subnormal)
     is_normal = max(magnitude_of(fmt.smallest_normal - half_step), last_subnormal + 1)
-    return magnitude_of(midpoint) + (not tie_overflows), magnitude_of(half_step), is_normal
+    above = magnitude_of(midpoint) + (not tie_overflows)
+    return above, above if fmt.signed else 1, magnitude_of(half_step), is_normal
 
 
 def _reduced(parts: Range) -> Range:

@@ -17,7 +17,7 @@ from jaxlowp.codec.dtypes import is_float
 from jaxlowp.codec.inputs import real_array, to_number
 from jaxlowp.codec.packing import split_axis
 from jaxlowp.codec.rounding import to_float32
-from jaxlowp.formats import FLOATS, get_format
+from jaxlowp.formats.names import FLOATS, get_format
 from jaxlowp.ops.meshes import result_type, with_out_types
 from jaxlowp.ops.primitives import dispatch_to_backend
 

@@ -10,6 +10,7 @@ from jax.extend.core import ClosedJaxpr
 
 from jaxlowp._frameworks import nnx
 from jaxlowp._types import ArrayType, Leaf, Tree
+from jaxlowp.codec.minifloat import Minifloat
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.quant.paths import visible_leaves
 
@@ -109,4 +110,6 @@ def _count_quantized(tree: Tree) -> int:
 def _type(x: Leaf) -> ArrayType:
     if is_quantized(x):
         return jax.typeof(x.data).update(shape=x.shape, dtype=x.dtype)
+    if isinstance(x, Minifloat):
+        return jax.typeof(x.codes).update(dtype=np.dtype(np.float32))
     return jax.typeof(x) if is_array(x) else x.type

@@ -18,7 +18,8 @@ from jaxlowp.codec.codes import code_dtype, from_native
 from jaxlowp.codec.dtypes import float_dtype, is_float
 from jaxlowp.codec.inputs import integer_array, real_array
 from jaxlowp.codec.packing import packed_size
-from jaxlowp.formats import FORMATS, Format
+from jaxlowp.formats import Format
+from jaxlowp.formats.names import FORMATS
 from jaxlowp.quant.blocks import Blocks, check_axis
 from jaxlowp.quant.leaves import Scaling, leaf_specs
 from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme

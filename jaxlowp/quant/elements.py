@@ -40,7 +40,8 @@ from jaxlowp.codec.number import (
 )
 from jaxlowp.codec.rounding import TRUNCATE, Mode, Rounding, clamp, to_float32
 from jaxlowp.codec.scaling import ignores_tiny_values, quotient, round_to_float32
-from jaxlowp.formats import BFLOAT16, E8M0, FLOAT16, FLOATS, IntFormat, holds
+from jaxlowp.formats import IntFormat, holds
+from jaxlowp.formats.names import BFLOAT16, E8M0, FLOAT16, FLOATS
 from jaxlowp.quant.leaves import Scaling
 from jaxlowp.quant.scales import (
     E8M0_NAN,
@@ -124,13 +125,16 @@ def _unscaler(
     """Divides a number by the scales, and clamps it to a limit."""
     if scheme.scale_format == E8M0:
         exponent = lax.expand_dims(scale_exponent(scaling.scales, scheme), axes)
-        return lambda n, limit, mode: _shift_down(n, exponent, limit, mode)
+        splits = scheme.element.splits_at_zero
+        return lambda n, limit, mode: _shift_down(
+            n, exponent, limit, keeps_zero=splits or not mode.startswith("nearest")
+        )
     scale = block_scale(scaling, scheme)
     if scheme.signed_scales:
         scale = positive(scale.magnitude, scale.normalized)
     if not ignores_tiny_values(scheme.element):
         scale = positive(schedule.expand_per_block(scale.magnitude, axes), scale.normalized)
-        return lambda n, limit, mode: clamp(quotient(n, scale, scheme.element), limit)
+        return lambda n, limit, mode: clamp(normalize(quotient(n, scale, scheme.element)), limit)
     # NVFP4 multiplies, in torchao's order. For elements below 4 its factor could be subnormal.
     multiplies = scheme.tensor_scale == "multiply" and scheme.element.max >= 4
     factor = to_float32(inverse_scale(scaling, scheme) if multiplies else scale)
@@ -150,13 +154,13 @@ def _unscaler(
     return unscale
 
 
-def _shift_down(n: Number, exponent: jax.Array, limit: jax.Array, mode: Mode) -> Number:
+def _shift_down(n: Number, exponent: jax.Array, limit: jax.Array, keeps_zero: bool) -> Number:
     """`clamp(ldexp(n, -exponent), limit)` in fewer steps, as MX spends most of its time here."""
     n, step = normalize(n), binades(exponent)
     limit = jnp.maximum(limit, TINY)
     clamped = clamp(n, limit + jnp.minimum(step, INF - jnp.maximum(limit, 0)))
     magnitude = jnp.maximum(clamped.magnitude, TINY + step) - step
-    if not mode.startswith("nearest"):
+    if keeps_zero:
         magnitude = pick(n.is_zero, ZERO, magnitude)
     return clamped._replace(magnitude=magnitude)
 
@@ -297,7 +301,7 @@ def normal_decoder(
 def _shift_up(n: Number, scales: jax.Array, scheme: Scheme) -> Number:
     """Multiplies elements by E8M0 scales. Subnormal results are exact."""
     exponent, fmt = scale_exponent(scales, scheme), scheme.element
-    if fmt.grid is None or fmt.least_positive * E8M0.min < 2.0**LEAST_EXPONENT:
+    if fmt.grid is None or 2.0 ** fmt.grid[1] * E8M0.min < 2.0**LEAST_EXPONENT:
         n = ldexp(n, exponent)
         return n._replace(magnitude=pick(scales == E8M0_NAN, NAN, n.magnitude))
     # For these elements, every product is an integer multiple of float32's smallest subnormal.

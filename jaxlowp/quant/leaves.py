@@ -41,7 +41,8 @@ def leaf_specs(
     packed[axis] = packed_size(shape[axis], scheme.element.bits)
     fmt, struct = scheme.scale_format, jax.ShapeDtypeStruct
     scales = struct(per_block, np.float32 if fmt == "float32" else code_dtype(fmt.bits))
-    zero_points = scales if scheme.zero_point == "float" else struct(per_block, np.uint8)
+    codes = struct(per_block, code_dtype(scheme.element.bits))
+    zero_points = scales if scheme.zero_point == "float" else codes
     return struct(tuple(packed), np.uint8), Scaling(
         scales,
         struct(shape[:-2], np.float32) if scheme.tensor_scale else None,

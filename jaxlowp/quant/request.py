@@ -77,5 +77,5 @@ def encode_blocks(
         assert extent.below is not None
         x = x.astype(jnp.float32)
         signed = schedule.expand_per_block(pick(extent.below.is_zero, 0, 1), axes)
-        codes = jnp.maximum(codes, as_int(x > 0) - signed)  # a float's least positive code is 1
+        codes = jnp.maximum(codes, (as_int(x > 0) - signed) * scheme.element.first_positive_code)
     return codes, scaling

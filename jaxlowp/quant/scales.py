@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from jaxlowp._types import Axes
 from jaxlowp.codec import integers
 from jaxlowp.codec.arithmetic import add, ldexp, nearest_product, nearest_quotient, to_nearest
-from jaxlowp.codec.codes import from_codes, to_codes
+from jaxlowp.codec.codes import code_dtype, from_codes, to_codes
 from jaxlowp.codec.number import (
     BIAS,
+    IMPLICIT,
     INF,
     LEAST_EXPONENT,
     MANTISSA,
-    MANTISSA_BITS,
     MIN_EXPONENT,
     NAN,
     ZERO,
@@ -32,20 +32,21 @@ from jaxlowp.codec.number import (
     positive,
 )
 from jaxlowp.codec.rounding import NEAREST, TRUNCATE, Rounding, to_float32
-from jaxlowp.formats import E8M0
+from jaxlowp.formats.names import E8M0
 from jaxlowp.quant.leaves import Scaling
 from jaxlowp.quant.schedule import DEFAULT_SCHEDULE, Schedule
 from jaxlowp.quant.scheme import Scheme, default_rule
 
 E8M0_NAN = E8M0.max_code + 1
+_NEARLY_EVEN = 1.25  # IQ4_NL reaches 1.12 times as far below zero as above
 _ROUNDING_SLACK = 16  # float32 steps by which two ways to compute one tensor scale may differ
 
 
 class Extent(NamedTuple):
     """The range of each block.
 
-    `size` is its largest magnitude, or with zero points half its range. `below` is the magnitude of
-    its most negative value.
+    `size` is its largest magnitude, or with zero points half its range. In a lopsided table, the
+    negative side counts in proportion. `below` is the magnitude of its most negative value.
     """
 
     size: Number
@@ -62,6 +63,11 @@ def block_extent(
         found = schedule.block_maxima(parts, axes, zero)
         return [normalize(positive(top, n.normalized)) for top in found]
 
+    if _is_lopsided(scheme):
+        above, below = tops(pick(n.negative, zero, n.sticky), pick(n.negative, n.sticky, zero))
+        needed = nearest_product(below, _number(scheme.element.max / -scheme.element.min))
+        size = pick(below.magnitude < INF, jnp.minimum(needed.magnitude, INF - 1), below.magnitude)
+        return Extent(positive(jnp.maximum(above.magnitude, size)), below)
     if not (scheme.zero_point or scheme.signed_scales or signs):
         return Extent(*tops(n.sticky))
     negatives = pick(n.negative, n.sticky, zero)
@@ -70,6 +76,13 @@ def block_extent(
     above, below = tops(pick(n.negative, zero, n.sticky), negatives)
     half = jnp.int32(-1)
     return Extent(to_nearest(add(ldexp(above, half), ldexp(below, half), "nearest_even")), below)
+
+
+def _is_lopsided(scheme: Scheme) -> bool:
+    """Whether the element is a table whose two sides differ too much to be measured as one."""
+    fmt = scheme.element
+    is_even = fmt.max <= -fmt.min <= _NEARLY_EVEN * fmt.max
+    return fmt.grid is None and fmt.min < 0 and not (is_even or scheme.signed_scales)
 
 
 def _number(value: float) -> Number:
@@ -82,8 +95,8 @@ def _reach(scheme: Scheme) -> float:
     may_clip = scheme.scale_format != E8M0 and scheme.scale_rule != "rceil"
     if scheme.signed_scales and may_clip:
         return -fmt.min
-    centred = scheme.zero_point or (fmt.min < 0 and may_clip)
-    return (fmt.max - fmt.min) / 2 if centred else fmt.max
+    centred = scheme.zero_point or (fmt.min < 0 and may_clip and not _is_lopsided(scheme))
+    return (fmt.max - fmt.min) / 2 if centred and fmt.full_scale == fmt.max else fmt.full_scale
 
 
 def _least_scale(scheme: Scheme) -> float:
@@ -180,11 +193,11 @@ def _exponent_code(size: Number, scheme: Scheme) -> jax.Array:
     rule, fmt, reach = scheme.scale_rule, scheme.element, magnitude_of(_reach(scheme))
     rule = default_rule(fmt, E8M0) if rule == "mse" else rule
     top_exponent = exponent_field(reach) - BIAS
-    precision = fmt.mantissa_bits if fmt.is_float else top_exponent
+    precision = fmt.mantissa_bits if fmt.is_float else fmt.enclosing_grid[0]
     carry = {
         "floor": 0,
         "ceil": MANTISSA,
-        "even": 1 << (MANTISSA_BITS - 1 - precision),
+        "even": (IMPLICIT >> 1) >> precision,
         "rceil": MANTISSA - (reach & MANTISSA),
     }[rule]
     exponent = exponent_field(jnp.minimum(size.magnitude, INF - 1) + carry)
@@ -206,7 +219,9 @@ def with_zero_points(scaling: Scaling, extent: Extent, scheme: Scheme) -> Scalin
         return scaling._replace(zero_points=to_stored(lowest, scheme, TRUNCATE))
     steps = nearest_quotient(extent.below, block_scale(scaling, scheme))
     points = fmt.min + integers.round_within(steps, 0, fmt.max - fmt.min, NEAREST)
-    return scaling._replace(zero_points=(points & ((1 << fmt.bits) - 1)).astype(jnp.uint8))
+    return scaling._replace(
+        zero_points=(points & ((1 << fmt.bits) - 1)).astype(code_dtype(fmt.bits))
+    )
 
 
 def from_stored(scales: jax.Array, scheme: Scheme) -> Number:

@@ -4,7 +4,9 @@ import dataclasses
 from typing import Any, Literal, get_args
 
 from jaxlowp._checks import check_choice, check_integer
-from jaxlowp.formats import E8M0, FLOAT32, FloatFormat, Format, FormatLike, get_format
+from jaxlowp.codec.scaling import NEGLIGIBLE
+from jaxlowp.formats import FloatFormat, Format
+from jaxlowp.formats.names import E8M0, FLOAT32, FormatLike, get_format
 
 MxRule = Literal["floor", "ceil", "even", "rceil"]
 ScaleRule = Literal[MxRule, "absmax", "mse"]
@@ -25,7 +27,8 @@ class Scheme:
 
     Args:
         element: The format of the codes, of up to 16 bits. A float format needs a zero. An unsigned
-            one without zero points stores negative values as 0.
+            one without zero points stores negative values as 0. A posit's block is scaled to the
+            top of its most precise range, such as 16, and not to its largest value.
         block: What shares a scale. A count of neighbours along the axis; a tile `(rows, columns)`
             over the last two axes; `"axis"` for the whole axis; or `"tensor"` for each trailing
             matrix.
@@ -87,6 +90,10 @@ class Scheme:
             return f"scales are float32 or have up to 16 bits, but {scale.name} has {scale.bits}"
         if not element.has_zero and (element.is_float or scale == E8M0):
             return f"the element format {element.name} has no zero"
+        if element.max <= 0:
+            return f"the element format {element.name} has no positive value"
+        if element.grid is None and element.least_positive < NEGLIGIBLE:
+            return f"{element.name} has values under 2**-90, which a scale would make vanish"
         if self.zero_point and not element.is_integer:
             return f"zero_point needs integer elements, not {element.name}"
         if scale == E8M0 and rule == "absmax":

@@ -28,7 +28,7 @@ from jaxlowp.codec.number import (
     pick,
 )
 from jaxlowp.codec.rounding import NEAREST, Rounding, to_float32
-from jaxlowp.formats import E8M0
+from jaxlowp.formats.names import E8M0
 from jaxlowp.quant.elements import decoder, encoder
 from jaxlowp.quant.leaves import Scaling
 from jaxlowp.quant.scales import Extent, choose_scales, least_stored, with_zero_points
@@ -116,7 +116,9 @@ def _moves(scheme: Scheme) -> np.ndarray:
         # Under the other sign, the block's largest value falls on the elements' shorter side.
         octaves = np.array([-6, -4, -3, -2, -1, 1, 2, 3, 4, 6]) / 32
         flipped = math.log2(-fmt.min / fmt.max) + np.array([-8, -6, -4, -2, 0, 2]) / 32
-    elif fmt.is_float:
+    elif fmt.bits <= 2 and fmt.grid is None:
+        octaves = np.arange(-20, 2) / 8  # so few values belong near the mean magnitude
+    elif fmt.is_float or fmt.full_scale < fmt.max:
         octaves = np.arange(-3, 8) / 8  # the maximum can fall on a lower binade
     else:
         octaves = np.r_[-24:-8:4, -8:-3:2, -3:3] / 32  # even steps only gain by clipping

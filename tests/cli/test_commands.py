@@ -15,7 +15,7 @@ from jaxlowp.analysis.verify import cases, reference
 from jaxlowp.backends import tpu
 from jaxlowp.backends.kernels import trial
 from jaxlowp.cli import main
-from jaxlowp.formats import FORMATS
+from jaxlowp.formats.names import FORMATS
 from jaxlowp.ops import choose
 
 from helpers import normal

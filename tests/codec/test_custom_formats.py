@@ -33,17 +33,21 @@ def check(fmt, info, saturate):
     decoded, results = jitted(lambda args: run(*args), (x, codes))
     assert_same(decoded, values)
     for mode, got in zip(MODES.values(), results, strict=True):
-        want = gfloat.round_ndarray(info, x.astype(np.float64), mode, sat=saturate or not fmt.nan)
+        clamps = saturate or fmt.saturating or not fmt.nan
+        want = gfloat.round_ndarray(info, x.astype(np.float64), mode, sat=clamps)
         np.testing.assert_array_equal(values[got], want)
 
 
-@pytest.mark.parametrize("precision", range(1, 8))
+@pytest.mark.parametrize("kind", ["se", "sf", "ue", "uf"])
+@pytest.mark.parametrize(
+    ("bits", "precision"), [(3, 1), (4, 2), (8, 1), (8, 4), (8, 7), (9, 5), (12, 6)]
+)
 @pytest.mark.sampled(1)
-def test_p3109(precision):
-    domain = Domain.Extended if precision % 2 else Domain.Finite
-    info = format_info_p3109(8, precision, Signedness.Signed, domain)
-    options = {"bias": info.bias, "infinity": domain == Domain.Extended, "nan": "negative_zero"}
-    check(lp.FloatFormat(8 - precision, precision - 1, **options), info, saturate=False)
+def test_p3109(bits, precision, kind):
+    sign = Signedness.Signed if kind[0] == "s" else Signedness.Unsigned
+    domain = Domain.Extended if kind[1] == "e" else Domain.Finite
+    info = format_info_p3109(bits, precision, sign, domain)
+    check(lp.get_format(f"Binary{bits}p{precision}{kind}"), info, saturate=False)
 
 
 @pytest.mark.parametrize("seed", range(16))

@@ -91,8 +91,6 @@ def test_mixing_is_refused():
             other + x
     with pytest.raises(ValueError, match="differ in rounding"):
         x * lp.Minifloat.from_values(1.0, "e5m2", rounding="up")
-    with pytest.raises(ValueError, match="float format"):
-        lp.Minifloat.from_values(1.0, "int4")
 
 
 def test_rearranging_follows_numpy():

@@ -17,7 +17,8 @@ from jaxlowp._types import Leaf
 from jaxlowp._warnings import warn
 from jaxlowp.analysis.audit.interpreter import Program, Statistics, collect_statistics
 from jaxlowp.analysis.audit.nonfinite import History
-from jaxlowp.formats import FloatFormat, FormatLike, get_format
+from jaxlowp.formats import Format
+from jaxlowp.formats.names import FormatLike, get_format
 from jaxlowp.ops.hosts import gather_to_host
 from jaxlowp.program.graph import Graph, Node, sources
 from jaxlowp.program.tracing import Invocation, is_array
@@ -49,7 +50,7 @@ class AuditReport(Tabular):
             factor on any scale that the function already applies. None without a backward pass.
     """
 
-    format: FloatFormat
+    format: Format
     rows: list[Row]
     first_nonfinite: Row | None
     loss_scale: float | None
@@ -110,7 +111,7 @@ def audit(fn: Callable, fmt: FormatLike = "float16") -> Callable[..., AuditRepor
 
     Args:
         fn: A function that JAX can trace, or an NNX or Equinox model.
-        fmt: A float format or its name.
+        fmt: A format or its name. In one that clamps, what lies past its ends counts as overflow.
 
     Returns:
         A function of `fn`'s arguments. Like a jitted one, it compiles on its first call. Given a
@@ -122,8 +123,6 @@ def audit(fn: Callable, fmt: FormatLike = "float16") -> Callable[..., AuditRepor
         [('mul', 90000.0, 0.5), ('sqrt', 300.0, 0.0)]
     """
     chosen = get_format(fmt)
-    if not (chosen.is_float and chosen.has_zero):
-        raise ValueError(f"audit needs a float format that has a zero, not {chosen.name}.")
 
     def collect(structure: Any, others: tuple, arrays: list) -> tuple[Statistics, Program]:
         given = iter(arrays)
@@ -164,7 +163,7 @@ def _is_immutable(leaf: Leaf) -> bool:
         return False
 
 
-def _report(statistics: Statistics, graph: Graph, fmt: FloatFormat) -> AuditReport:
+def _report(statistics: Statistics, graph: Graph, fmt: Format) -> AuditReport:
     history = History(np.asarray(statistics.first_seen))
     origin, counts = history.origin(graph.results), statistics.counts.tolist()
     largest, smallest, masked = (np.asarray(x).view(np.float32).tolist() for x in statistics[1:4])

@@ -20,7 +20,7 @@ from jaxlowp._jax.jaxprs import (
     walk,
 )
 from jaxlowp.codec.number import INF
-from jaxlowp.formats import FloatFormat
+from jaxlowp.formats import Format
 from jaxlowp.ops.ranges import FLAGS, Range, value_range
 from jaxlowp.program import origins
 from jaxlowp.program.graph import Entered, Graph, Node, Steps, is_narrowing
@@ -72,7 +72,7 @@ class Audit(Interpreter):
         pending: A row, size and range for each result that the state does not yet include.
     """
 
-    format: FloatFormat
+    format: Format
     steps: Steps
     pending: list[tuple[int, int, Range]] = dataclasses.field(default_factory=list)
 
@@ -158,7 +158,7 @@ class Program:
     notes: list[Note]
 
 
-def collect_statistics(call: Invocation, fmt: FloatFormat) -> tuple[Statistics, Program]:
+def collect_statistics(call: Invocation, fmt: Format) -> tuple[Statistics, Program]:
     """The part of an audit that is compiled."""
     traced = call.trace()
     graph, inputs = Graph(traced.jaxpr, _call_to_enter), list(traced.inputs.values())

@@ -11,7 +11,7 @@ import numpy as np
 from jaxlowp._display import Table, Tabular, progress_bar
 from jaxlowp.analysis.verify import cases
 from jaxlowp.backends.kernels import trial
-from jaxlowp.formats import FORMATS, FormatLike, get_format
+from jaxlowp.formats.names import FORMATS, FormatLike, get_format
 from jaxlowp.quant.scheme import PRESETS
 
 
@@ -63,7 +63,8 @@ def verify(
     A product may differ by the rounding of its sum, and of float32 operands on a GPU or TPU.
 
     Args:
-        formats: The built-in formats to check, with the presets that use them. By default, all.
+        formats: The formats to check, with the presets that use them. By default, all that
+            `jaxlowp formats` lists.
         exhaustive: Whether to also round all 2**32 float32 patterns to nearest in each format.
         progress: Whether to show a progress bar.
 
@@ -73,8 +74,8 @@ def verify(
     """
     specs = FORMATS if formats is None else formats
     chosen = [get_format(s) for s in ([specs] if isinstance(specs, FormatLike) else specs)]
-    if not chosen or any(FORMATS.get(fmt.name) != fmt for fmt in chosen):
-        raise ValueError("formats must name one or more built-in formats.")
+    if not chosen:
+        raise ValueError("formats must name one or more formats.")
     schemes = [s for s in PRESETS.values() if s.element in chosen]
     steps = len(schemes) + len(chosen) * (1 + exhaustive * len(cases.ALL_PATTERNS))
     checks = []

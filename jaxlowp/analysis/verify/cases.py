@@ -13,7 +13,8 @@ from jaxlowp.analysis.verify import reference
 from jaxlowp.backends.kernels.samples import OPERAND_ERROR
 from jaxlowp.codec.arrays import decode
 from jaxlowp.codec.rounding import DETERMINISTIC, Mode
-from jaxlowp.formats import E8M0, Format
+from jaxlowp.formats import Format
+from jaxlowp.formats.names import E8M0
 from jaxlowp.ops.convert import encode
 from jaxlowp.ops.products.api import dot_general
 from jaxlowp.ops.quantize import dequantize, quantize

@@ -4,6 +4,8 @@ They read only the fields that define a format. Its limits, on which the codec r
 out anew from its table.
 """
 
+import functools
+import math
 import re
 from typing import TypeGuard
 
@@ -11,14 +13,19 @@ import ml_dtypes
 import numpy as np
 
 from jaxlowp.codec.rounding import DeterministicMode
-from jaxlowp.formats import E8M0, FLOAT16, FloatFormat, Format, IntFormat, TableFormat
+from jaxlowp.formats import FixedFormat, FloatFormat, Format, IntFormat, PositFormat, TableFormat
+from jaxlowp.formats.names import E8M0, FLOAT16, FORMATS
 from jaxlowp.quant.scheme import ScaleRule, Scheme
 
 
 def host_dtype(fmt: Format) -> np.dtype | None:
     """The NumPy dtype of a float format, if this version of ml_dtypes has one."""
     scalar = getattr(ml_dtypes, fmt.name, None) or getattr(np, fmt.name, None)
-    return np.dtype(scalar) if isinstance(fmt, FloatFormat) and scalar else None
+    return (
+        np.dtype(scalar)
+        if isinstance(fmt, FloatFormat) and scalar and FORMATS.get(fmt.name) == fmt
+        else None
+    )
 
 
 def _is_wide(fmt: Format) -> TypeGuard[FloatFormat]:
@@ -26,12 +33,33 @@ def _is_wide(fmt: Format) -> TypeGuard[FloatFormat]:
     return isinstance(fmt, FloatFormat) and fmt.exponent_bits + fmt.mantissa_bits > 16
 
 
+def _width(fmt: IntFormat | FixedFormat | PositFormat) -> int:
+    return int(re.findall(r"\d+", fmt.name)[0])
+
+
+@functools.cache
+def _posits(width: int, exponent_bits: int) -> np.ndarray:
+    """The value of every code, read as a string of digits."""
+    positive = []
+    for code in range(1, 2 ** (width - 1)):
+        digits = f"{code:0{width - 1}b}"
+        run = len(digits) - len(digits.lstrip(digits[0]))
+        rest = digits[run + 1 :].ljust(exponent_bits, "0")
+        exponent, fraction = divmod(int("0" + rest, 2), unit := 2 ** (len(rest) - exponent_bits))
+        regime = run - 1 if digits[0] == "1" else -run
+        positive.append(2.0 ** (regime * 2**exponent_bits + exponent) * (1 + fraction / unit))
+    return np.r_[0, positive, np.nan, -np.array(positive[::-1])]
+
+
 def listed_codes(fmt: Format) -> np.ndarray:
     """Every code. For a wide format, runs of neighbours in each binade, with both its ends."""
     if isinstance(fmt, TableFormat):
         return np.arange(len(fmt.values), dtype=np.uint32)
-    if isinstance(fmt, IntFormat):
-        return np.arange(2 ** int(re.sub(r"\D", "", fmt.name)), dtype=np.uint32)
+    if not isinstance(fmt, FloatFormat):
+        count = 2 ** _width(fmt)
+        starts = np.r_[0, np.random.default_rng(0).integers(count, size=2000), count // 2 - 2, -4]
+        sample = np.unique(np.add.outer(starts, np.arange(4)) % count)
+        return (sample if count > 2**16 else np.arange(count)).astype(np.uint32)
     binades, size = 2 ** (fmt.signed + fmt.exponent_bits), 2**fmt.mantissa_bits
     if not _is_wide(fmt):
         return np.arange(binades * size, dtype=np.uint32)
@@ -44,10 +72,12 @@ def decoded(codes: np.ndarray, fmt: Format) -> np.ndarray:
     """The float64 value of each code."""
     if isinstance(fmt, TableFormat):
         return np.array(fmt.values)[codes]
-    if isinstance(fmt, IntFormat):
-        integer, count = codes.astype(np.float64), len(listed_codes(fmt))
+    if isinstance(fmt, PositFormat):
+        return _posits(_width(fmt), fmt.exponent_bits)[codes]
+    if not isinstance(fmt, FloatFormat):
+        integer, count = codes.astype(np.float64), 2 ** _width(fmt)
         is_negative = (fmt.name[0] != "u") & (integer >= count / 2)
-        return np.where(is_negative, integer - count, integer)
+        return np.where(is_negative, integer - count, integer) / 2.0**fmt.fraction_bits
     if dtype := host_dtype(fmt):
         with np.errstate(invalid="ignore"):
             return codes.astype(f"u{dtype.itemsize}").view(dtype).astype(np.float64)
@@ -66,11 +96,12 @@ def _by_definition(codes: np.ndarray, fmt: FloatFormat) -> np.ndarray:
     binade, fraction = steps // size, steps % size / size
     y = (1 + fraction) * 2.0 ** (binade - fmt.bias)
     if fmt.zero:
-        y = np.where(binade == 0, fraction * 2.0 ** (1 - fmt.bias), y)
+        y = np.where(binade == 0, fraction * 2.0 ** (1 - fmt.bias) * fmt.subnormals, y)
     first_nan = count - {"ieee": size - 1, "all_ones": 1, "negative_zero": 0, None: 0}[fmt.nan]
     y = np.select([steps >= first_nan, steps >= first_nan - fmt.infinity], [np.nan, np.inf], y)
     lacks_minus_zero = (steps == 0) & (fmt.nan == "negative_zero")
-    return np.where(negative, np.where(lacks_minus_zero, np.nan, -y), y)
+    y = np.where(negative, np.where(lacks_minus_zero, np.nan, -y), y)
+    return y + 0.0 if fmt.nan == "negative_zero" else y
 
 
 def limits(fmt: Format) -> tuple[float, float]:
@@ -82,7 +113,8 @@ def limits(fmt: Format) -> tuple[float, float]:
 
 def _step(x: np.ndarray | float, fmt: FloatFormat) -> np.ndarray:
     """The distance between the values around `x`."""
-    exponent = np.maximum(np.frexp(x)[1] - 1, 1 - fmt.bias if fmt.zero else -fmt.bias)
+    least = -np.inf if not fmt.subnormals else 1 - fmt.bias if fmt.zero else -fmt.bias
+    exponent = np.maximum(np.frexp(x)[1] - 1, least)
     return 2.0 ** (exponent - fmt.mantissa_bits)
 
 
@@ -94,11 +126,16 @@ def _beyond(fmt: FloatFormat) -> float:
 
 def _neighbours(x: np.ndarray, fmt: Format) -> tuple[np.ndarray, ...]:
     """`x` within the format's reach, its two neighbours, and whether the lower one is odd."""
-    if _is_wide(fmt):
+    if isinstance(fmt, IntFormat | FixedFormat):
+        steps = (inside := np.clip(np.nan_to_num(x), *limits(fmt))) * 2.0**fmt.fraction_bits
+        low, high = (f(steps) / 2.0**fmt.fraction_bits + 0.0 for f in (np.floor, np.ceil))
+        return inside, low, high, np.floor(steps) % 2 == 1
+    if isinstance(fmt, FloatFormat) and (_is_wide(fmt) or not fmt.subnormals):
         inside = np.clip(np.nan_to_num(x), -_beyond(fmt), _beyond(fmt))
         step = _step(inside, fmt)
         below, above = np.floor(inside / step), np.ceil(inside / step)
-        return inside, below * step, above * step, below % 2 == 1
+        parity = below if fmt.mantissa_bits else np.frexp(below * step)[1] - 1 + fmt.bias
+        return inside, below * step, above * step, parity % 2 == 1
     table = values(fmt)
     usable = np.isfinite(table) & (table >= limits(fmt)[0])
     grid, first = np.unique(table[usable], return_index=True)
@@ -108,6 +145,8 @@ def _neighbours(x: np.ndarray, fmt: Format) -> tuple[np.ndarray, ...]:
         beyond, parity = _beyond(fmt), not odd[-1]
         grid, odd = np.r_[-beyond, grid, beyond], np.r_[parity, odd, parity]
     inside = np.clip(np.nan_to_num(x), grid[0], grid[-1])
+    if isinstance(fmt, PositFormat):
+        inside = np.sign(inside) * np.maximum(np.abs(inside), table[1])
     below, above = np.searchsorted(grid, inside, "right") - 1, np.searchsorted(grid, inside)
     return inside, grid[below], grid[above], odd[below]
 
@@ -116,20 +155,33 @@ def rounded(x: np.ndarray, fmt: Format, mode: DeterministicMode, saturate: bool)
     """The value that `x` rounds to, from its two neighbours among all values."""
     x, highest = x.astype(np.float64), limits(fmt)[1]
     inside, low, high, low_is_odd = _neighbours(x, fmt)
-    past_middle, tie = 2 * inside > low + high, 2 * inside == low + high
-    has_mantissa = getattr(fmt, "mantissa_bits", 1) > 0
+    past_middle, tie = inside - low > high - inside, inside - low == high - inside
+    if isinstance(fmt, TableFormat):
+        # Neighbours far apart in size have a midpoint that float64 lacks.
+        lean = np.frompyfunc(lambda *terms: math.fsum(terms), 3, 1)(2 * inside, -low, -high)
+        past_middle, tie = lean > 0, lean == 0
+    if isinstance(fmt, PositFormat):
+        finer = np.sort(_posits(_width(fmt) + 1, fmt.exponent_bits))
+        middle = finer[np.searchsorted(finer, low) + 1]
+        past_middle, tie = inside > middle, inside == middle
+    has_parity = not isinstance(fmt, FloatFormat) or fmt.zero or fmt.mantissa_bits > 0
     goes_up = {
-        "nearest_even": past_middle | (tie & (low_is_odd if has_mantissa else x > 0)),
-        "nearest_away": past_middle | (tie & (x > 0)),
-        "toward_zero": np.abs(high) < np.abs(low),
+        "nearest_even": past_middle | (tie & (low_is_odd if has_parity else x > 0)),
+        "nearest_away": past_middle | (tie & (x >= 0)),
+        "toward_zero": (np.abs(high) < np.abs(low)) | ((high == -low) & (x >= 0)),
         "up": True,
         "down": False,
         "odd": ~low_is_odd,
     }[mode]
     y = np.where(goes_up, high, low)
+    if isinstance(fmt, PositFormat):
+        return np.where(np.isnan(x) | (np.isinf(x) & (not saturate)), np.nan, y)
     if not isinstance(fmt, FloatFormat):
-        return np.where(np.isnan(x), 0 if isinstance(fmt, IntFormat) else highest, y)
-    return _with_specials(x, y, fmt, mode, saturate or not (fmt.infinity or fmt.nan))
+        return np.where(np.isnan(x), highest if isinstance(fmt, TableFormat) else 0, y)
+    if not fmt.subnormals:
+        y = np.where(np.abs(y) < 2.0 ** (1 - fmt.bias), 0, y)
+    saturate = saturate or fmt.saturating or not (fmt.infinity or fmt.nan)
+    return _with_specials(x, y, fmt, mode, saturate)
 
 
 def _with_specials(

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from jaxlowp._types import Settings
-from jaxlowp.formats import get_format
+from jaxlowp.formats.names import get_format
 from jaxlowp.quant.array import QuantizedArray
 from jaxlowp.quant.scheme import Scheme, get_scheme
 

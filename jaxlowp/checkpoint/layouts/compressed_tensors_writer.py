@@ -9,7 +9,7 @@ from jaxlowp._types import Settings
 from jaxlowp.checkpoint.layouts.common import FLOAT_DTYPES
 from jaxlowp.checkpoint.layouts.compressed_tensors import MICROSCALED, packs_zero_points, to_words
 from jaxlowp.checkpoint.reading import DTYPES
-from jaxlowp.formats import get_format
+from jaxlowp.formats.names import get_format
 from jaxlowp.quant.array import QuantizedArray, stored_scaling
 from jaxlowp.quant.scheme import Block, Scheme
 
@@ -25,7 +25,7 @@ def layout_of(scheme: Scheme) -> str:
             return name
     has_float_scales = _scale_dtype(scheme) is not None and not scheme.tensor_scale
     if has_float_scales and scheme.zero_point != "float":
-        fills_words = scheme.element.is_integer and 32 % scheme.element.bits == 0
+        fills_words = scheme.element.is_integer and 8 % scheme.element.bits == 0
         if fills_words and (scheme.element.min < 0 or scheme.zero_point):
             return "pack-quantized"
         if scheme.element == get_format("e4m3"):

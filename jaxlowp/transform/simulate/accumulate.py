@@ -15,7 +15,8 @@ from jaxlowp._jax.names import SUMS
 from jaxlowp.codec.dtypes import is_float
 from jaxlowp.codec.operations import Target, convert_float
 from jaxlowp.codec.stochastic import Seed
-from jaxlowp.formats import FLOAT32, FORMATS, Format
+from jaxlowp.formats import Format
+from jaxlowp.formats.names import FLOAT32, FORMATS
 from jaxlowp.ops.convert import straight_through
 from jaxlowp.ops.meshes import with_out_types
 from jaxlowp.ops.rounded import ordered_cumsum, ordered_sum

@@ -12,7 +12,8 @@ from jaxlowp._warnings import warn
 from jaxlowp.codec.operations import Target
 from jaxlowp.codec.rounding import Mode
 from jaxlowp.codec.stochastic import check_mode, seed_for
-from jaxlowp.formats import FORMATS, FormatLike, get_format, names_of
+from jaxlowp.formats import Format
+from jaxlowp.formats.names import FORMATS, FormatLike, full_name, get_format, names_of
 from jaxlowp.ops.tensor_cores import CHIPS, Chip
 from jaxlowp.program.tracing import Invocation
 from jaxlowp.quant.array import is_quantized
@@ -20,6 +21,7 @@ from jaxlowp.transform.core.notes import Changed, Opaque, TooNarrow, Unordered, 
 from jaxlowp.transform.core.wrapper import transformed
 from jaxlowp.transform.simulate.accumulate import Accumulator
 from jaxlowp.transform.simulate.interpreter import Simulate
+from jaxlowp.transform.simulate.minifloats import as_minifloats, is_minifloat, shared_target
 
 
 def simulate(
@@ -46,7 +48,8 @@ def simulate(
     Args:
         fn: A function that JAX can trace, or a model. Arguments that are Python floats
             become arrays, and other leaves that are no arrays pass through.
-        fmt: A format or its name. With None, only `accumulate` has an effect.
+        fmt: A format or its name. With None and `Minifloat` arguments, their format and mode apply,
+            and the results are `Minifloat`s. With neither, only `accumulate` has an effect.
         rounding: Any mode of `encode`, for results and for partial sums.
         saturate: Whether overflow gives ±max.
         accumulate: How sums, cumulative sums, matrix products and convolutions add. None sums in
@@ -63,24 +66,39 @@ def simulate(
     mode = check_mode(rounding, key)
     if not isinstance(saturate, bool | np.bool_):
         raise TypeError(f"saturate must be True or False, not {saturate!r}.")
-    target = None if fmt is None else Target(get_format(fmt), mode, bool(saturate))
-    accumulator = None if accumulate is None else _accumulator(accumulate, mode, bool(saturate))
-    if not (target or isinstance(accumulator, Target)) and (mode != "nearest_even" or saturate):
-        warn("rounding and saturate have no effect without a format.")
+    chosen = None if fmt is None else get_format(fmt)
+    sums = None if accumulate is None else _accumulator(accumulate)
 
     def run(call: Invocation) -> Any:
+        own = None if chosen else shared_target(call)
+        settings = mode, bool(saturate)
+        if own:
+            settings = own.mode if mode == "nearest_even" else mode, own.saturate or bool(saturate)
+        elif not (chosen or isinstance(sums, Format)) and settings != ("nearest_even", False):
+            warn("rounding and saturate have no effect without a format.")
+        simulated = own.format if own else chosen
+        target = simulated and Target(simulated, *settings)
+        accumulator = Target(sums, *settings) if isinstance(sums, Format) else sums
+
         call, seed = call.with_floats_as_arrays(), None if key is None else seed_for(key, key)
         interpreter = Simulate(target, accumulator).with_state(seed)
-        traced, exact = interpreter.trace(call), _is_in_quantized_array(call)
+        traced = call.trace(lambda x: bool(own) and is_minifloat(x))
+        exact = _is_in_quantized_array(call)
         inputs = [
-            x if exact[i] else interpreter.round_argument(x) for i, x in traced.inputs.items()
+            x.astype(np.float32)
+            if is_minifloat(x)
+            else x
+            if exact[i]
+            else interpreter.round_argument(x)
+            for i, x in traced.inputs.items()
         ]
         outputs = interpreter.run(traced.jaxpr, inputs)
         for kind, problem in _PROBLEMS.items():
             warn_of(interpreter.notes, kind, problem)
-        if not of_kind(interpreter.notes, Changed):
+        if not (own or of_kind(interpreter.notes, Changed)):
             warn(f"simulate changed nothing: {_why_unchanged(target, accumulator)}.")
-        return traced.results(outputs)
+        result = traced.results(outputs)
+        return as_minifloats(result, own) if own else result
 
     return transformed(fn, run)
 
@@ -92,11 +110,11 @@ _PROBLEMS = {
 }
 
 
-def _accumulator(spec: FormatLike | Chip, mode: Mode, saturate: bool) -> Accumulator:
-    if isinstance(spec, str):
+def _accumulator(spec: FormatLike | Chip) -> Format | Chip:
+    if isinstance(spec, str) and not full_name(spec).startswith("binary"):
         name = check_choice("accumulator", spec, [*CHIPS, *names_of(FORMATS)])
         spec = CHIPS.get(name, name)
-    return spec if isinstance(spec, Chip) else Target(get_format(spec), mode, saturate)
+    return spec if isinstance(spec, Chip) else get_format(spec)
 
 
 def _is_in_quantized_array(tree: Tree) -> list[bool]:

@@ -22,7 +22,8 @@ from jaxlowp._jax.names import ELEMENTWISE, PRODUCTS, REARRANGING, SELECTING, SU
 from jaxlowp.codec.dtypes import is_float
 from jaxlowp.codec.operations import COMPARISONS, OPERATORS, Target, dtype_holds
 from jaxlowp.codec.stochastic import Seed
-from jaxlowp.formats import BFLOAT16, FLOAT32, holds
+from jaxlowp.formats import holds
+from jaxlowp.formats.names import BFLOAT16, FLOAT32
 from jaxlowp.ops.rounded import apply_operator, convert_exactly, round_to_target
 from jaxlowp.program.sites import Site
 from jaxlowp.transform.core.boxes import Value
