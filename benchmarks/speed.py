@@ -20,7 +20,7 @@ from jax import lax
 import jaxlowp as lp
 from jaxlowp._display import Table
 from jaxlowp.analysis.verify import device_name
-from jaxlowp.formats import FORMATS
+from jaxlowp.formats.names import FORMATS
 from jaxlowp.quant.scheme import PRESETS
 
 from timing import SECONDS, Job, Results, race
