@@ -23,6 +23,7 @@ nav:
       - audit.md
   - Number formats:
       - conversions.md
+      - custom-dtypes.md
       - simulation.md
       - tensor-cores.md
   - Files and published models:
