@@ -3,6 +3,7 @@
 from jaxlowp._warnings import JaxlowpWarning
 from jaxlowp.analysis import plots
 from jaxlowp.analysis.audit import audit
+from jaxlowp.analysis.blame import blame
 from jaxlowp.analysis.report import compare
 from jaxlowp.analysis.uses import explain
 from jaxlowp.analysis.verify import verify
@@ -69,6 +70,7 @@ __all__ = [
     "apply_updates",
     "audit",
     "autocast",
+    "blame",
     "cast",
     "choose_schemes",
     "compare",

@@ -129,6 +129,7 @@ ON_THE_HOST = {
         "JaxlowpWarning",
         "Chip",
         "sensitivity",
+        "blame",
         "save",
         "load",
         "save_pretrained",

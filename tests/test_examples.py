@@ -6,6 +6,7 @@ import doctest
 import importlib
 import inspect
 import io
+import linecache
 import pathlib
 import pkgutil
 import re
@@ -43,12 +44,13 @@ def test_docstrings():
 
 def run_examples(page):
     """Runs a page's blocks as one script, and yields what each prints and what the page shows."""
-    names, lines = {"__name__": "__main__"}, 0
+    names, file, script = {"__name__": "__main__"}, f"{page.stem}.py", ""
     for example in EXAMPLE.finditer(page.read_text("utf-8")):
-        code, shown = example.groups()
+        (code, shown), start = example.groups(), script.count("\n")
+        pathlib.Path(file).write_text(script := script + code, "utf-8")  # for reports that quote it
+        linecache.checkcache(file)
         with contextlib.redirect_stdout(io.StringIO()) as printed:
-            exec(compile("\n" * lines + code, f"{page.stem}.py", "exec"), names)
-        lines += code.count("\n")
+            exec(compile("\n" * start + code, file, "exec"), names)
         yield printed.getvalue(), shown
 
 

@@ -92,6 +92,7 @@ def check_that_it_shows_what_it_says(path, outputs):
     match path.name[0]:
         case "1":
             assert "1.0 1.0078125" in text  # rounded twice, and once
+            assert figures(text, r"([\d.]+) bits a weight, error") == [6.5, 6.5, 3.5]
         case "2":
             plain, aware = figures(text, r"MXFP4: ([\d.]+)")
             assert aware < plain
@@ -101,6 +102,7 @@ def check_that_it_shows_what_it_says(path, outputs):
         case "4":
             assert "E4M3 is 448." in text
         case "5":
+            assert re.search(r"on a TPU: \[0.17405128.*skip=\['\S+:3'\]", text, re.DOTALL)
             assert re.search(r"Error before: 1.0.*LayerNorm_0 +(square|mul)", text, re.DOTALL)
             assert figures(text, r"Error after: ([\d.e-]+)")[0] < 0.01
             ends = figures(text, r"ends at ([\d.e-]+)")

@@ -12,7 +12,7 @@ OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 JAX_FILE = re.compile(r"[/\\]jax[/\\](_src|experimental)[/\\]|[/\\]contextlib\.py$")
 _FRAMEWORKS = "flax|equinox|haiku|keras|optax|chex|jaxtyping|beartype|typeguard|einops"
 FRAMEWORK_FILE = re.compile(rf"-packages[/\\]({_FRAMEWORKS})[/\\]|^<frozen ")
-CLASS_SCOPE = "eqx."  # Equinox's named scopes give a layer's class, and not which layer it is
+NAMING_FILE = re.compile(r"-packages[/\\](flax[/\\]linen|haiku)[/\\]")  # these name each layer
 
 
 @functools.lru_cache(4096)

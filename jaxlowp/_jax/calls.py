@@ -12,7 +12,14 @@ from typing import Any, TypeVar
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
-from jaxlowp._jax.jaxprs import AnyJaxpr, open_jaxpr, operand_types, operation_name, walk
+from jaxlowp._jax.jaxprs import (
+    AnyJaxpr,
+    bind_equation,
+    open_jaxpr,
+    operand_types,
+    operation_name,
+    walk,
+)
 from jaxlowp._types import Mesh
 
 T = TypeVar("T")
@@ -230,6 +237,31 @@ def as_call(eqn: JaxprEqn) -> HigherOrder | None:
     """What an equation runs, if the table lists it."""
     read = _TABLE.get(eqn.primitive.name)
     return read(eqn) if read else None
+
+
+def as_solver(eqn: JaxprEqn) -> CustomDerivative:
+    """What a `custom_linear_solve` runs, or else a primitive whose implementation is plain JAX.
+
+    Its derivative is another solve, and not that of these steps.
+    """
+
+    def solve(*inputs: jax.Array) -> Sequence[jax.Array]:
+        if eqn.primitive.name != "custom_linear_solve":
+            outputs = eqn.primitive.impl(*inputs, **eqn.params)
+            return outputs if eqn.primitive.multiple_results else [outputs]
+        counts = eqn.params["const_lengths"]
+        constants = inputs[counts.matvec + counts.vecmat :][: counts.solve]
+        given = [*constants, *inputs[sum(counts) :]]
+        return walk(eqn.params["jaxprs"].solve, given, lambda e, xs: bind_equation(e, *xs))
+
+    with eqn.ctx.manager:
+        return CustomDerivative(jax.make_jaxpr(solve)(*operand_types(eqn)), has_jvp=True)
+
+
+def combiner(eqn: JaxprEqn) -> list[str]:
+    """The operations with which a generic `reduce` or `reduce_window` combines two elements."""
+    is_generic = eqn.primitive.name in ("reduce", "reduce_window")
+    return [e.primitive.name for e in equations([eqn.params["jaxpr"]])] if is_generic else []
 
 
 def inner_jaxprs(eqn: JaxprEqn) -> Sequence[AnyJaxpr]:

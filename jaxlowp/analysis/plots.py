@@ -8,11 +8,12 @@ import numpy as np
 from jaxlowp._checks import import_extra
 from jaxlowp._display import printable
 from jaxlowp._types import Tree
-from jaxlowp.analysis.audit import AuditReport, short_place
+from jaxlowp.analysis.audit import AuditReport
 from jaxlowp.analysis.report import Report
 from jaxlowp.codec.arrays import decode
 from jaxlowp.formats import Format
 from jaxlowp.formats.names import FormatLike, get_format
+from jaxlowp.program.sites import short_place
 from jaxlowp.quant.paths import is_float_array
 
 if TYPE_CHECKING:
@@ -122,7 +123,7 @@ def layer_ranges(report: AuditReport, *, ax: "Axes | None" = None) -> "Axes":
     if not isinstance(report, AuditReport):
         raise TypeError(f"report must come from audit, but is a {type(report).__name__}.")
     spans: dict[tuple[str, bool], tuple[float, float]] = {}
-    for row in (row for row in report.rows if row["largest"]):
+    for row in (row for row in report.operations if row["largest"]):
         key = row["scope"] or short_place(row["where"]), row["backward"]
         low, high = spans.get(key, (np.inf, 0))
         spans[key] = min(low, row["smallest"]), max(high, row["largest"])

@@ -398,7 +398,7 @@ def _compare(x: Minifloat, other: Minifloat | Input, op: Operator) -> jax.Array:
 def _with_sign(x: Minifloat, flip: bool) -> Minifloat:
     n = _number(x)
     n = n._replace(negative=~n.negative & flip)
-    codes = to_codes(n, x.format, saturate=x.saturate and flip and not x.format.signed)
+    codes = to_codes(n, x.format, saturate=x.saturate and flip and x.format.min >= 0)
     return dataclasses.replace(x, codes=codes)
 
 

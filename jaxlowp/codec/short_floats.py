@@ -61,7 +61,7 @@ def nearest(x: jax.Array, fmt: FloatFormat, saturate: bool) -> jax.Array:
     if saturate or not (fmt.infinity or fmt.nan):
         normal = jnp.where(abs(x) > largest, jnp.copysign(largest, x), normal)
     elif has_safe_range(fmt):
-        beyond = x * np.float32(np.inf if fmt.infinity else np.nan)
+        beyond = _with_sign(jnp.float32(np.inf if fmt.infinity else np.nan), bits_of(x))
         normal = jnp.where(abs(normal) > largest, beyond, normal)
     if not has_safe_range(fmt):
         return jnp.where(x != x, x, normal)
@@ -103,7 +103,7 @@ def divide(a: jax.Array, b: jax.Array, fmt: FloatFormat) -> jax.Array:
     estimate = lax.div(*jnp.broadcast_arrays(a, b))
     # The nearest value or midpoint of the format, moved one ulp toward the exact quotient.
     near = _with_mantissa_bits(estimate, fmt.mantissa_bits + 1)
-    wanted, got = abs(a), abs(near * b)
+    wanted, got = abs(a), abs(near * jnp.where(abs(b) < np.inf, b, 0))
     moved = float_of(bits_of(near) + as_int(wanted > got) - as_int(wanted < got))
     return jnp.where(estimate != estimate, estimate, moved)
 

@@ -26,7 +26,7 @@ from jaxlowp.codec.number import (
     pick,
     significand,
 )
-from jaxlowp.codec.rounding import Mode, Rounding, shift_left
+from jaxlowp.codec.rounding import Mode, Rounding, shift_left, to_float32
 from jaxlowp.codec.stochastic import draws_far
 from jaxlowp.formats import TableFormat
 
@@ -42,7 +42,7 @@ def encode(n: Number, fmt: TableFormat, rounding: Rounding, saturate: bool) -> j
     low, high = decode(below, fmt), decode(below + 1, fmt)
     # As in the other formats, larger random bits round away from zero.
     near, far = (
-        Number(*(jnp.where(low.negative, x, y) for x, y in zip(a[:2], b[:2], strict=True)))
+        from_float32(jnp.where(low.negative, to_float32(a), to_float32(b)))
         for a, b in ((high, low), (low, high))
     )
     return below + as_int(n.is_nan | (low.negative ^ draws_far(n, near, far, rounding.random)))
@@ -57,9 +57,11 @@ def decode(code: jax.Array, fmt: TableFormat) -> Number:
     return from_float32(float_of(_select(table, bits)))
 
 
-def _select(table: np.ndarray, index_bits: Sequence[jax.Array]) -> jax.Array:
-    """The entry of an int32 table at the index whose bits, from the top, are given."""
-    entries = table.tolist()
+def _select(
+    table: np.ndarray, index_bits: Sequence[jax.Array], part: slice = slice(None)
+) -> jax.Array:
+    """The entry of part of an int32 table, at the index whose bits, from the top, are given."""
+    entries = table[part].tolist()
     for is_set in reversed(index_bits):
         entries = [pick(is_set, b, a) for a, b in zip(entries[::2], entries[1::2], strict=True)]
     return entries[0]
@@ -96,7 +98,7 @@ def _search(n: Number, thresholds: Sequence[int]) -> jax.Array:
         found: list[jax.Array] = []
         for bit in reversed(range(steps)):
             middles = slice((1 << bit) - 1, 1 << steps, 2 << bit)
-            found.append(reaches(lambda table, part=middles: _select(table[part], found)))
+            found.append(reaches(functools.partial(_select, index_bits=found, part=middles)))
         return functools.reduce(
             lambda code, is_set: 2 * code + as_int(is_set), found, jnp.zeros_like(whole)
         )

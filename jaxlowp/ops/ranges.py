@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -13,32 +14,26 @@ from jaxlowp._jax.compat import manual_axes, vary
 from jaxlowp._types import Array
 from jaxlowp.codec.codes import from_codes, to_codes
 from jaxlowp.codec.inputs import to_number
-from jaxlowp.codec.number import (
-    INF,
-    SIGN,
-    as_int,
-    as_uint,
-    bits_of,
-    float_of,
-    from_float32,
-    magnitude_of,
-    pick,
-)
-from jaxlowp.codec.rounding import to_float32
+from jaxlowp.codec.number import SIGN, as_int, pick
+from jaxlowp.codec.operations import convert_float
 from jaxlowp.formats import Format
 
-# Bit flags: which non-finite values occur, and from which operand of a `where` they came.
-NAN, PLUS_INFINITY, MINUS_INFINITY, FROM_FIRST, FROM_OTHERS = FLAGS = 1, 2, 4, 8, 16
+# Bit flags: which non-finite values occur, from which operand of a `where` they came, and which
+# infinities an elementwise operation made of finite operands.
+FLAGS = NAN, PLUS_INFINITY, MINUS_INFINITY, FROM_FIRST, FROM_OTHERS, MADE_PLUS, MADE_MINUS = tuple(
+    1 << bit for bit in range(7)
+)
 MASK = -1e9  # A constant that is no greater, as in an attention mask, only means "very large".
+NO_SIZE = ~SIGN  # `smallest`, where there is no value
 _MOST_COUNTED = 2**31 - 1  # The most that an int32 can count.
 
 
 class Range(NamedTuple):
     """Scalar statistics of an array.
 
-    `largest` and `smallest` are the float32 bits of its extreme finite, nonzero magnitudes. Values
-    as low as a mask's are kept apart, in `masked_largest` and `masked_overflow`. The last five
-    fields count values.
+    `largest` and `smallest` are the top 32 bits of its extreme finite, nonzero magnitudes. Values
+    as low as a mask's are kept apart, in `masked_largest` and `masked_overflow`. The last six
+    fields count values. An infinity that comes of a zero, as in `1 / 0`, counts among the `poles`.
     """
 
     largest: jax.Array
@@ -48,12 +43,33 @@ class Range(NamedTuple):
     overflow: jax.Array
     masked_overflow: jax.Array
     infinite: jax.Array
+    poles: jax.Array
     underflow: jax.Array
     below_normal: jax.Array
 
 
-_START = Range(*np.array([0, INF, *[0] * 7], np.int32))
-_COMBINE = Range(lax.max, lax.min, lax.max, lax.bitwise_or, *[lax.add] * 5)  # type: ignore[arg-type]
+COUNTS = len(Range._fields) - 4
+_START = Range(*np.array([0, NO_SIZE, 0, 0, *[0] * COUNTS], np.int32))
+_COMBINE = Range(lax.max, lax.min, lax.max, lax.bitwise_or, *[lax.add] * COUNTS)  # type: ignore[arg-type]
+
+
+class Limits(NamedTuple):
+    """The greatest magnitudes that fit above and below zero, vanish, and are subnormal."""
+
+    above: float
+    below: float
+    vanishing: float
+    subnormal: float
+
+    @classmethod
+    def of(cls, fmt: Format) -> "Limits":
+        if not fmt.is_float:
+            return cls(max(fmt.max, 0), max(-fmt.min, 0), fmt.least_positive / 2 * fmt.has_zero, 0)
+        midpoint = (fmt.max + fmt.magnitude(fmt.max_code + 1)) / 2
+        above = math.nextafter(midpoint, 0) if fmt.max_code % 2 else midpoint
+        step = fmt.least_positive if fmt.subnormals else fmt.smallest_normal * fmt.eps / 2
+        subnormal = math.nextafter(fmt.smallest_normal - step / 2, 0)
+        return cls(above, above * fmt.signed, step / 2 if fmt.subnormals else subnormal, subnormal)
 
 
 def is_mask(x: Array) -> Array:
@@ -62,9 +78,48 @@ def is_mask(x: Array) -> Array:
     return ((wide <= MASK) & (wide > -np.inf)) | (wide == float(jnp.finfo(x.dtype).max))
 
 
+def is_tiny(x: Array) -> Array:
+    """Which only mean "very small": `finfo`'s least normal and least subnormal, of either sign."""
+    info, unsigned = jnp.finfo(x.dtype), np.dtype(f"uint{8 * x.dtype.itemsize}")
+    size = (x.view(unsigned) << unsigned.type(1)) >> unsigned.type(1)
+    return ((size == 1) | (size == unsigned.type(1 << info.nmant))) & (x.dtype.itemsize > 1)
+
+
+class HostRange(NamedTuple):
+    """The extremes of some finite, nonzero magnitudes, how many they are, and how many are lost."""
+
+    largest: float
+    smallest: float
+    count: int  # type: ignore[assignment]
+    overflow: int
+    underflow: int
+    below_normal: int
+
+
+def host_range(x: np.ndarray, fmt: Format) -> HostRange:
+    """Measures a constant."""
+    x, limits = x[np.isfinite(x) & (x != 0)].astype(np.float64), Limits.of(fmt)
+    size = np.abs(x)
+    fits = np.where(x < 0, limits.below, limits.above)
+    tests = size > fits, size <= limits.vanishing, size <= max(limits[2:])
+    extremes = (float(size.max()), float(size.min())) if x.size else (0.0, 0.0)
+    return HostRange(*extremes, x.size, *(int(test.sum()) for test in tests))
+
+
+def magnitude_in(top_bits: int, dtype: np.dtype) -> float:
+    """The value of a `largest` or `smallest` that was measured on an array of this dtype."""
+    if dtype.itemsize < 8:
+        return float(np.int32(top_bits).view(np.float32))
+    return float(np.int64(top_bits << 32).view(np.float64))
+
+
 @functools.partial(jax.jit, static_argnames="fmt")
 def value_range(
-    result: jax.Array, exact: jax.Array | None, case: jax.Array | None, fmt: Format
+    result: jax.Array,
+    exact: jax.Array | None,
+    case: jax.Array | None,
+    operands: Sequence[jax.Array],
+    fmt: Format,
 ) -> Range:
     """Measures a result. The counts are int32, or float32 if the array is too large for that.
 
@@ -72,67 +127,68 @@ def value_range(
         result: An operation's floats.
         exact: For a cast, its input, which still has the magnitudes that the cast lost.
         case: If it is a `where`, the index of the operand that each element came from.
+        operands: If it is elementwise, its float operands, whose infinities do not count.
         fmt: The format to compare them with.
     """
-    bits = _float32_bits(result)
-    size = bits & ~SIGN
-    flags = pick(size > INF, NAN, pick(bits < 0, MINUS_INFINITY, PLUS_INFINITY))
+    bits = _Bits.of(result)
+    is_new, is_pole = bits.size == bits.infinity, jnp.zeros((), bool)
+    for other in map(_Bits.of, operands):
+        is_new, is_pole = is_new & (other.size < other.infinity), is_pole | (other.size == 0)
+    flags = pick(bits.size > bits.infinity, NAN, pick(bits.negative, MINUS_INFINITY, PLUS_INFINITY))
+    if operands:
+        flags |= pick(is_new, pick(bits.negative, MADE_MINUS, MADE_PLUS), 0)
     if case is not None:
         flags |= pick(as_int(case) == 0, FROM_FIRST, FROM_OTHERS)
-    flags = pick(size >= INF, flags, 0)
+    flags = pick(bits.size >= bits.infinity, flags, 0)
 
-    bits = bits if exact is None else _float32_bits(exact)
-    size = bits & ~SIGN
+    if exact is not None:
+        bits, is_new = _Bits.of(exact), jnp.zeros_like(is_new)
+    size, unsigned = bits.size, np.dtype(f"uint{8 * bits.size.dtype.itemsize}")
     # LLVM may turn `size != 0` into a comparison of floats, which takes subnormals for zero.
-    counts = as_uint(size - 1) < np.uint32(INF - 1)
-    is_low = (bits < 0) & (size >= magnitude_of(-MASK))
-    high, masked = pick(counts & ~is_low, size, 0), pick(counts & is_low, size, 0)
-    low, (above, below, vanishes, is_normal) = pick(counts, size, INF), _limits(fmt)
-    overflows = above if above == below else pick(bits < 0, below, above)
-    is_lost = low <= vanishes
-    if fmt.grid is None and fmt.has_zero:  # a table's two sides differ
-        is_lost |= counts & from_codes(to_codes(from_float32(float_of(bits)), fmt), fmt).is_zero
-    tests = (
-        high >= overflows,
-        masked >= overflows,
-        size == INF,
-        is_lost,
-        is_lost | (low < is_normal),
+    counts = (size - 1).astype(unsigned) < unsigned.type(bits.infinity - 1)
+    is_low = counts & bits.negative & (size >= bits.at_most(-MASK))
+    above, below, vanishing, subnormal = map(bits.at_most, Limits.of(fmt))
+    overflows = counts & (
+        size > (above if above == below else jnp.where(bits.negative, below, above))
     )
-    return _reduced(Range(high, low, masked, flags, *map(as_int, tests)))
+    vanishes = counts & (size <= vanishing)
+    if fmt.grid is None and fmt.has_zero:  # a table's two sides differ
+        n = to_number(result if exact is None else exact)
+        vanishes |= counts & from_codes(to_codes(n, fmt), fmt).is_zero
+    top = as_int(size >> (8 * size.dtype.itemsize - 32))
+    sizes = pick(counts & ~is_low, top, 0), pick(counts, top, NO_SIZE), pick(is_low, top, 0)
+    tests = overflows & ~is_low, overflows & is_low, is_new & ~is_pole, is_new & is_pole, vanishes
+    return _reduced(
+        Range(*sizes, flags, *map(as_int, (*tests, vanishes | (counts & (size <= subnormal)))))
+    )
 
 
-def _float32_bits(x: jax.Array) -> jax.Array:
-    if x.dtype == np.float32:
-        return bits_of(x)
-    n = to_number(x)
-    bits = bits_of(to_float32(n))
-    if x.dtype.itemsize < 8:
-        return bits
-    # A float64 beyond float32's range counts as the end of that range.
-    size = pick(n.is_zero | (n.magnitude >= INF), bits & ~SIGN, jnp.clip(bits & ~SIGN, 1, INF - 1))
-    return size | (bits & SIGN)
+class _Bits(NamedTuple):
+    """Signs, and the bits of magnitudes: in float64 if the floats are, and else in float32."""
 
+    negative: jax.Array
+    size: jax.Array
 
-def _limits(fmt: Format) -> tuple[int, int, int, int]:
-    """The least magnitude that overflows on each side, the last that is lost, the least normal."""
-    if not fmt.is_float:
-        ends = (magnitude_of(max(end, 0)) + 1 for end in (fmt.max, -fmt.min))
-        return *ends, magnitude_of(fmt.least_positive / 2) * fmt.has_zero, 0  # type: ignore[return-value]
-    midpoint = (fmt.max + fmt.magnitude(fmt.max_code + 1)) / 2
-    tie_overflows = fmt.max_code % 2 == 1 and magnitude_of(midpoint) != magnitude_of(fmt.max)
-    half_step = fmt.smallest_subnormal / 2
-    if not fmt.subnormals:
-        half_step = fmt.smallest_normal * (1 - fmt.eps / 4 - 2.0**-25)  # the rest rounds up
-    last_subnormal = magnitude_of(fmt.smallest_normal - fmt.smallest_subnormal)
-    is_normal = max(magnitude_of(fmt.smallest_normal - half_step), last_subnormal + 1)
-    above = magnitude_of(midpoint) + (not tie_overflows)
-    return above, above if fmt.signed else 1, magnitude_of(half_step), is_normal
+    @classmethod
+    def of(cls, x: jax.Array) -> "_Bits":
+        x = x if x.dtype.itemsize == 8 else convert_float(x, np.dtype(np.float32))
+        bits = lax.bitcast_convert_type(x, np.dtype(f"int{8 * x.dtype.itemsize}"))
+        return cls(bits < 0, bits & np.iinfo(bits.dtype).max)
+
+    @property
+    def infinity(self) -> np.integer:
+        return self.at_most(np.inf)
+
+    def at_most(self, value: float) -> np.integer:
+        """The bits of the greatest magnitude that does not exceed a value."""
+        with np.errstate(over="ignore"):
+            near = np.array(value, f"float{8 * self.size.dtype.itemsize}")
+        return self.size.dtype.type(near.view(self.size.dtype) - (float(near) > value))
 
 
 def _reduced(parts: Range) -> Range:
     """Reduces all the fields in one reduction, into which XLA fuses the elementwise work."""
-    shape, varying = parts.largest.shape, manual_axes(parts.flags) | manual_axes(parts.largest)
+    shape, varying = parts.largest.shape, frozenset().union(*map(manual_axes, parts))
     first = next(a for a in range(len(shape) + 1) if math.prod(shape[a:]) <= _MOST_COUNTED)
 
     def reduce(parts: Range, axes: range) -> Range:

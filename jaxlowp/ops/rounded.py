@@ -13,12 +13,23 @@ from jaxlowp.backends.xla import computed_once
 from jaxlowp.codec import arithmetic, operations
 from jaxlowp.codec.dtypes import is_float
 from jaxlowp.codec.inputs import to_number
-from jaxlowp.codec.number import as_uint, from_float32
+from jaxlowp.codec.number import (
+    IMPLICIT,
+    MANTISSA,
+    SIGN,
+    as_uint,
+    bits_of,
+    float_of,
+    from_float32,
+    pick,
+)
 from jaxlowp.codec.operations import Target
+from jaxlowp.codec.rounding import to_float32
 from jaxlowp.codec.stochastic import Seed, fold_in, for_each_shard
 from jaxlowp.ops.convert import straight_through
 
 _FLOAT32 = np.dtype(np.float32)
+_LIFT = 64  # binades that take a subnormal well into the normal range
 
 
 @functools.partial(jax.jit, static_argnames=("target", "dtype"))
@@ -55,6 +66,45 @@ def apply_operator(
     else:
         value = operations.compare_floats(name, *operands)
     return straight_through(plain, value) if is_float(plain.dtype) else value
+
+
+@functools.partial(jax.jit, static_argnames="name")
+def apply_to_subnormals(name: str, operands: Sequence[jax.Array]) -> jax.Array:
+    """`floor`, `ceil`, `sign` or `rem` of float32s. XLA would take a subnormal for zero."""
+    plain, (x, *divisor) = getattr(lax, name)(*operands), lax.stop_gradient(operands)
+    if not divisor:
+        is_subnormal = as_uint((bits_of(x) & ~SIGN) - 1) < MANTISSA
+        value = getattr(lax, name)(float_of(bits_of(x) | pick(is_subnormal, IMPLICIT, 0)))
+        return straight_through(plain, value)
+
+    def scaled(v: jax.Array, exponent: int) -> jax.Array:
+        return to_float32(arithmetic.ldexp(from_float32(v), jnp.int32(exponent)))
+
+    def remainder(a: jax.Array, b: jax.Array) -> jax.Array:
+        return jnp.where(((bits_of(a) & ~SIGN) < (bits_of(b) & ~SIGN)) & (b == b), a, lax.rem(a, b))
+
+    # A remainder by a multiple of the divisor is small enough to be lifted too.
+    x, y = jnp.broadcast_arrays(x, *divisor)
+    lifted = scaled(y, _LIFT)
+    small = scaled(remainder(scaled(remainder(x, lifted), _LIFT), lifted), -_LIFT)
+    return straight_through(plain, jnp.where(abs(y) < 2.0**-100, small, remainder(x, y)))
+
+
+@functools.partial(jax.jit, static_argnames="upward")
+def step_toward(x: jax.Array, y: jax.Array, upward: Target) -> jax.Array:
+    """`nextafter` among the values of a format. The target's mode is "up"."""
+    fmt, (x, y) = upward.format, lax.stop_gradient((x, y))
+    past, falls = lax.nextafter(x, y), operations.compare_floats("lt", y, x)
+    if fmt.first_positive_code > 1 and fmt.is_float:  # which would flush the step from zero
+        past = jnp.where((x == 0) & (abs(y) > 0), jnp.copysign(fmt.least_positive, y), past)
+    if fmt.is_symmetric:
+        value = operations.round_array(jnp.where(falls, -past, past), upward, None, x.dtype)
+        return jnp.where(falls, -value, value)
+    up, down = (
+        operations.round_array(past, target, None, x.dtype)
+        for target in (upward, upward._replace(mode="down"))
+    )
+    return jnp.where(falls, down, up)
 
 
 def _materialized(value: jax.Array) -> jax.Array:

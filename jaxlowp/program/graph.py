@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
 
@@ -21,7 +22,7 @@ from jaxlowp._jax.jaxprs import (
 from jaxlowp._jax.names import REARRANGING
 from jaxlowp.codec.dtypes import is_float
 from jaxlowp.ops.ranges import is_mask
-from jaxlowp.program.origins import is_array_function
+from jaxlowp.program.origins import is_array_function, is_in_mean, is_one_operation, is_plumbing
 from jaxlowp.program.sites import Site
 
 
@@ -34,29 +35,40 @@ class Node:
         row: Its index in the table of statistics. A node without one only forwards its operands.
         operation: The primitive's name, or else "argument" or "result".
         site: Where it stands.
-        is_infinite: Whether it is a constant that holds an infinity.
-        is_mask: Whether it is a constant that holds a mask's finite value.
+        value: If it is a constant of floats that the host has, that array.
+        constants: Those that it is the first to read.
     """
 
     operands: list["Node"] = dataclasses.field(default_factory=list, repr=False)
     row: int | None = None
     operation: str = ""
     site: Site = Site()  # noqa: RUF009
-    is_infinite: bool = False
-    is_mask: bool = False
+    value: np.ndarray | None = None
+    constants: list[np.ndarray] = dataclasses.field(default_factory=list)
+
+    @property
+    def is_infinite(self) -> bool:
+        return self.value is not None and bool(np.isinf(self.value).any())
+
+    @property
+    def is_mask(self) -> bool:
+        return self.value is not None and bool(is_mask(self.value.real).any())
 
 
 class Entered(NamedTuple):
     call: calls.HigherOrder
     steps: "Steps"
+    node: Node
 
 
-# The equations to measure and the calls to enter, in one jaxpr.
+# The equations that touch floats and the calls to enter, in one jaxpr.
 Steps = dict[JaxprEqn, Node | Entered]
 
 
 class Graph:
     """A jaxpr's graph. `rows` lists its arguments, operations and results, in program order.
+
+    `nodes` also has the calls, and the equations that only move or compare floats.
 
     `call_of` gives the call to enter for an equation, or None to take it as one operation.
     """
@@ -65,13 +77,25 @@ class Graph:
         self, jaxpr: AnyJaxpr, call_of: Callable[[JaxprEqn], calls.HigherOrder | None]
     ) -> None:
         self._call_of, self.rows, self.steps = call_of, list[Node](), Steps()
+        self.nodes, self._read = list[Node](), set[Node]()
         self.arguments = [self._row("argument", Site(), []) for _ in jaxpr.in_avals]
         outputs = self._walk(self.steps, Site(), False, jaxpr, self.arguments)
         self.results = [self._row("result", Site(), [node]) for node in outputs]
 
     def _row(self, name: str, site: Site, operands: list[Node]) -> Node:
         self.rows.append(Node(operands, len(self.rows), name, site))
+        self.nodes.append(self.rows[-1])
         return self.rows[-1]
+
+    def _node(self, eqn: JaxprEqn, site: Site) -> Node:
+        self.nodes.append(Node([], None, _name(eqn), site))
+        return self.nodes[-1]
+
+    def _note_constants(self, node: Node, eqn: JaxprEqn, inputs: list[Node]) -> None:
+        new = [x for x in inputs if x.value is not None and x not in self._read]
+        self._read.update(new)
+        if new and not (is_one_operation(eqn) or is_in_mean(eqn)):  # whose constants stay exact
+            node.constants += [x.value for x in new if x.value is not None]
 
     def _walk(
         self, steps: Steps, outer: Site, shared: bool, jaxpr: AnyJaxpr, inputs: Sequence[Node]
@@ -84,7 +108,9 @@ class Graph:
     ) -> list[Node]:
         site = outer if shared else Site.of(eqn).within(outer)
         if call := self._call_of(eqn):
-            entered = steps.setdefault(eqn, Entered(call, {}))
+            entered = steps.get(eqn) or steps.setdefault(
+                eqn, Entered(call, {}, self._node(eqn, site))
+            )
             assert isinstance(entered, Entered)
             inside = entered.steps, site, shared or is_array_function(eqn)
             return _connect_call(entered.call, functools.partial(self._walk, *inside), inputs)
@@ -93,6 +119,9 @@ class Graph:
                 node.operands.extend(inputs)
         avals = result_types(eqn)
         if _only_moves(eqn) or not any(map(is_inexact_type, avals)):
+            if eqn not in steps and any(map(is_inexact_type, avals + operand_types(eqn))):
+                steps[eqn] = node = self._node(eqn, site)
+                self._note_constants(node, eqn, inputs)
             carries = [is_inexact_type(aval) or is_mutable(aval) for aval in avals]
             # A barrier forwards each input to its own output.
             apart = len(inputs) == len(avals) > 1
@@ -101,19 +130,21 @@ class Graph:
             steps[eqn] = self._row(_name(eqn), site, [Node() for _ in inputs])
         row = steps[eqn]
         assert isinstance(row, Node)
+        self._note_constants(row, eqn, inputs)
         for operand, given in zip(row.operands, inputs, strict=True):
             operand.operands.append(given)
         return [row if is_inexact_type(aval) else Node() for aval in avals]
 
 
 def _name(eqn: JaxprEqn) -> str:
-    is_jit = isinstance(calls.as_call(eqn), calls.Call)
+    is_jit = eqn.primitive.name in ("jit", "pjit", "closed_call", "core_call")
     return eqn.params.get("name", "call").lstrip("_") if is_jit else operation_name(eqn)
 
 
 def _constant(value: Any, aval: Any) -> Node:
-    x = np.asarray(value if is_inexact_type(aval) else 0.0)
-    return Node(is_infinite=bool(np.isinf(x).any()), is_mask=bool(is_mask(x.real).any()))
+    is_known = is_inexact_type(aval) and not isinstance(value, jax.core.Tracer)
+    is_known = is_known and getattr(value, "is_fully_addressable", True)
+    return Node(value=np.asarray(value, aval.dtype) if is_known else None)
 
 
 def is_narrowing(eqn: JaxprEqn) -> bool:
@@ -127,7 +158,7 @@ def is_narrowing(eqn: JaxprEqn) -> bool:
 def _only_moves(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name == "convert_element_type":
         return is_inexact_type(operand_types(eqn)[0]) and not is_narrowing(eqn)
-    return operation_name(eqn) in REARRANGING
+    return operation_name(eqn) in REARRANGING or is_plumbing(eqn)
 
 
 def _connect_call(

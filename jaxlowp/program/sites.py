@@ -1,15 +1,24 @@
 """Where an equation is in the user's program, from its traceback and its name stack."""
 
 import dis
+import os
 import re
 from types import CodeType
 from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn
 
-from jaxlowp._frameworks.recognize import FRAMEWORK_FILE, JAX_FILE, is_users_file
+from jaxlowp._frameworks.recognize import (
+    FRAMEWORK_FILE,
+    JAX_FILE,
+    NAMING_FILE,
+    OUR_FOLDER,
+    is_users_file,
+)
 from jaxlowp.program.origins import frames, is_array_function
 
+OURS = "jaxlowp"
+_TRACING_FILE = re.compile(r"jaxlowp[/\\](_\w+|program|transform|analysis)[/\\]")
 _RECOMPUTED = "rematted_computation"  # the scope in which remat repeats forward work
 _NO_LAYER = re.compile(f"^jaxlowp_|^{_RECOMPUTED}$|->")  # an einsum names a scope by its subscripts
 _OPERATORS = {"BINARY_OP", "BINARY_SUBSCR", "COMPARE_OP", "UNARY_NEGATIVE"}  # Python's instructions
@@ -22,12 +31,13 @@ class Site(NamedTuple):
 
     Attributes:
         line: The innermost `file:line` of the user's code, or "".
-        framework_line: The same in a framework, such as Flax.
+        framework_line: The same in a framework, such as Flax, or else `OURS` if jaxlowp made it.
         scopes: The names of the `jax.named_scope`s around it. Linen and Haiku give each layer one.
         framework_layer: The innermost framework layer around it, such as `LayerNorm.__call__`.
         transposed: Whether it runs during a backward pass.
         recomputed: Whether it is forward work that remat repeats there.
-        parameter: The path of the parameter that it reads. `layers.py` finds this and the next.
+        scopes_name_layers: Whether a framework that names each layer made it.
+        parameters: The paths of the parameters that it reads. `layers.py` finds this and the next.
         owner: The path of the part of the parameters to which it belongs, if scopes do not say.
     """
 
@@ -37,7 +47,8 @@ class Site(NamedTuple):
     framework_layer: str = ""
     transposed: bool = False
     recomputed: bool = False
-    parameter: str = ""
+    scopes_name_layers: bool = False
+    parameters: tuple[str, ...] = ()
     owner: str = ""
 
     @classmethod
@@ -46,16 +57,19 @@ class Site(NamedTuple):
         outside = [(code, at) for code, at in frames(eqn) if not JAX_FILE.search(code.co_filename)]
         own = [frame for frame in outside if is_users_file(frame[0].co_filename)]
         others = outside[: outside.index(own[0])] if own else outside
+        ours = [code.co_filename for code, _ in others if code.co_filename.startswith(OUR_FOLDER)]
+        library = OURS if any(not _TRACING_FILE.search(file) for file in ours) else ""
         layers = (c for c, _ in outside if FRAMEWORK_FILE.search(c.co_filename))
         stack = eqn.source_info.name_stack.stack
         names = [entry.name for entry in stack if type(entry).__name__ == "Scope"]
         return cls(
             _line(eqn, _past_overloads(own)),
-            _line(eqn, others),
+            _line(eqn, [f for f in others if f[0].co_filename not in ours]) or library,
             tuple(name for name in names if not _NO_LAYER.search(name)),
             next((code.co_qualname for code in layers if code.co_name == "__call__"), ""),
             is_transposed(eqn),
             _RECOMPUTED in names,
+            any(NAMING_FILE.search(code.co_filename) for code, _ in outside),
         )
 
     def inside(self, call: JaxprEqn) -> "Site":
@@ -72,12 +86,25 @@ class Site(NamedTuple):
         return self.line or self.framework_line
 
     @property
+    def parameter(self) -> str:
+        return next(iter(self.parameters), "")
+
+    @property
     def layer(self) -> str:
         return "/".join(filter(None, (self.owner, *self.scopes)))
 
     @property
     def backward(self) -> bool:
         return self.transposed and not self.recomputed
+
+
+def short_place(where: str) -> str:
+    """A `file:line` without its folders."""
+    return os.path.basename(where) if is_line(where) else where
+
+
+def is_line(where: str) -> bool:
+    return bool(re.fullmatch(r".+:\d+", where))
 
 
 def is_transposed(eqn: JaxprEqn) -> bool:

@@ -22,12 +22,14 @@ class Traced(NamedTuple):
         jaxpr: What it computes.
         inputs: The leaves that it takes, by their indices among all the leaves of the call.
         results: Builds the function's result from the jaxpr's outputs.
+        preview: The same, but it leaves Flax NNX's objects as they are.
         changed: The indices of the leaves in Flax NNX variables that the function assigns to.
     """
 
     jaxpr: ClosedJaxpr
     inputs: dict[int, Leaf]
     results: Callable[[Sequence[Any]], Tree]
+    preview: Callable[[Sequence[Any]], Tree]
     changed: set[int]
 
 
@@ -80,10 +82,13 @@ class Invocation(NamedTuple):
             seen["static"] = [None if is_array(x) else x for x in outputs]
             return list(filter(is_array, outputs))
 
-        def results(outputs: Sequence[Any]) -> Tree:
+        def rebuilt(outputs: Sequence[Any]) -> tuple[Tree, nnx.Changes]:
             rest = iter(outputs)
             leaves = [next(rest) if x is None else x for x in seen["static"]]
-            result, changes = seen["structure"].unflatten(leaves)
+            return seen["structure"].unflatten(leaves)
+
+        def results(outputs: Sequence[Any]) -> Tree:
+            result, changes = rebuilt(outputs)
             if _count_quantized(seen["assigned"]) != _count_quantized(changes.variables):
                 raise ValueError(
                     "The function assigns floats to a Flax NNX variable that holds a "
@@ -94,7 +99,8 @@ class Invocation(NamedTuple):
 
         jaxpr = jax.make_jaxpr(flat)(*map(_type, inputs.values()))
         assigned = set(map(id, jax.tree.leaves(seen["assigned"], stands_for_array)))
-        return Traced(jaxpr, inputs, results, {i for i, x in inputs.items() if id(x) in assigned})
+        changed = {i for i, x in inputs.items() if id(x) in assigned}
+        return Traced(jaxpr, inputs, results, lambda outputs: rebuilt(outputs)[0], changed)
 
 
 def is_array(x: Leaf) -> bool:

@@ -93,13 +93,7 @@ def match(
 
 def first_matches(rules: Mapping, names: list[str]) -> list[Any]:
     """For each name, the value of the first regular expression that is found in it, or None."""
-    parsed = {}
-    for text, value in rules.items():
-        try:
-            parsed[re.compile(text)] = value
-        except (re.error, TypeError) as error:
-            kind = TypeError if isinstance(error, TypeError) else ValueError
-            raise kind(f"Rule {text!r}: not a regular expression: {error}.") from None
+    parsed = {regular_expression(text): value for text, value in rules.items()}
     winners = [next((p for p in parsed if p.search(name)), None) for name in names]
     used = set(winners)
     for pattern in parsed:
@@ -109,6 +103,14 @@ def first_matches(rules: Mapping, names: list[str]) -> list[Any]:
         problem = "matches nothing that an earlier rule left" if shadowed else "matches nothing"
         warn(f"The rule {pattern.pattern!r} {problem}. The first paths are {names[:3]}.")
     return [pattern and parsed[pattern] for pattern in winners]
+
+
+def regular_expression(text: str | re.Pattern, what: str = "Rule") -> re.Pattern:
+    try:
+        return re.compile(text)
+    except (re.error, TypeError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"{what} {text!r}: not a regular expression: {error}.") from None
 
 
 def _choice(text: str | re.Pattern, rule: Rule, axis: int | None) -> Choice | None:

@@ -35,7 +35,7 @@ def shares(row):
 def test_shares_are_those_of_a_cast(name):
     x = np.r_[oracle.edges(oracle.values(name)), random_floats(5000)]
     x = x[np.isfinite(x) & (x > -(2.0**120))]
-    (row,) = lp.audit(jnp.negative, name)(-x).rows
+    (row,) = lp.audit(jnp.negative, name)(-x).operations
     low, info = oracle.rounded(x, name), jnp.finfo(oracle.dtype(name))
     subnormal = (low != 0) & (abs(low) < float(info.smallest_normal))
     want = [(~np.isfinite(low)).mean(), ((low == 0) & (x != 0)).mean(), subnormal.mean()]
@@ -88,11 +88,11 @@ def test_meshes(make_mesh, kind, by_hand):
 def test_each_turn_of_a_loop_around_a_shard_map_counts_once(make_mesh):
     sharded = jax.shard_map(square, mesh=make_mesh(), in_specs=jax.P("d"), out_specs=jax.P("d"))
     report = lp.audit(lambda xs: lax.map(sharded, xs))(np.float32([[1000] * 4, [1] * 4]))
-    assert [row["overflow"] for row in report.rows] == [0.5]
+    assert [row["overflow"] for row in report.operations] == [0.5]
 
 
 def test_both_parts_of_a_complex_number_count():
-    (row,) = lp.audit(jnp.negative)(np.complex64([1 + 1e6j, 2 + 0.5j])).rows
+    (row,) = lp.audit(jnp.negative)(np.complex64([1 + 1e6j, 2 + 0.5j])).operations
     assert (row["smallest"], row["largest"], row["overflow"]) == (0.5, 1e6, 0.25)
 
 
@@ -120,7 +120,7 @@ def test_narrowed_operands_count_and_the_overflow_is_the_origin():
 
 def test_in_float16_itself_only_the_operation_that_made_an_infinity_overflows():
     report = lp.audit(lambda x: x * x + 1)(np.float16([1, 300]))
-    assert [row["overflow"] for row in report.rows] == [0.5, 0]
+    assert [row["overflow"] for row in report.operations] == [0.5, 0]
 
 
 def harmless_then_real(x):
@@ -313,11 +313,53 @@ def test_the_plot_has_each_layers_range():
 
 
 def test_it_says_what_it_cannot_do():
-    with pytest.warns(UserWarning, match="cannot look into.*custom_linear_solve"):
-        lp.audit(jnp.linalg.inv)(np.eye(2, dtype="f4"))
+    with pytest.warns(UserWarning, match="cannot look into.*pure_callback"):
+        lp.audit(lambda x: jax.pure_callback(np.sin, x, x))(np.eye(2, dtype="f4"))
     with pytest.warns(UserWarning, match="no operation on floats"):
         lp.audit(square)(np.arange(3))
     with pytest.raises(TypeError, match="Put them inside"):
         jax.jit(lp.audit(square))(normal(3))
-    with pytest.raises(ValueError, match="float format"):
-        lp.audit(square, "int8")
+
+
+def test_would_float32_do(x64):
+    x = np.float64([1e30, 1e-30, 1, 2.0**64 * (1 - 2.0**-25)])
+    row = lp.audit(lambda x: x * x, "float32")(x).rows[-1]
+    assert (row["overflow"], row["underflow"], row["dtype"]) == (0.25, 0.25, "float64")
+    assert (row["largest"], row["smallest"]) == pytest.approx((1e60, 1e-60), rel=1e-6)
+
+
+def test_arguments_and_constants_have_rows():
+    rows = lp.audit(lambda p: jnp.where(p > 1e-9, p / 101325, -1e30))(np.float32([5e4, 7e4])).rows
+    found = [(row["operation"], row["overflow"], row["underflow"]) for row in rows]
+    assert found[:4] == [
+        ("argument", 0.5, 0),
+        ("constant", 0, 1),
+        ("constant", 1, 0),
+        ("div", 0, 0),
+    ]
+    assert found[4:] == [("select_n", 0, 0)]
+
+
+def test_an_overflow_beside_a_mask():
+    fn = lp.audit(lambda x, allowed: jnp.where(allowed, x, -jnp.inf) * 4096)
+    row = fn(np.float16([-20, 1, 2, 3]), np.array([True, True, True, False])).first_nonfinite
+    assert (row["operation"], row["overflow"]) == ("mul", 0.25)
+
+
+def test_a_branch_that_vmap_discards():
+    def length(v):
+        return jax.lax.cond(v.any(), lambda v: (v / jnp.linalg.norm(v)).sum(), jnp.sum, v)
+
+    report = lp.audit(jax.vmap(jax.grad(length)))(np.float32([[0, 0], [3, 4]]))
+    assert report.loss_scale >= 1024
+    assert not any(row["overflow"] for row in report.rows)
+
+
+def test_a_named_scope_does_not_hide_the_layer():
+    def model(params, x):
+        for w in params["layers"]:
+            x = jax.named_scope("block")(lambda x, w=w: jnp.tanh(x @ w))(x)
+        return x
+
+    report = lp.audit(model)({"layers": [normal(8, 8), 1e6 * normal(8, 8)]}, normal(2, 8))
+    assert [row["scope"] for row in report.rows if row["overflow"]] == ["layers/1/block"]

@@ -58,7 +58,7 @@ def test_overloaded_operators_are_passed_over():
         line_of(_helper, 1),
         line_of(overloaded, 4),
     ]
-    assert [row["where"] for row in lp.audit(overloaded)(X).rows] == want
+    assert [row["where"] for row in lp.audit(overloaded)(X).operations] == want
 
 
 def test_layers_keep_any_name(standard_promotion):
@@ -70,7 +70,7 @@ def test_layers_keep_any_name(standard_promotion):
                 x = lp.full_precision(jnp.dot)(x, p["w"])
         return x
 
-    rows = lp.audit(fn)({"w": normal(64, 64)}, X).rows
+    rows = lp.audit(fn)({"w": normal(64, 64)}, X).operations
     assert [(row["scope"], row["backward"]) for row in rows] == [(name, False) for name in names]
     assert {row["parameter"] for row in rows} == {"argument 0/w"}
 
@@ -114,7 +114,7 @@ def test_a_mask_is_a_constant_and_no_result():
         masked = jnp.where(x > 1, x, -1e9) + 1
         return masked, x * -1e4 * 1e34
 
-    rows = lp.audit(fn)(np.float32([1, 2])).rows
+    rows = lp.audit(fn)(np.float32([1, 2])).operations
     assert [row["overflow"] for row in rows] == [0, 0, 0, 1]
     assert rows[-1]["largest"] == np.float32(2e38)
     for name, least in {"float16": -65504, "e4m3": -448, "bfloat16": -998244352}.items():

@@ -126,4 +126,4 @@ def test_a_chip_gets_the_dtype_that_the_program_would_hand_it():
     assert lp.simulate(product, "e4m3", accumulate="h100")(a, b) == 0
     assert lp.simulate(product, "float16", accumulate="h100")(a, b) == 8
     with pytest.raises(ValueError, match="v100"):
-        lp.simulate(product, accumulate="v100")(a, b)
+        lp.simulate(product, accumulate="v100")(a.astype(jnp.bfloat16), b.astype(jnp.bfloat16))

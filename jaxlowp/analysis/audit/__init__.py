@@ -4,32 +4,27 @@ import dataclasses
 import functools
 import inspect
 import math
-import os
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 
 from jaxlowp._display import Table, Tabular
-from jaxlowp._jax.names import SELECTING
 from jaxlowp._types import Leaf
 from jaxlowp._warnings import warn
 from jaxlowp.analysis.audit.interpreter import Program, Statistics, collect_statistics
-from jaxlowp.analysis.audit.nonfinite import History
+from jaxlowp.analysis.audit.rows import Row, findings
 from jaxlowp.formats import Format
 from jaxlowp.formats.names import FormatLike, get_format
 from jaxlowp.ops.hosts import gather_to_host
-from jaxlowp.program.graph import Graph, Node, sources
+from jaxlowp.program.sites import OURS, short_place
 from jaxlowp.program.tracing import Invocation, is_array
 from jaxlowp.transform.core.notes import warn_of_opaque_calls
 from jaxlowp.transform.core.wrapper import transformed
 
-Row = dict[str, Any]
-
 _MOST_LINES = 10  # of the printed table
 _SHARES = "overflow", "underflow", "subnormal"
-_PASSES_MASKS = SELECTING | {"add", "sub", "mul", "div", "convert_element_type", "result"}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -38,14 +33,13 @@ class AuditReport(Tabular):
 
     Attributes:
         format: The format that the values were compared with.
-        rows: A dict for each float operation that ran, over all iterations of a loop, in the
-            program's order. It has the `operation`, `where` it is in the user's code, the layer's
-            `scope`, any `parameter` that it reads, whether it is part of a `backward` pass, the
-            `largest` and `smallest` finite nonzero magnitudes (0 if there are none), and the shares
-            of its values that in the format
-            would `overflow`, `underflow` to zero, or be `subnormal`.
+        rows: A dict for each float argument, constant and operation that ran, over all iterations
+            of a loop, in the program's order. It has the `operation`, its `dtype`, `where` it is in
+            the user's code, the layer's `scope`, any `parameter` that it reads, whether it is part
+            of a `backward` pass, the `largest` and `smallest` finite nonzero magnitudes (0 if there
+            are none), and the shares of its values that in the format would `overflow`, `underflow`
+            to zero, or be `subnormal`.
         first_nonfinite: The row in which a NaN or infinity that reaches the result began, or None.
-            That may be an argument, which then has a row too.
         loss_scale: The largest power of two that keeps the backward pass within the format, as a
             factor on any scale that the function already applies. None without a backward pass.
     """
@@ -54,6 +48,11 @@ class AuditReport(Tabular):
     rows: list[Row]
     first_nonfinite: Row | None
     loss_scale: float | None
+
+    @property
+    def operations(self) -> list[Row]:
+        """The rows other than those of arguments and constants."""
+        return [row for row in self.rows if row["operation"] not in ("argument", "constant")]
 
     def table(self) -> Table:
         worst: dict[tuple, Row] = {}  # for each line of each layer and pass
@@ -68,7 +67,7 @@ class AuditReport(Tabular):
             for row in list(worst.values())[:_MOST_LINES]
         ]
         columns = ["where", "scope", "operation", "pass", "largest", "smallest", *_SHARES]
-        shown = f"the worst {len(cells)} of {len(self.rows)} operations"
+        shown = f"the worst {len(cells)} of {len(self.rows)} rows"
         title = f"Range in {self.format.name}: {shown}"
         return Table(title, columns, cells, labels=4, notes=self._findings())
 
@@ -76,11 +75,18 @@ class AuditReport(Tabular):
         # An overflow is inherited by what follows it, so the first matters most.
         overflows = row["overflow"] > 0
         losses = () if overflows else (-row["underflow"], -row["subnormal"], -row["largest"])
-        return row is not self.first_nonfinite, not overflows, *losses
+        is_real = overflows and float(jnp.finfo(row["dtype"]).max) <= self.format.max
+        return (
+            row is not self.first_nonfinite,
+            row["where"] == OURS,
+            not is_real,
+            not overflows,
+            *losses,
+        )
 
     def _findings(self) -> list[str]:
         counts = (sum(row[share] > 0 for row in self.rows) for share in _SHARES[:2])
-        found = ["Operations that overflow: {}. Operations that underflow: {}.".format(*counts)]
+        found = ["Rows that overflow: {}. Rows that underflow: {}.".format(*counts)]
         if row := self.first_nonfinite:
             layer = f" ({row['scope']})" if row["scope"] else ""
             place = f"{row['operation']} at {short_place(row['where'])}{layer}"
@@ -89,11 +95,6 @@ class AuditReport(Tabular):
             exponent = math.log2(self.loss_scale)
             found.append(f"The largest loss scale that fits is 2**{exponent:.0f}.")
         return found
-
-
-def short_place(where: str) -> str:
-    """A `file:line` without its folders."""
-    return os.path.basename(where) if where.rpartition(":")[2].isdigit() else where
 
 
 def _percent(share: float) -> str:
@@ -120,7 +121,7 @@ def audit(fn: Callable, fmt: FormatLike = "float16") -> Callable[..., AuditRepor
     Examples:
         >>> report = lp.audit(lambda x: jnp.sqrt(x * x))(jnp.array([1.0, 300.0]))
         >>> [(row["operation"], row["largest"], row["overflow"]) for row in report.rows]
-        [('mul', 90000.0, 0.5), ('sqrt', 300.0, 0.0)]
+        [('argument', 300.0, 0.0), ('mul', 90000.0, 0.5), ('sqrt', 300.0, 0.0)]
     """
     chosen = get_format(fmt)
 
@@ -145,8 +146,10 @@ def audit(fn: Callable, fmt: FormatLike = "float16") -> Callable[..., AuditRepor
                 "as in audit(jax.grad(loss))."
             )
         warn_of_opaque_calls(program.notes, "audit", "it sees only their results")
-        report = _report(jax.tree.map(gather_to_host, statistics), program.graph, chosen)
-        if not report.rows:
+        report = AuditReport(
+            chosen, *findings(jax.tree.map(gather_to_host, statistics), program, chosen)
+        )
+        if not report.operations:
             warn("audit found no operation on floats.")
         return report
 
@@ -161,44 +164,3 @@ def _is_immutable(leaf: Leaf) -> bool:
         return hash(leaf) != object.__hash__(leaf)
     except TypeError:
         return False
-
-
-def _report(statistics: Statistics, graph: Graph, fmt: Format) -> AuditReport:
-    history = History(np.asarray(statistics.first_seen))
-    origin, counts = history.origin(graph.results), statistics.counts.tolist()
-    largest, smallest, masked = (np.asarray(x).view(np.float32).tolist() for x in statistics[1:4])
-    rows, masks, has_overflowed = {}, set[Node](), False
-    for i, node in enumerate(graph.rows):
-        total, overflow, masked_overflow, infinite, underflow, below_normal = counts[i]
-        if masked[i] and _holds_masks(node, masks):
-            masks.add(node)
-        else:
-            largest[i], overflow = max(largest[i], masked[i]), overflow + masked_overflow
-        if node is not origin and (not total or node.operation in ("argument", "result")):
-            continue
-        site = node.site
-        if infinite and history.makes_infinity(node):
-            overflow, has_overflowed = overflow + infinite, has_overflowed or site.backward
-        rows[node] = {
-            "operation": node.operation,
-            "where": site.where or site.parameter,
-            "scope": site.layer,
-            "parameter": site.parameter,
-            "backward": site.backward,
-            "largest": largest[i],
-            "smallest": smallest[i] if largest[i] else 0.0,
-            "overflow": overflow / total,
-            "underflow": underflow / total,
-            "subnormal": (below_normal - underflow) / total,
-        }
-    top = max((row["largest"] for row in rows.values() if row["backward"]), default=0)
-    scale = 2.0 ** (math.frexp(fmt.max / top)[1] - 1) if top else None
-    # An infinity has no known size, so we only know that a scale of 1 is too large.
-    scale = min(scale or 1, 0.5) if has_overflowed else scale
-    return AuditReport(fmt, list(rows.values()), rows[origin] if origin else None, scale)
-
-
-def _holds_masks(node: Node, masks: set[Node]) -> bool:
-    """Whether its very negative values come from a constant or an argument, and not arithmetic."""
-    inherits = any(x.is_mask or x in masks for x in sources(node.operands))
-    return node.operation == "argument" or (inherits and node.operation in _PASSES_MASKS)

@@ -19,15 +19,15 @@ from jaxlowp._jax.jaxprs import (
     operation_name,
     walk,
 )
-from jaxlowp.codec.number import INF
+from jaxlowp._jax.names import ELEMENTWISE
 from jaxlowp.formats import Format
-from jaxlowp.ops.ranges import FLAGS, Range, value_range
+from jaxlowp.ops.ranges import COUNTS, FLAGS, NO_SIZE, Range, value_range
 from jaxlowp.program import origins
 from jaxlowp.program.graph import Entered, Graph, Node, Steps, is_narrowing
-from jaxlowp.program.layers import assign_layers
+from jaxlowp.program.layers import named_graph
 from jaxlowp.program.sites import Site
 from jaxlowp.program.tracing import Invocation, is_array
-from jaxlowp.quant.paths import visible_leaves
+from jaxlowp.quant.array import is_quantized
 from jaxlowp.transform.autocast.primitive import narrowed_p
 from jaxlowp.transform.core.boxes import Value
 from jaxlowp.transform.core.interpreter import Interpreter
@@ -45,7 +45,7 @@ class Statistics(NamedTuple):
         smallest: As in `Range`.
         masked_largest: As in `Range`.
         first_seen: The time at which each of the `FLAGS` was first set, or `NEVER`.
-        counts: Of all values, and then the five counts of `Range`.
+        counts: Of all values, and then the counts of `Range`.
     """
 
     clock: jax.Array
@@ -57,9 +57,17 @@ class Statistics(NamedTuple):
 
     @classmethod
     def empty(cls, rows: int) -> "Statistics":
-        starts = ((), 0), (rows, 0), (rows, INF), (rows, 0), ((rows, len(FLAGS)), NEVER)
+        starts = ((), 0), (rows, 0), (rows, NO_SIZE), (rows, 0), ((rows, len(FLAGS)), NEVER)
         integers = (jnp.full(shape, start, jnp.int32) for shape, start in starts)
-        return cls(*integers, jnp.zeros((rows, 6), jnp.float32))  # type: ignore[call-arg]
+        return cls(*integers, jnp.zeros((rows, 1 + COUNTS), jnp.float32))  # type: ignore[call-arg]
+
+
+class Kind(NamedTuple):
+    """A node's dtype, that of the array that was measured, and whether it is elementwise."""
+
+    dtype: np.dtype
+    measured: np.dtype
+    is_elementwise: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,11 +78,13 @@ class Audit(Interpreter):
         format: The format that values are compared with.
         steps: The part of the graph for the jaxpr that is being run.
         pending: A row, size and range for each result that the state does not yet include.
+        kinds: What was measured of each node.
     """
 
     format: Format
     steps: Steps
     pending: list[tuple[int, int, Range]] = dataclasses.field(default_factory=list)
+    kinds: dict[Node, Kind] = dataclasses.field(default_factory=dict)
 
     def run(self, jaxpr: AnyJaxpr, inputs: Sequence[Value]) -> list[Value]:
         outputs = super().run(jaxpr, inputs)
@@ -82,7 +92,8 @@ class Audit(Interpreter):
         return outputs
 
     def applies_to(self, eqn: JaxprEqn, inputs: list[Value]) -> bool:
-        return eqn in self.steps
+        step = self.steps.get(eqn)
+        return isinstance(step, Entered) or (step is not None and step.row is not None)
 
     def enter(self, eqn: JaxprEqn, call: calls.HigherOrder, inputs: list[Value]) -> Sequence[Value]:
         return self.apply(eqn, inputs)
@@ -94,9 +105,13 @@ class Audit(Interpreter):
             self.notes.append(Opaque(operation_name(eqn), step.site))
         outputs = bind_equation(eqn, *inputs)
         exact = inputs[0] if is_narrowing(eqn) else None
+        is_elementwise = eqn.primitive.name in ELEMENTWISE and not any(
+            map(jnp.iscomplexobj, inputs)
+        )
+        operands = [x for x in inputs if is_inexact_type(jax.typeof(x))] if is_elementwise else []
         case = inputs[0] if eqn.primitive.name == "select_n" else None
         for output in outputs:
-            self.record(step, output, exact, case)
+            self.record(step, output, exact, case, operands)
         return outputs
 
     def _enter(self, eqn: JaxprEqn, entered: Entered, inputs: list[Value]) -> Sequence[Value]:
@@ -110,12 +125,22 @@ class Audit(Interpreter):
         self.flush()
         return inside.rebuild(eqn, call, inputs)
 
-    def record(self, node: Node, x: Value, exact: Value = None, case: Value = None) -> None:
+    def record(
+        self,
+        node: Node,
+        x: Value,
+        exact: Value = None,
+        case: Value = None,
+        operands: Sequence[Value] = (),
+    ) -> None:
         if not is_inexact_type(aval := jax.typeof(x)) or not aval.size:
             return
         assert node.row is not None
         for part in (x.real, x.imag) if jnp.iscomplexobj(x) else (x,):
-            self.pending.append((node.row, aval.size, value_range(part, exact, case, self.format)))
+            measured = jax.typeof(part if exact is None else exact).dtype
+            self.kinds[node] = Kind(aval.dtype, measured, bool(operands))
+            found = value_range(part, exact, case, operands, self.format)
+            self.pending.append((node.row, aval.size, found))
 
     def flush(self) -> None:
         """Adds the pending measurements to the state. One update for many compiles faster."""
@@ -155,13 +180,15 @@ class Program:
     """What tracing found out. As static data in a jit's result, it survives cache hits."""
 
     graph: Graph
+    kinds: dict[Node, Kind]
+    scales: set[Node]  # the arguments that belong to quantized arrays
     notes: list[Note]
 
 
 def collect_statistics(call: Invocation, fmt: Format) -> tuple[Statistics, Program]:
     """The part of an audit that is compiled."""
     traced = call.trace()
-    graph, inputs = Graph(traced.jaxpr, _call_to_enter), list(traced.inputs.values())
+    graph, inputs = named_graph(call, traced, _call_to_enter), list(traced.inputs.values())
     interpreter = Audit(fmt, graph.steps).with_state(Statistics.empty(len(graph.rows)))
     for node, x in zip(graph.arguments, inputs, strict=True):
         interpreter.record(node, x)
@@ -170,18 +197,10 @@ def collect_statistics(call: Invocation, fmt: Format) -> tuple[Statistics, Progr
         interpreter.record(node, x)
     interpreter.flush()
 
-    # The leaves of a quantized array share its path.
-    named = [(name, path) for name, path, x in call.named_leaves() for _ in _arrays(x)]
-    paths, nodes, _ = visible_leaves(traced.results(outputs))
-    results = [path for path, x in zip(paths, nodes, strict=True) for _ in _arrays(x)]
-    results += [()] * (len(outputs) - len(results))  # changes to an NNX module have no path
-    names = ["/".join((name, *path)) for name, path in named]
-    assign_layers(graph, names, [path for _, path in named], results)
-    return interpreter.state.value, Program(graph, interpreter.notes)
-
-
-def _arrays(x: Value) -> list[jax.Array]:
-    return list(filter(is_array, jax.tree.leaves(x)))
+    leaves = jax.tree.leaves(call, is_quantized)
+    packed = [is_quantized(x) for x in leaves for leaf in jax.tree.leaves(x) if is_array(leaf)]
+    scales = {node for node, is_scale in zip(graph.arguments, packed, strict=True) if is_scale}
+    return interpreter.state.value, Program(graph, interpreter.kinds, scales, interpreter.notes)
 
 
 def _call_to_enter(eqn: JaxprEqn) -> calls.HigherOrder | None:
@@ -189,6 +208,4 @@ def _call_to_enter(eqn: JaxprEqn) -> calls.HigherOrder | None:
     if eqn.primitive is narrowed_p and not eqn.params["matmul"].gradients:
         with eqn.ctx.manager:
             return calls.Call(jax.make_jaxpr(eqn.params["matmul"].expand)(*operand_types(eqn)))
-    if origins.is_random_draw(eqn) or origins.is_in_our_numerics(eqn):
-        return None
-    return calls.as_call(eqn)
+    return None if origins.is_one_operation(eqn) else origins.call_or_solver(eqn)

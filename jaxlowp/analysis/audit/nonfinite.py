@@ -8,7 +8,7 @@ from jaxlowp.analysis.audit.interpreter import NEVER
 from jaxlowp.ops import ranges
 from jaxlowp.program.graph import Node, sources
 
-_NAN, _PLUS, _MINUS, _FROM_FIRST, _FROM_OTHERS = range(len(ranges.FLAGS))
+_NAN, _PLUS, _MINUS, _FROM_FIRST, _FROM_OTHERS, _MADE_PLUS, _MADE_MINUS = range(len(ranges.FLAGS))
 Time = tuple[int, int]  # the audit's clock, and the row
 
 
@@ -28,6 +28,11 @@ class History:
         kinds = [kind for kind in self._kinds(node) if kind != _NAN]
         uncaused = any(not any(self._causes(node, kind)) for kind in kinds)
         return uncaused and not _is_given_infinity(node)
+
+    def _makes(self, node: Node, kind: int) -> bool:
+        """Whether some finite operands gave it this infinity, as soon as it had any."""
+        made = {_PLUS: _MADE_PLUS, _MINUS: _MADE_MINUS}.get(kind)
+        return made is not None and self._time(node, made) <= self._time(node, kind)
 
     def _kinds(self, node: Node) -> list[int]:
         return [kind for kind in (_NAN, _PLUS, _MINUS) if self._time(node, kind)[0] != NEVER]
@@ -50,7 +55,8 @@ class History:
             seen.add((node, kind))
             blamed = node if kind != _MINUS and node.operation != "result" else blamed
             causes = list(self._causes(node, kind))
-            if not causes and not (kind == _MINUS and _is_given_infinity(node)):
+            is_mask = kind == _MINUS and _is_given_infinity(node) and not self._makes(node, kind)
+            if not causes and not is_mask:
                 return node
             if not causes:
                 last_to_blame = last_to_blame or blamed  # it turned a mask into NaN or +inf
@@ -59,6 +65,8 @@ class History:
 
     def _causes(self, node: Node, kind: int) -> Iterator[tuple[Node, int]]:
         """Yields the operands' earlier values that can explain this one, the likeliest last."""
+        if self._makes(node, kind):
+            return
         operands, now = node.operands, self._time(node, kind)
         if node.operation == "select_n":
             taken = [self._time(node, case) <= now for case in (_FROM_FIRST, _FROM_OTHERS)]

@@ -92,7 +92,7 @@ class NarrowActivations(Autocast):
     def _is_narrowed(self, eqn: JaxprEqn | None) -> bool:
         if eqn is None or eqn.primitive.name not in PRODUCTS or not is_product(eqn):
             return False
-        return not (self.leaves_alone(eqn) or self._in_backward_pass(eqn))
+        return not (self.leaves_alone(eqn) or self.is_skipped(eqn) or self._in_backward_pass(eqn))
 
     def _in_backward_pass(self, eqn: JaxprEqn) -> bool:
         """A gradient that the function itself takes goes on to an optimizer, and stays wide."""

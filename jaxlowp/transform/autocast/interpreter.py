@@ -91,7 +91,15 @@ class Autocast(Interpreter):
         return _multiplies(eqn) or any(map(_multiplies, inside))
 
     def applies_to(self, eqn: JaxprEqn, inputs: list[Value]) -> bool:
-        return self.would_change(eqn)
+        if not self.would_change(eqn):
+            return False
+        if self.is_skipped(eqn) and not calls.as_call(eqn):
+            self.notes.append(Changed())  # as it was asked to
+            return False
+        return True
+
+    def is_skipped(self, eqn: JaxprEqn) -> bool:
+        return bool(self.selection and self.selection.skips(eqn))
 
     def equation(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
         own = self

@@ -21,6 +21,7 @@ from jaxlowp._jax.jaxprs import (
     with_param_of,
 )
 from jaxlowp._types import Mesh, Tree
+from jaxlowp.program.skipping import Selection
 from jaxlowp.program.tracing import Invocation, Traced
 from jaxlowp.transform.core import custom_rules
 from jaxlowp.transform.core.boxes import Value, is_box
@@ -52,12 +53,14 @@ class Interpreter:
     Attributes:
         looping: Whether it is inside a loop.
         linear: Whether it is in a custom derivative, which must stay linear.
+        selection: Which equations of the jaxpr that it runs are skipped, if any may be.
         notes: A log of what it has done, from which warnings are made.
         state: Arrays that it carries into and out of all control flow, but not custom rules.
     """
 
     looping: bool = False
     linear: bool = False
+    selection: Selection | None = None
     notes: list[Note] = dataclasses.field(default_factory=list, compare=False)
     state: StateCell = dataclasses.field(default_factory=StateCell, compare=False)
 
@@ -73,6 +76,10 @@ class Interpreter:
 
     def run_unchanged(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
         return bind_equation(eqn, *(self.unbox(x, eqn) for x in inputs))
+
+    def call_in(self, eqn: JaxprEqn) -> calls.HigherOrder | None:
+        """The call to enter for an equation, if any."""
+        return calls.as_call(eqn)
 
     def would_change(self, eqn: JaxprEqn) -> bool:
         """Whether the rules would change anything in an opaque call, which then gets a warning."""
@@ -138,8 +145,9 @@ class Interpreter:
         with eqn.ctx.manager:
             if not self.applies_to(eqn, inputs):
                 return self.run_unchanged(eqn, inputs)
-            if call := calls.as_call(eqn):
-                start, results = len(self.notes), self.enter(eqn, call, inputs)
+            if call := self.call_in(eqn):
+                call = (self.selection and self.selection.call_in(eqn)) or call
+                start, results = len(self.notes), self.within(eqn).enter(eqn, call, inputs)
                 self.notes[start:] = [_inside(eqn, note) for note in self.notes[start:]]
                 return results
             if (outputs := self.apply(eqn, inputs)) is not None:
@@ -147,6 +155,12 @@ class Interpreter:
             if calls.is_opaque(eqn) and self.would_change(eqn):
                 self.notes.append(Opaque.at(eqn))
             return self.run_unchanged(eqn, inputs)
+
+    def within(self, eqn: JaxprEqn) -> Self:
+        """The same rules and state, for the equations that make up this one."""
+        if self.selection is None:
+            return self
+        return dataclasses.replace(self, selection=self.selection.inside(eqn))
 
     def enter(self, eqn: JaxprEqn, call: calls.HigherOrder, inputs: list[Value]) -> Sequence[Value]:
         match call:

@@ -82,7 +82,21 @@ class TooNarrow(Located):
     """An operation whose dtype cannot hold the format that it was rounded to."""
 
 
-Note = WeightUse | FloatFallback | Opaque | Changed | Unordered | TooNarrow
+@dataclasses.dataclass(frozen=True)
+class LostConstant(Located):
+    """A constant that overflows the format or vanishes in it. Its `operation` is the value."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Switched:
+    """The run-time flag at this position decides whether something is rounded."""
+
+    position: int
+
+
+Note = (
+    WeightUse | FloatFallback | Opaque | Changed | Unordered | TooNarrow | LostConstant | Switched
+)
 N = TypeVar("N", bound=Note)
 
 _MOST_LISTED = 8  # calls in one warning

@@ -1,7 +1,8 @@
-"""The rules of `simulate(accumulate=...)`: sums in a format, and products on tensor cores."""
+"""The rules of `simulate(accumulate=...)`: sums in a format, and matmuls on a chip."""
 
+import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,28 +12,30 @@ from jax.extend.core import JaxprEqn
 
 from jaxlowp._jax.compat import vary, varying_axes
 from jaxlowp._jax.jaxprs import bind_equation, operand_types, result_types
-from jaxlowp._jax.names import SUMS
+from jaxlowp._jax.names import PRODUCTS, SUMS
 from jaxlowp.codec.dtypes import is_float
 from jaxlowp.codec.operations import Target, convert_float
 from jaxlowp.codec.stochastic import Seed
 from jaxlowp.formats import Format
-from jaxlowp.formats.names import FLOAT32, FORMATS
 from jaxlowp.ops.convert import straight_through
 from jaxlowp.ops.meshes import with_out_types
 from jaxlowp.ops.rounded import ordered_cumsum, ordered_sum
-from jaxlowp.ops.tensor_cores import INSTRUCTIONS, Chip, tensor_core_matmul
+from jaxlowp.ops.tensor_cores import Chip, tensor_core_matmul
+from jaxlowp.transform.simulate.chips import Device, Passes, in_passes, passes_for
+from jaxlowp.transform.simulate.rules import HIGHEST, as_written
 from jaxlowp.transform.simulate.sums import as_matmul, terms_of
 
-Accumulator = Target | Chip
+Accumulator = Target | Device
 
 _MATMULS = {"dot_general", "conv_general_dilated"}
 _FLOAT32 = np.dtype(np.float32)
 
 
 def governs(accumulator: Accumulator, eqn: JaxprEqn) -> bool:
-    """Whether `accumulated` can compute an equation. Tensor cores only multiply matrices."""
-    names = _MATMULS | SUMS if isinstance(accumulator, Target) else _MATMULS
-    avals = operand_types(eqn) + result_types(eqn)
+    """Whether `accumulated` can compute an equation. A chip only multiplies matrices."""
+    on_chip = _MATMULS if isinstance(accumulator, Chip) else PRODUCTS
+    names = _MATMULS | SUMS if isinstance(accumulator, Target) else on_chip
+    avals = operand_types(eqn)[:2] + result_types(eqn)
     return eqn.primitive.name in names and all(is_float(aval.dtype) for aval in avals)
 
 
@@ -42,19 +45,40 @@ def accumulated(
     accumulator: Accumulator,
     fmt: Format | None,
     seed: Seed | None,
+) -> jax.Array | None:
+    """The float32 sums, or None if the chip has nothing of its own for this matmul.
+
+    `fmt` is the format that the operands have been rounded to, if any.
+    """
+    passes = None if isinstance(accumulator, Target) else passes_for(accumulator, eqn, fmt)
+    is_empty = not all(x.size for x in result_types(eqn) + operand_types(eqn))
+    if is_empty or not (passes or isinstance(accumulator, Target)):
+        return None
+    key = eqn.primitive, tuple(sorted(eqn.params.items())), *result_types(eqn)
+    return _accumulated(_Operation(key, eqn), inputs, accumulator, passes, seed)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Operation:
+    """An equation that equals any other with the same effect, so that eager calls compile once."""
+
+    key: Hashable
+    eqn: JaxprEqn = dataclasses.field(compare=False)
+
+
+@functools.partial(jax.jit, static_argnames=("operation", "accumulator", "passes"))
+def _accumulated(
+    operation: _Operation,
+    inputs: Sequence[jax.Array],
+    accumulator: Accumulator,
+    passes: Passes | None,
+    seed: Seed | None,
 ) -> jax.Array:
-    """The float32 sums. `fmt` is the format that the operands have been rounded to, if any."""
+    eqn = operation.eqn
     like = result_types(eqn)[0].update(dtype=_FLOAT32, weak_type=False)
-    plain = bind_equation(eqn, *inputs)[0].astype(_FLOAT32)
-    if not all(x.size for x in (plain, *inputs)):
-        return plain
 
     def sums(inputs: Sequence[jax.Array], seed: Seed | None) -> jax.Array:
-        if not isinstance(accumulator, Target):
-            narrow = [convert_float(x, _tensor_core_dtype(x, fmt)) for x in inputs]
-            terms = terms_of(eqn, narrow, like.shape)
-            matmul = functools.partial(tensor_core_matmul, chip=accumulator)
-            return terms.finish(as_matmul(terms, matmul))
+        assert isinstance(accumulator, Target)
         if eqn.primitive.name == "cumsum":
             axis, reverse = eqn.params["axis"], eqn.params["reverse"]
             return ordered_cumsum(inputs[0], axis, reverse, accumulator, seed)
@@ -62,10 +86,21 @@ def accumulated(
         zeros = vary(jnp.zeros(terms.shape, _FLOAT32), varying_axes(like))
         return terms.finish(ordered_sum(terms.factors, terms.length, zeros, accumulator, seed))
 
-    return straight_through(plain, with_out_types(sums, like)(lax.stop_gradient(inputs), seed))
+    def on_tensor_cores(*operands: jax.Array) -> jax.Array:
+        terms = terms_of(eqn, operands, like.shape)
+        matmul = functools.partial(tensor_core_matmul, chip=accumulator)  # type: ignore[arg-type]
+        return terms.finish(as_matmul(terms, matmul))
 
+    def in_float32(*operands: jax.Array) -> jax.Array:
+        wide = [*(convert_float(x, _FLOAT32) for x in operands), *inputs[2:]]
+        return bind_equation(eqn, *wide, precision=HIGHEST, preferred_element_type=_FLOAT32)[0]
 
-def _tensor_core_dtype(x: jax.Array, fmt: Format | None) -> np.dtype:
-    """The dtype for a tensor core's operand: the simulated format, if tensor cores read that."""
-    narrow = (jnp.dtype(name) for name in INSTRUCTIONS if FORMATS[name] == fmt != FLOAT32)
-    return next(narrow, x.dtype)
+    frozen = lax.stop_gradient(inputs)
+    if passes is None:
+        value = with_out_types(sums, like)(frozen, seed)
+    else:
+        multiply = (
+            with_out_types(on_tensor_cores, like) if isinstance(accumulator, Chip) else in_float32
+        )
+        value = in_passes(multiply, frozen[:2], passes)
+    return straight_through(as_written(eqn, inputs)[0].astype(_FLOAT32), value)

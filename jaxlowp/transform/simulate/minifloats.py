@@ -1,5 +1,7 @@
 """Lets a function of floats take and return `Minifloat`s."""
 
+from typing import cast
+
 import jax
 
 from jaxlowp._types import Tree
@@ -25,8 +27,7 @@ def as_minifloats(result: Tree, target: Target) -> Tree:
     def convert(x: Tree) -> Tree:
         if not (isinstance(x, jax.Array) and is_float(x.dtype)):
             return x
-        return Minifloat.from_values(
-            x, target.format, rounding=target.mode, saturate=target.saturate
-        )  # type: ignore[arg-type]
+        fmt, mode, saturate = cast(tuple, target)
+        return Minifloat.from_values(x, fmt, rounding=mode, saturate=saturate)
 
     return jax.tree.map(convert, result, is_leaf=is_quantized)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from jaxlowp._jax import calls
 from jaxlowp._types import Axes
 from jaxlowp.quant.contraction import Contraction, inverse
 
@@ -44,6 +45,17 @@ def terms_of(eqn: JaxprEqn, inputs: Sequence[jax.Array], shape: tuple[int, ...])
         case "dot_general":
             return _product(Contraction.of(params["dimension_numbers"], *inputs), inputs, shape)
     return _convolution(eqn, inputs, shape)
+
+
+def as_plain_sum(eqn: JaxprEqn) -> Callable[[jax.Array, jax.Array], jax.Array] | None:
+    """Restates a generic `reduce` or `reduce_window` that only adds, with a plain sum."""
+    if calls.combiner(eqn) != ["add"] or len(eqn.invars) != 2:
+        return None
+    if eqn.primitive.name == "reduce":
+        return lambda x, start: lax.reduce_sum(x, eqn.params["dimensions"]) + start
+    names = "window_dimensions window_strides padding base_dilation window_dilation"
+    window = [eqn.params[name] for name in names.split()]
+    return lambda x, start: lax.reduce_window(x, x.dtype.type(0), lax.add, *window) + start
 
 
 def _count(x: jax.Array, axes: Axes) -> int:
