@@ -25,6 +25,7 @@ nav:
       - conversions.md
       - custom-dtypes.md
       - simulation.md
+      - blame.md
       - tensor-cores.md
   - Files and published models:
       - checkpoints.md
