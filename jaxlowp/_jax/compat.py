@@ -17,6 +17,8 @@ from jax import lax
 CPU_DROPS_BARRIERS = jax.__version_info__ < (0, 12, 0)
 # Before 0.12 the CPU backend has no fast matmul of int8 matrices.
 CPU_MULTIPLIES_INT8 = jax.__version_info__ >= (0, 12, 0)
+# Older CPU backends compile some transposed bfloat16 matmuls that they then cannot run.
+CPU_MULTIPLIES_BFLOAT16 = jax.__version_info__ >= (0, 12, 0)
 # Before 0.12 the TPU compiler writes a broadcast to memory if it is then reshaped, as scales are
 # when they are repeated over their blocks.
 TPU_STORES_BROADCASTS = jax.__version_info__ < (0, 12, 0)

@@ -12,7 +12,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import mlir
 
-from jaxlowp._jax.compat import INLINE
+from jaxlowp._jax.compat import CPU_MULTIPLIES_BFLOAT16, INLINE
 from jaxlowp._jax.jaxprs import bind_equation, operand_types, result_types
 from jaxlowp._types import Array, ArrayType
 from jaxlowp.codec.number import INF, SIGN, binades, bits_of, exponent_field, float_of, pick
@@ -51,6 +51,7 @@ class NarrowMatmul:
         mapped: The `in_axes` of each vmap around it, the innermost first. So each member of a
             batch keeps its own scales.
         copy_of: If not None, the last input is a narrow copy of the operand at this position.
+        widened: Whether the rounded operands are multiplied as float32, which gives the same sums.
     """
 
     eqn: JaxprEqn = dataclasses.field(repr=False)
@@ -59,6 +60,7 @@ class NarrowMatmul:
     gradients: frozenset[int] = frozenset()
     mapped: tuple[tuple[int | None, ...], ...] = ()
     copy_of: int | None = None
+    widened: bool = False
 
     def bind(self, *inputs: Any, **changes: Any) -> jax.Array:
         return narrowed_p.bind(*inputs, matmul=dataclasses.replace(self, **changes))
@@ -105,6 +107,8 @@ class NarrowMatmul:
             operands = ProductInputs(x.astype(dtype), q.astype(dtype))
             return _bind_product(operands, config, params["sharding"])
         a, b = (lax.convert_element_type(x, dtype) for x in inputs[:2])
+        if self.widened and dtype == jnp.bfloat16:
+            a, b = (lax.reduce_precision(x.astype(wide), 8, 7) for x in (a, b))
         # An algorithm would round the operands to a dtype of its own.
         precision = params["precision"] if type(params["precision"]) is tuple else None
         changes = {"precision": precision, "preferred_element_type": wide}
@@ -130,8 +134,15 @@ def _expand(*inputs: jax.Array, matmul: NarrowMatmul) -> jax.Array:
     return matmul.expand(*inputs)
 
 
+def _expand_widened(*inputs: jax.Array, matmul: NarrowMatmul) -> jax.Array:
+    return dataclasses.replace(matmul, widened=True).expand(*inputs)
+
+
 # Its rules for derivatives and vmap run the interpreter, and are beside that.
 narrowed_p = Primitive("jaxlowp_narrow_matmul")
 narrowed_p.def_impl(_expand)
 narrowed_p.def_abstract_eval(_result_type)
 mlir.register_lowering(narrowed_p, mlir.lower_fun(_expand, multiple_results=False), cacheable=False)
+if not CPU_MULTIPLIES_BFLOAT16:
+    _on_cpu = mlir.lower_fun(_expand_widened, multiple_results=False)
+    mlir.register_lowering(narrowed_p, _on_cpu, platform="cpu", cacheable=False)
