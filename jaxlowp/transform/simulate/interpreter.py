@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
@@ -256,7 +257,10 @@ class Simulate(Interpreter):
         if self.target is None or not origins.is_in_mean(eqn):
             return False
         count = operand_types(eqn)[0].size // max(result_types(eqn)[0].size, 1)
-        return abs(literals(eqn)[-1] or count) > self.target.format.max
+        divisor = literals(eqn)[-1]
+        return bool(
+            np.abs(np.asarray(count if divisor is None else divisor)) > self.target.format.max
+        )
 
     def _adds_terms(self, eqn: JaxprEqn) -> bool:
         """Whether it has sums that the accumulator ought to add."""
