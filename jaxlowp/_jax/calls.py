@@ -275,12 +275,16 @@ def inner_jaxprs(eqn: JaxprEqn) -> Sequence[AnyJaxpr]:
     return [p for p in params if isinstance(p, Jaxpr | ClosedJaxpr)]
 
 
+def outer_equations(jaxpr: AnyJaxpr) -> Sequence[JaxprEqn]:
+    return open_jaxpr(jaxpr).eqns
+
+
 def equations(
     jaxprs: Sequence[AnyJaxpr], skip: Callable[[JaxprEqn], bool] = lambda _: False
 ) -> Iterator[JaxprEqn]:
     """Yields the equations at any depth, leaving out those that `skip` accepts and their bodies."""
     for jaxpr in jaxprs:
-        for eqn in open_jaxpr(jaxpr).eqns:
+        for eqn in outer_equations(jaxpr):
             if not skip(eqn):
                 yield eqn
                 yield from equations(inner_jaxprs(eqn), skip)

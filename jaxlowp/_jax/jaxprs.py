@@ -1,6 +1,7 @@
 """Reads jaxprs: a loop over their equations, and a way to run one equation."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar, cast
 
 import jax
@@ -12,6 +13,19 @@ from jaxlowp._types import ArrayType, Tree
 
 T = TypeVar("T")
 AnyJaxpr = Jaxpr | ClosedJaxpr
+
+
+@dataclasses.dataclass(frozen=True)
+class Operation:
+    """An equation that equals any other with the same effect, so that jit can be cached on it."""
+
+    key: Hashable
+    eqn: JaxprEqn = dataclasses.field(compare=False, repr=False)
+
+    @classmethod
+    def of(cls, eqn: JaxprEqn) -> "Operation":
+        params = tuple(sorted(eqn.params.items()))
+        return cls((eqn.primitive, params, *operand_types(eqn), *result_types(eqn)), eqn)
 
 
 def open_jaxpr(jaxpr: AnyJaxpr) -> Jaxpr:

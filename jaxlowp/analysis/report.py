@@ -21,7 +21,7 @@ from jaxlowp.ops.quantize import dequantize, quantize
 from jaxlowp.quant.array import QuantizedArray, is_quantized, scaling_of
 from jaxlowp.quant.blocks import Blocks
 from jaxlowp.quant.elements import decoder
-from jaxlowp.quant.paths import Choice, is_float_array, match, named_leaves
+from jaxlowp.quant.paths import Choice, is_bias_or_norm, is_float_array, match, named_leaves
 from jaxlowp.quant.recipe import Recipe
 from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme
 
@@ -148,6 +148,9 @@ def compare_each(
     for name, x in leaves:
         if name and (kind := buffer_kind(name, x)):
             reasons[name] = kind
+            continue
+        if is_bias_or_norm(name):
+            reasons[name] = "a bias or a norm"
             continue
         with prefix_errors(name):
             for scheme in schemes:

@@ -153,6 +153,9 @@ class Cpu(Xla):
     def unscaled_elements(self, q: QuantizedArray) -> jax.Array:
         return self.float_elements(q)  # faster than XLA's own casts
 
+    def eight_bit_operands(self, name: str, a: jax.Array, b: jax.Array) -> Sequence[jax.Array]:
+        return a.astype(jnp.float32), b.astype(jnp.float32)
+
     def multiplies_natively(
         self, x: QuantizedArray, q: QuantizedArray, config: ProductConfig
     ) -> bool:
@@ -200,7 +203,11 @@ class Cpu(Xla):
             return lax.dynamic_update_slice_in_dim(out, multiply(x, part), start, position)
 
         shape = [x.shape[a] for a in config.axes.batch[0] + config.axes.free(0)]
-        out = jnp.zeros(shape + [q.shape[a] for a in config.axes.free(1)], wide.dtype)
+        # Zeros that wait for `x`, or XLA would allocate those of all layers at the start.
+        zero = (opaque_ones_like(bits_of(x[(0,) * x.ndim].astype(jnp.float32))) - 1).astype(
+            wide.dtype
+        )
+        out = jnp.broadcast_to(zero, shape + [q.shape[a] for a in config.axes.free(1)])
         out = vary(out, frozenset().union(*map(manual_axes, jax.tree.leaves((x, q)))))
         # Not `fori_loop`, which is a scan: see `compat.scan`.
         out = lax.while_loop(
@@ -220,6 +227,8 @@ def _tiles(x: jax.Array, q: QuantizedArray, config: ProductConfig) -> tuple[int,
     rows = math.prod(x.shape[a] for a in config.axes.free(0))
     few = not is_symbolic_dim(rows) and rows <= _FEW_ROWS
     free, contracting = config.axes.free(1), config.axes.contracting[1]
+    if not is_symbolic_dim(rows) and rows >= 2 * math.prod(q.shape[a] for a in contracting):
+        return None  # the result is larger than the decoded weight
     blocks, tile = Blocks(q.shape, q.scheme, q.axis), min(_TILE, q.size // 16)
     cuts = []
     for axis in sorted(free + contracting) if few else free + contracting:

@@ -2,12 +2,14 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from types import ModuleType
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.export import is_symbolic_dim
 
 from jaxlowp._types import Axes
@@ -58,6 +60,10 @@ class Gpu(Accelerator):
         top = super().block_max(magnitude, axes, least)
         return lax.optimization_barrier(top) if self.barrier_after_max else top
 
+    def in_stored_layout(self, x: jax.Array) -> jax.Array:
+        """An 8-bit matmul reads along its contraction. XLA would transpose all layers for that."""
+        return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
+
     def quantize(self, x: Input, request: Request) -> QuantizedArray:
         scheme, axis = request.scheme, request.axis
         if (
@@ -100,9 +106,14 @@ class Gpu(Accelerator):
             return through_float16(as_int(codes), fmt)
         return super().decode_float32(codes, fmt)
 
-    def output_scale(self, q: QuantizedArray, axes: Contraction, side: int) -> jax.Array:
+    def output_scale(self, scale: jax.Array, axes: Contraction, side: int) -> jax.Array:
         """Adds a barrier, since XLA fuses only a lone multiply into the matmul."""
-        return lax.optimization_barrier(super().output_scale(q, axes, side))
+        return lax.optimization_barrier(super().output_scale(scale, axes, side))
+
+    def eight_bit_operands(self, name: str, a: jax.Array, b: jax.Array) -> Sequence[jax.Array]:
+        """cuDNN has few 8-bit convolutions, and none for gradients. bfloat16 holds every value."""
+        is_convolution = name == "conv_general_dilated"
+        return [x.astype(jnp.bfloat16) if is_convolution else x for x in (a, b)]
 
     def block_product(self, x: jax.Array, q: QuantizedArray, config: ProductConfig) -> jax.Array:
         rows = math.prod(x.shape[axis] for axis in config.axes.free(0))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,7 +14,19 @@ from jax.export import is_symbolic_dim
 from jaxlowp._types import Axes, Shaped, Tree
 from jaxlowp.codec.codes import code_dtype
 from jaxlowp.codec.inputs import Input, to_number
-from jaxlowp.codec.number import INF, Number, float_of, magnitude_of, pick, positive
+from jaxlowp.codec.number import (
+    BIAS,
+    INF,
+    SIGN,
+    Number,
+    binades,
+    bits_of,
+    exponent_field,
+    float_of,
+    magnitude_of,
+    pick,
+    positive,
+)
 from jaxlowp.codec.packing import pack_axis, unpack_axis
 from jaxlowp.codec.stochastic import rounding_for
 from jaxlowp.formats import holds
@@ -32,7 +45,8 @@ NATIVE = {
     FORMATS[name]: jnp.dtype(name.removesuffix("_sym"))
     for name in ("int8", "int8_sym", "float8_e4m3fn", "float8_e5m2")
 }
-_LONGEST_INT8_SUM = (2**31 - 1) // 128**2
+LONGEST_INT8_SUM = (2**31 - 1) // 128**2
+_LEAST_FIELD = BIAS - 64  # Under a smaller power of two, an element could be flushed.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +80,10 @@ class Xla(Schedule):
         """Makes `q` wait for `x`. XLA would otherwise decode all of a model's weights up front."""
         return lax.optimization_barrier((q, x))[0]
 
+    def in_stored_layout(self, x: jax.Array) -> jax.Array:
+        """One layer's weight in a scan, whose readers must not choose a layout for the stack."""
+        return x
+
     def block_max_and_any(
         self, magnitude: jax.Array, flags: jax.Array, axes: Axes
     ) -> tuple[jax.Array, jax.Array]:
@@ -75,7 +93,7 @@ class Xla(Schedule):
 
     def quantize(self, x: Input, request: Request) -> QuantizedArray:
         scheme, axis, tensor_scale = request.scheme, request.axis, request.tensor_scale
-        blocks, bits = Blocks(x.shape, scheme, axis), scheme.element.bits
+        blocks, bits = Blocks(x.shape, scheme, axis, request.shared), scheme.element.bits
         dtype = np.dtype(jax.dtypes.canonicalize_dtype(x.dtype))
         split, twins = jax.tree.map(lambda words: self.split(words, blocks), (x, request.twins))
         request = dataclasses.replace(request, twins=twins)
@@ -126,16 +144,25 @@ class Xla(Schedule):
         operands = operand_dtype(x, q)
         if not can_scale_after_matmul(x, config.axes.contracting[0], operands):
             return self.weight_product(self.dequantize_for_product(x, operands), q, config)
-        scale, wide = self.output_scale(x, config.axes, 0), sum_dtype(operands, config)
+        wide = sum_dtype(operands, config)
         if not self.multiplies_natively(x, q, config):
-            elements = self.unscaled_elements(x).astype(operands)
-            total = self.weight_product(elements, q, config._replace(dtype=wide))
-            return (total * scale.astype(wide)).astype(config.dtype)
+            before, after = _split_scales(x, operands)
+            total = self.weight_product(
+                self.shrunk(before, operands), q, config._replace(dtype=wide)
+            )
+            return (total * self.output_scale(after, config.axes, 0).astype(wide)).astype(
+                config.dtype
+            )
         # At the default precision, a GPU would sum FP8 products in fewer bits than float32's.
         settings: Any = (None, jnp.int32) if q.scheme.element.is_integer else ("highest", wide)
         total = lax.dot_general(as_stored(x), as_stored(q), config.axes.numbers, *settings)
-        total = total.astype(wide) * scale * self.output_scale(q, config.axes, 1)
-        return total.astype(config.dtype)
+        scales = (float_scale(scaling_of(v), v.scheme) for v in (x, q))
+        a, b = (self.output_scale(scale, config.axes, side) for side, scale in enumerate(scales))
+        return rescaled(total.astype(wide), a, b).astype(config.dtype)
+
+    def eight_bit_operands(self, name: str, a: jax.Array, b: jax.Array) -> Sequence[jax.Array]:
+        """The int8 or FP8 operands of a convolution or ragged matmul, as the device takes them."""
+        return a, b
 
     def multiplies_natively(
         self, x: QuantizedArray, q: QuantizedArray, config: ProductConfig
@@ -147,27 +174,33 @@ class Xla(Schedule):
             return False
         integers = [v.scheme.element.is_integer for v in (x, q)]
         length = math.prod(q.shape[a] for a in config.axes.contracting[1])
-        short = not is_symbolic_dim(length) and length <= _LONGEST_INT8_SUM
+        short = not is_symbolic_dim(length) and length <= LONGEST_INT8_SUM
         return not any(integers) or (all(integers) and short)
 
-    def output_scale(self, q: QuantizedArray, axes: Contraction, side: int) -> jax.Array:
+    def output_scale(self, scale: jax.Array, axes: Contraction, side: int) -> jax.Array:
         """The scales of an operand, shaped to broadcast against the result."""
         order = axes.batch[side] + axes.free(side) + axes.contracting[side]
-        scale = float_scale(scaling_of(q), q.scheme).transpose(order)
-        scale = lax.squeeze(scale, range(q.ndim - len(axes.contracting[side]), q.ndim))
+        summed = range(scale.ndim - len(axes.contracting[side]), scale.ndim)
+        scale = lax.squeeze(scale.transpose(order), summed)
         return lax.expand_dims(scale, axes.result_axes(1 - side))
 
     def weight_product(self, x: jax.Array, q: QuantizedArray, config: ProductConfig) -> jax.Array:
         """Multiplies floats by `q`, applying the scales after the matmul where that is possible."""
         if not can_scale_after_matmul(q, config.axes.contracting[1], x.dtype):
             return self.block_product(x, q, config)
-        total = self.unscaled_product(x, q, config._replace(dtype=sum_dtype(x.dtype, config)))
-        scale = self.output_scale(q, config.axes, 1).astype(total.dtype)
-        return (total * scale).astype(config.dtype)
+        before, after = _split_scales(q, x.dtype)
+        total = self.unscaled_product(x, before, config._replace(dtype=sum_dtype(x.dtype, config)))
+        return (total * self.output_scale(after, config.axes, 1).astype(total.dtype)).astype(
+            config.dtype
+        )
+
+    def shrunk(self, q: QuantizedArray, dtype: np.dtype) -> jax.Array:
+        """The exact values of an array from `_split_scales`."""
+        return self.unscaled_elements(q).astype(dtype) * q.scales.astype(dtype)
 
     def unscaled_product(self, x: jax.Array, q: QuantizedArray, config: ProductConfig) -> jax.Array:
-        """Multiplies `x` by the elements of `q` without their scales, giving float32 or wider."""
-        return self.dot(x, self.unscaled_elements(q), config)
+        """Multiplies `x` by an array from `_split_scales`, giving float32 or wider."""
+        return self.dot(x, self.shrunk(q, x.dtype), config)
 
     def dot(self, x: jax.Array, w: jax.Array, config: ProductConfig) -> jax.Array:
         """Multiplies in the dtype of `x`, and returns the sums in float32 or wider."""
@@ -177,6 +210,27 @@ class Xla(Schedule):
     def block_product(self, x: jax.Array, q: QuantizedArray, config: ProductConfig) -> jax.Array:
         """Multiplies each element by its scale before the sum."""
         return self.dot(x, self.dequantize_for_product(q, x.dtype), config).astype(config.dtype)
+
+
+def _split_scales(q: QuantizedArray, operands: np.dtype) -> tuple[QuantizedArray, jax.Array]:
+    """`q` under powers of two, which round nothing, and the rest of its scales.
+
+    With those applied first, a sum is no larger than its result, and overflows only if that does.
+    """
+    scale = float_scale(scaling_of(q), q.scheme)
+    if operands == np.float16:  # whose products cannot overflow float32
+        power, rest = jnp.ones_like(scale), scale
+    else:
+        field = jnp.clip(exponent_field(bits_of(scale) & ~SIGN), _LEAST_FIELD, BIAS)
+        power, rest = float_of(binades(field)), scale * float_of(binades(2 * BIAS - field))
+    scheme = Scheme(q.scheme.element, q.scheme.block, zero_point=q.scheme.zero_point)
+    return dataclasses.replace(q, scales=power, tensor_scale=None, scheme=scheme), rest
+
+
+def rescaled(total: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
+    """`total * a * b`, which overflows only if the result does, as the lesser scale comes first."""
+    is_less = abs(a) < abs(b)
+    return total * jnp.where(is_less, a, b) * jnp.where(is_less, b, a)
 
 
 def finite_part(n: Number) -> Number:

@@ -11,6 +11,7 @@ from jaxlowp._checks import check_batches
 from jaxlowp._types import Tree
 from jaxlowp.calibration.squared_gradients import as_model, squared_error, squared_gradients
 from jaxlowp.quant.array import abstract, is_quantized
+from jaxlowp.quant.blocks import BlockAxes
 from jaxlowp.quant.paths import named_leaves
 from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme
 from jaxlowp.transform.weights.usage import weight_usage
@@ -23,7 +24,7 @@ def choose_schemes(
     schemes: Sequence[SchemeLike],
     *,
     bits: float,
-) -> dict[str, tuple[SchemeLike, int]]:
+) -> dict[str, tuple[SchemeLike, BlockAxes]]:
     """Rules that spend bits where they lower the squared error of `fn(params, batch)` most.
 
     Each leaf that `quantize_model` would quantize gets a scheme and an axis. Its error is
@@ -76,7 +77,7 @@ def choose_options(
     fn: Callable[[Tree, Tree], Tree],
     params: Tree,
     batches: list[Tree],
-    options: Mapping[int, Sequence[tuple[SchemeLike, int]]],
+    options: Mapping[int, Sequence[tuple[SchemeLike, BlockAxes]]],
     costs: dict[int, list[int]],
     spare: float,
 ) -> dict[int, int]:

@@ -57,7 +57,10 @@ def gptq(
         >>> bool(error(lp.gptq(w, x.T @ x, "mxfp4")) < error(lp.quantize(w, "mxfp4")) / 2)
         True
     """
-    nearest, gram = quantize(w, check_scheme(scheme), axis=axis), real_array(gram, "gram")
+    nearest, gram = (
+        quantize(w, check_scheme(scheme), axis=check_integer("axis", axis)),
+        real_array(gram, "gram"),
+    )
     square = (nearest.shape[nearest.axis],) * 2
     shapes = {square, nearest.shape[:-2] + square if nearest.axis >= -2 else square}
     if gram.shape not in shapes:
@@ -75,6 +78,10 @@ def gptq(
 def check_scheme(scheme: SchemeLike) -> Scheme:
     if spans_matrix(scheme := get_scheme(scheme)):
         raise ValueError(f"GPTQ needs blocks along one axis, which {scheme.name} lacks.")
+    if scheme.hadamard:
+        raise ValueError(
+            "GPTQ takes no scheme with hadamard, which mixes the values that it rounds."
+        )
     return scheme
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -22,10 +21,10 @@ from jaxlowp.calibration.segments import Plan, Run
 from jaxlowp.calibration.weights import CalibratedWeight
 from jaxlowp.ops.trees import quantize_leaves
 from jaxlowp.quant.array import is_quantized
-from jaxlowp.quant.blocks import check_axis, spans_matrix
+from jaxlowp.quant.blocks import check_axes, spans_matrix
 from jaxlowp.quant.paths import Rules, match, named_leaves
-from jaxlowp.transform.weights.api import warn_of_tied_tables
-from jaxlowp.transform.weights.usage import weight_usage
+from jaxlowp.transform.weights.api import warn_of_floats, warn_of_tied_tables
+from jaxlowp.transform.weights.usage import Usage, choose, weight_usage
 
 
 def quantize_calibrated(
@@ -38,7 +37,7 @@ def quantize_calibrated(
     share_tensor_scales: bool = False,
     progress: bool = True,
 ) -> Tree:
-    """`quantize_tree` with `gptq`, on the inputs that each weight meets in `fn(params, batch)`.
+    """`quantize_model` with `gptq`, on the inputs that each weight meets in `fn(params, batch)`.
 
     Weights are followed through jit, remat, custom derivatives, casts, rearrangements, joins,
     scalar factors and `lax.scan`, and blocked along the axis that their product contracts. They are
@@ -53,7 +52,7 @@ def quantize_calibrated(
         fn: A function that JAX can trace. What follows the last selected weight is not run.
         params: Any pytree.
         batches: Sample inputs, each a pytree of arrays.
-        rules: As in `quantize_tree`.
+        rules: As in `quantize_model`, which selects the same leaves.
         masks: For each batch, an array such as `(batch, length)` that is zero for padding.
         share_tensor_scales: As in `quantize_tree`.
         progress: Whether to show a progress bar.
@@ -68,11 +67,10 @@ def quantize_calibrated(
     if len(given) != len(batches):
         raise ValueError(f"There are {len(batches)} batches, but {len(given)} masks.")
     samples = [Sample(batch, batch, mask) for batch, mask in zip(batches, given, strict=True)]
-    result = Calibrator(fn, share_tensor_scales, progress=progress)(params, samples, rules).params
-    old, new = (named_leaves(tree)[1] for tree in (params, result))
-    if all(map(operator.is_, old, new)):
-        warn("quantize_calibrated changed nothing: no rule selects a float matrix.")
-    warn_of_tied_tables(weight_usage(fn, params, batches[0]), new)
+    calibrator = Calibrator(fn, share_tensor_scales, progress=progress)
+    usage = weight_usage(fn, params, batches[0])
+    result = calibrator(params, samples, rules, usage=usage).params
+    warn_of_tied_tables(usage, named_leaves(result)[1])
     return result
 
 
@@ -104,7 +102,8 @@ class Calibrator:
     """Calibrates the parts of a model that `fn` runs, and compiles once for all that are alike.
 
     With `returns_next_batch`, `fn` returns one array, which is the next part's batch. A call's
-    `output_grams` are as in `CalibratedWeight`, by the names of the weights.
+    `output_grams` are as in `CalibratedWeight`, by the names of the weights. Its `usage` selects
+    the leaves as `quantize_model` does.
     """
 
     fn: Callable
@@ -120,23 +119,33 @@ class Calibrator:
         rules: Rules,
         prefix: str = "",
         output_grams: Mapping[str, np.ndarray] | None = None,
+        usage: dict[int, Usage] | None = None,
     ) -> Calibrated:
         keys, leaves, structure = named_leaves(params)
-        choices, names = match(rules, keys, leaves, None), [prefix + key for key in keys]
+        choices = matches = match(rules, keys, leaves, None)
+        names = [prefix + key for key in keys]
+        if usage is not None:
+            choices = choose(rules, matches, usage)
+            floats = [u for i, u in usage.items() if matches[i] and not choices[i]]
+            warn_of_floats("quantize_calibrated", floats, any(choices))
         followed = {}
-        for i, choice in enumerate(choices):
-            if choice is not None:
+        for i, (choice, given) in enumerate(zip(choices, matches, strict=True)):
+            if choice and given:
                 with prefix_errors(names[i]):
                     shape = leaves[i].shape
-                    axis = check_axis(choice.axis_for(names[i], shape), shape, choice.scheme)
-                if not spans_matrix(choice.scheme):
-                    followed[i] = None if choice.axis is None else axis
+                    axis, shared = check_axes(
+                        choice.axis_for(names[i], shape), shape, choice.scheme
+                    )
+                is_mixed = choice.scheme.hadamard or (shared and given.axis is not None)
+                if not (spans_matrix(choice.scheme) or is_mixed):
+                    followed[i] = None if given.axis is None else axis
         uses, runs = self._trace(leaves, structure, samples, followed)
         found = {use.product.leaf: use.axis for use in uses}
         _warn(
             [names[i] for i, choice in enumerate(choices) if choice and i not in found],
-            "Rounded to nearest: {}. Calibration needs blocks along one axis, and a product or "
-            "convolution that contracts it with only casts and rearrangements on the way.",
+            "Rounded to nearest: {}. Calibration needs blocks along one axis with no hadamard, and "
+            "a product or convolution that contracts it with only casts and rearrangements on the "
+            "way.",
         )
         choices = [c and c._replace(axis=found.get(i, c.axis)) for i, c in enumerate(choices)]
         sharing, grams = self.share_tensor_scales, output_grams or {}

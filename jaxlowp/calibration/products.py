@@ -168,7 +168,7 @@ def _use(
         return None
     if any((grid != grid[:, :1]).any() for grid in grids):
         return None
-    columns = np.ravel_multi_index([grid[:, 0] for grid in grids], np.delete(shape, axis))
+    columns = np.ravel_multi_index([grid[:, 0] for grid in grids], np.delete(shape, axis).tolist())
     return ProductUse(product, view, axis, columns, weight, inputs)
 
 

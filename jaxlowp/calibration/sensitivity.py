@@ -13,6 +13,7 @@ from jaxlowp._checks import check_batches, prefix_errors
 from jaxlowp._display import Table, Tabular, grouped
 from jaxlowp._jax.compat import outermost_jit
 from jaxlowp._types import Tree
+from jaxlowp.calibration.activations import with_switches
 from jaxlowp.calibration.squared_gradients import (
     Arrays,
     Model,
@@ -23,8 +24,11 @@ from jaxlowp.calibration.squared_gradients import (
 from jaxlowp.codec.number import MAX_FIELD, SIGN, binades, bits_of, exponent_field, float_of
 from jaxlowp.ops.hosts import gather_to_host
 from jaxlowp.ops.quantize import dequantize, quantize
+from jaxlowp.quant.array import is_quantized
 from jaxlowp.quant.paths import Choice, Rules, match, named_leaves
-from jaxlowp.transform.weights.usage import Usage, weight_usage
+from jaxlowp.quant.recipe import Recipe
+from jaxlowp.transform.weights.api import ActivationRules, activation_recipes
+from jaxlowp.transform.weights.usage import Usage, choose, weight_usage
 
 _MEASURED = 12  # of the leaves with the worst estimates, each by a forward pass
 _SHOWN = 10
@@ -61,7 +65,12 @@ class Sensitivity(Tabular):
 
 
 def sensitivity(
-    fn: Callable[[Tree, Tree], Tree], params: Tree, batches: Iterable[Tree], rules: Rules
+    fn: Callable[[Tree, Tree], Tree],
+    params: Tree,
+    batches: Iterable[Tree],
+    rules: Rules,
+    *,
+    activations: ActivationRules = None,
 ) -> Sensitivity:
     """Says what quantizing by `rules` does to `fn(params, batch)`, and which leaves do it.
 
@@ -80,6 +89,8 @@ def sensitivity(
         params: Any pytree. A stack of layers is one leaf.
         batches: Sample inputs.
         rules: As in `quantize_model`, which would choose the same leaves and axes.
+        activations: As in `quantized`. A leaf's error then includes that of the activations that
+            it multiplies, and every leaf is measured.
 
     Examples:
         >>> w = jax.random.normal(jax.random.key(0), (64, 64))
@@ -91,20 +102,31 @@ def sensitivity(
     batches, (names, leaves, structure) = check_batches(batches), named_leaves(params)
     matches = match(rules, names, leaves, None)
     found = {i: u for i, u in weight_usage(fn, params, batches[0]).items() if matches[i]}
-    choices = {i: c for i, m in enumerate(matches) if m and (c := found[i].with_axis(m))}
+    choices = {i: c for i, c in enumerate(choose(rules, matches, found)) if c}
     if not choices:
         raise ValueError(
             "No float leaf of params that a rule selects reaches a product, convolution or lookup."
         )
-    model, rounded = as_model(fn, leaves, structure, choices), {}
+    switches = {}  # for each leaf, the index of the flag that follows the leaves
+    if activations:
+        recipes = activation_recipes(activations)({i: names[i] for i in choices}, lambda: found)
+        fn = with_switches(fn, {i: _rotating(recipes[i], c) for i, c in choices.items()})
+        switches = {i: len(leaves) + n for n, i in enumerate(choices)}
+        leaves, structure = jax.tree.flatten(
+            (params, dict.fromkeys(choices, np.False_)), is_quantized
+        )
+    model, alone = as_model(fn, leaves, structure, [*choices, *switches.values()]), {}
     for i, choice in choices.items():
         with prefix_errors(names[i]):
-            rounded[i] = _round_trip(model.weights[i], choice)
-    estimates = _estimates(model, batches, choices) if len(choices) > _MEASURED else {}
+            alone[i] = {i: _round_trip(model.weights[i], choice)}
+        alone[i] |= {switches[i]: jnp.asarray(True)} if switches else {}
+    is_estimated = len(choices) > _MEASURED and not activations
+    estimates = _estimates(model, batches, choices) if is_estimated else {}
     trusted = [i for i, size in estimates.items() if 0 < size < math.inf and _is_plain(found[i])]
     worst = sorted(trusted, key=estimates.__getitem__)[-_MEASURED:]
     measured = [i for i in choices if i in worst or i not in trusted]
-    norm, total, *sizes = _norms(model, batches, [rounded, *({i: rounded[i]} for i in measured)])
+    together = {i: x for own in alone.values() for i, x in own.items()}
+    norm, total, *sizes = _norms(model, batches, [together, *(alone[i] for i in measured)])
     changes = estimates | dict(zip(measured, sizes, strict=True))
     rows: list[dict[str, Any]] = [
         {
@@ -120,6 +142,14 @@ def sensitivity(
     reasons = {names[i]: u.why_float for i, u in found.items() if i not in choices}
     left_out = [{"path": path, "reason": why} for path, why in reasons.items() if why]
     return Sensitivity(total / norm, sorted(rows, key=lambda row: -row["error"]), left_out)
+
+
+def _rotating(recipe: Recipe, choice: Choice) -> Recipe:
+    """Activations are quantized after their weight's Hadamard transform."""
+    if not recipe.activations or recipe.activations.scheme.hadamard or not choice.scheme.hadamard:
+        return recipe
+    scheme = dataclasses.replace(recipe.activations.scheme, hadamard=choice.scheme.hadamard)
+    return Recipe(activations=(scheme, recipe.activations.rounding))
 
 
 def _uses(usage: Usage) -> list[str]:

@@ -11,6 +11,7 @@ from jax.tree_util import PyTreeDef
 from jaxlowp._jax.compat import outermost_jit
 from jaxlowp._types import Key, Leaf, Tree
 from jaxlowp.ops.quantize import dequantize, quantize
+from jaxlowp.quant.blocks import BlockAxes
 from jaxlowp.quant.paths import is_float_array
 from jaxlowp.quant.scheme import Scheme
 from jaxlowp.transform.weights.api import packed_if_quantized
@@ -71,7 +72,7 @@ def squared_gradients(model: Model, batches: list[Tree]) -> Arrays:
 
 
 @functools.partial(jax.jit, static_argnames=("scheme", "axis"))
-def squared_error(w: jax.Array, squares: jax.Array, scheme: Scheme, axis: int) -> jax.Array:
+def squared_error(w: jax.Array, squares: jax.Array, scheme: Scheme, axis: BlockAxes) -> jax.Array:
     """The first-order squared error of the outputs, if the weight's errors are independent."""
     rounded = dequantize(quantize(w, scheme, axis=axis))
     return (squares * jnp.square(rounded.astype(jnp.float32) - w.astype(jnp.float32))).sum()

@@ -42,7 +42,7 @@ class CalibratedWeight:
         faults = {"unseen": not samples, "spoiled": spoiled, "unmasked": unmasked}
         self.faults |= {name for name, occurs in faults.items() if occurs}
         q, self.peak = self.q, max(self.peak, float(peak))
-        lines = np.unravel_index(ids, np.delete(q.shape, q.axis))
+        lines = np.unravel_index(ids, np.delete(q.shape, q.axis).tolist())
         w = np.moveaxis(gather_to_host(self.w), q.axis, -1)[lines].T.astype(np.float32)
         gram, trust = discounted(moments.gram, moments.samples)
         target = _target(w, gram, moments.drift, trust)

@@ -18,7 +18,7 @@ from jaxlowp.codec.minifloat import Minifloat
 from jaxlowp.codec.rounding import DETERMINISTIC
 from jaxlowp.formats import Format, from_fields, to_fields
 from jaxlowp.formats.names import FORMATS, FormatLike, get_format
-from jaxlowp.quant.array import QuantizedArray, abstract, validate
+from jaxlowp.quant.array import QuantizedArray, abstract, shared_axes, validate
 from jaxlowp.quant.leaves import LEAVES
 from jaxlowp.quant.scheme import Scheme
 
@@ -42,7 +42,8 @@ def describe_leaf(leaf: Leaf) -> tuple[Settings, dict[str, np.ndarray]]:
             raise ValueError("Cannot save a tensor scale for each row; quantize whole matrices.")
         parts = {part: on_host(x) for part in LEAVES if (x := getattr(leaf, part)) is not None}
         scheme = scheme_to_json(leaf.scheme)
-        entry = {"scheme": scheme, "shape": leaf.shape, "axis": leaf.axis, "dtype": leaf.dtype.name}
+        axes = [leaf.axis, *shared_axes(leaf)] if shared_axes(leaf) else leaf.axis
+        entry = {"scheme": scheme, "shape": leaf.shape, "axis": axes, "dtype": leaf.dtype.name}
         return {"kind": "quantized", **entry}, parts
     if isinstance(leaf, Minifloat):
         entry = {"rounding": leaf.rounding, "saturate": leaf.saturate}
@@ -66,7 +67,9 @@ def describe_leaf(leaf: Leaf) -> tuple[Settings, dict[str, np.ndarray]]:
 def scheme_to_json(scheme: Scheme) -> Settings:
     options = {name: format_to_json(value) for name, value in vars(scheme).items()}
     if not scheme.signed_scales:
-        options.pop("signed_scales", None)  # version 1 does not know it
+        options.pop("signed_scales", None)  # older versions know neither
+    if not scheme.hadamard:
+        options.pop("hadamard", None)
     return options
 
 
@@ -75,7 +78,11 @@ def version_needed(leaf: Leaf) -> int:
     if not isinstance(leaf, QuantizedArray):
         return 3 if isinstance(leaf, Minifloat) else 1
     scheme = leaf.scheme
-    if not all(map(_is_in_version_1, (scheme.element, get_format(scheme.scale_format)))):
+    if (
+        not all(map(_is_in_version_1, (scheme.element, get_format(scheme.scale_format))))
+        or scheme.hadamard
+        or shared_axes(leaf)
+    ):
         return 3
     return 2 if scheme.signed_scales or scheme.zero_point == "float" else 1
 

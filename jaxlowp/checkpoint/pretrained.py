@@ -24,7 +24,7 @@ from jaxlowp.codec.minifloat import Minifloat
 from jaxlowp.ops.quantize import quantize
 from jaxlowp.ops.specs import partition_specs
 from jaxlowp.quant.array import abstract, is_quantized
-from jaxlowp.quant.paths import Choice, Rules, first_matches, match
+from jaxlowp.quant.paths import Choice, Rules, first_matches, match_by_name
 
 Placement = Sharding | jax.P | None
 
@@ -69,7 +69,7 @@ def load_pretrained(
     """
     weights = open_model(locate(folder_or_repo_id, revision, subfolder)).weights
     names, specs = list(weights), [stored.spec for stored in weights.values()]
-    choices = [None] * len(names) if rules is None else match(rules, names, specs, None)
+    choices = [None] * len(names) if rules is None else match_by_name(rules, names, specs, None)
     steps = {}
     for name, choice, given in zip(names, choices, _for_each(shardings, names), strict=True):
         with prefix_errors(name):  # all is checked before anything is read

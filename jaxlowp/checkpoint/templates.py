@@ -10,7 +10,7 @@ from jaxlowp.checkpoint.reading import Stored
 from jaxlowp.checkpoint.skeleton import stored_leaves
 from jaxlowp.codec.minifloat import Minifloat
 from jaxlowp.ops.meshes import sharding_for_leaf
-from jaxlowp.quant.array import is_quantized
+from jaxlowp.quant.array import is_quantized, shared_axes
 
 Keys = tuple[str, ...]
 _PYTHON_VALUE = "a Python value"
@@ -97,10 +97,14 @@ def _place(leaf: Leaf, template: Leaf) -> Leaf:
     if isinstance(template, Minifloat):
         own = leaf if isinstance(leaf, Minifloat) else dataclasses.replace(template, codes=leaf)
         return dataclasses.replace(own, codes=put(own.codes, template.codes))
-    if leaf is not None and len({jax.tree.structure(x) for x in (leaf, template)}) > 1:
+    if leaf is not None and _layout(leaf) != _layout(template):
         like = jax.tree.leaves(template)[0]
         return jax.tree.map(lambda x: put(x, _sharded_like(like, x.shape)), leaf)
     return template if leaf is None else jax.tree.map(put, leaf, template)
+
+
+def _layout(x: Leaf) -> tuple:
+    return jax.tree.structure(x), is_quantized(x) and shared_axes(x)
 
 
 def _sharded_like(like: Leaf, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:

@@ -8,10 +8,11 @@ import numpy as np
 
 from jaxlowp.codec.inputs import int32_indices, real_array
 from jaxlowp.codec.packing import group_size, packed_size, unpack_axis
-from jaxlowp.ops.quantize import dequantize
-from jaxlowp.quant.array import QuantizedArray, scaling_of
+from jaxlowp.ops.quantize import dequantize, rotated_back
+from jaxlowp.quant.array import QuantizedArray, blocks_of, scaling_of
 from jaxlowp.quant.blocks import Blocks
 from jaxlowp.quant.elements import decoder
+from jaxlowp.quant.rotation import as_rotated
 
 
 def get_item(q: QuantizedArray, index: Any) -> jax.Array:
@@ -41,7 +42,11 @@ def _narrowed(i: Any) -> Any:
 @jax.jit
 def _take_rows(q: QuantizedArray, ids: jax.Array) -> jax.Array:
     bits, axis = q.scheme.element.bits, q.axis % q.ndim
-    rows_a_scale = Blocks(q.shape, q.scheme, q.axis).sizes.get(0, 1)
+    if q.scheme.hadamard and axis == 0:  # each row is spread over many
+        return dequantize(q)[jnp.clip(ids, -len(q), len(q) - 1)]
+    if q.scheme.hadamard:
+        return rotated_back(_take_rows(as_rotated(q).astype(np.float32), ids), q, q.dtype)
+    rows_a_scale = blocks_of(q).sizes.get(0, 1)
     blocks = Blocks((1, *q.shape[1:]), q.scheme, q.axis)
 
     def row(i: jax.Array) -> jax.Array:

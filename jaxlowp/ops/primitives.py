@@ -9,15 +9,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxlowp._jax.compat import quiet_triton
+from jaxlowp._jax.jaxprs import Operation
 from jaxlowp._jax.lowering import for_any_libtpu
 from jaxlowp._types import Tree
 from jaxlowp.backends.xla import Xla
 from jaxlowp.ops.choose import call_per_platform, likely_backend, lowering_backends
 from jaxlowp.ops.meshes import is_explicit, result_type, with_out_types
+from jaxlowp.quant.recipe import Role
 
 Implementation = Callable[..., Tree]  # Called as `impl(backend, *pytrees)`.
 
@@ -66,18 +69,25 @@ def bind_with_backend(
 
     guess = functools.partial(flat, likely_backend(leaves))
     likely, result = jax.make_jaxpr(guess, return_shape=True)(*leaves)
-    outputs = primitive.bind(*leaves, impl=flat, likely=likely, **params)
-    return jax.tree.unflatten(jax.tree.structure(result), outputs)
+    results = jax.tree.structure(result)
+    outputs = primitive.bind(*leaves, impl=flat, likely=likely, results=results, **params)
+    return jax.tree.unflatten(results, outputs)
 
 
-def dispatch_to_backend(impl: Implementation, *args: Tree) -> Tree:
-    """Computes `impl(backend, *args)` with the backend chosen at lowering. It has no gradient."""
+def dispatch_to_backend(
+    impl: Implementation, *args: Tree, purpose: Role | Operation | None = None
+) -> Tree:
+    """Computes `impl(backend, *args)` with the backend chosen at lowering. It has no gradient.
+
+    `purpose` tells `audit` that it quantizes its first argument in that role, or tells a remat
+    policy that it stands for that operation.
+    """
 
     def typed(backend: Xla, *args: Tree) -> Tree:
         like = result_type(functools.partial(impl, Xla()), *args) if is_explicit(args) else None
         return with_out_types(functools.partial(impl, backend), like)(*args)
 
-    return bind_with_backend(_dispatched, typed, *args)
+    return bind_with_backend(_dispatched, typed, *args, purpose=purpose)
 
 
 def without_gradient(outputs: Sequence[jax.Array]) -> tuple[Sequence[jax.Array], list[ad.Zero]]:
@@ -85,12 +95,20 @@ def without_gradient(outputs: Sequence[jax.Array]) -> tuple[Sequence[jax.Array],
 
 
 def _batch(
-    leaves: Sequence[jax.Array], axes: Sequence[int | None], *, impl: Implementation, **_: Any
+    leaves: Sequence[jax.Array],
+    axes: Sequence[int | None],
+    *,
+    impl: Implementation,
+    purpose: Any,
+    **_: Any,
 ) -> tuple[list[jax.Array], list[int]]:
+    if isinstance(purpose, Role) and axes[0]:  # so that the input has the layout of the result
+        leaves, axes = [jnp.moveaxis(leaves[0], axes[0], 0), *leaves[1:]], [0, *axes[1:]]
+
     def mapped(backend: Xla, *leaves: jax.Array) -> Tree:
         return jax.vmap(functools.partial(impl, backend), tuple(axes))(*leaves)
 
-    outputs = jax.tree.leaves(bind_with_backend(_dispatched, mapped, *leaves))
+    outputs = jax.tree.leaves(bind_with_backend(_dispatched, mapped, *leaves, purpose=purpose))
     return outputs, [0] * len(outputs)
 
 

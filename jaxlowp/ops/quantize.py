@@ -1,5 +1,6 @@
 """One array to and from a block scheme."""
 
+import dataclasses
 import functools
 import numbers
 
@@ -7,16 +8,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlowp._types import Array, ArrayLike, DTypeLike, Key
+from jaxlowp._types import Array, ArrayLike, Axes, DTypeLike, Key
 from jaxlowp.codec.dtypes import float_dtype
-from jaxlowp.codec.inputs import Input, Words, as_float_input
+from jaxlowp.codec.inputs import Input, Words, as_float_input, to_number
 from jaxlowp.codec.number import MIN_EXPONENT
-from jaxlowp.codec.rounding import Mode
+from jaxlowp.codec.operations import convert_float
+from jaxlowp.codec.rounding import Mode, to_float32
 from jaxlowp.codec.stochastic import check_mode, noise_for
+from jaxlowp.ops.meshes import with_out_types
 from jaxlowp.ops.primitives import dispatch_to_backend
 from jaxlowp.quant.array import QuantizedArray, as_tensor_scale, validate
-from jaxlowp.quant.blocks import Blocks, check_axis
+from jaxlowp.quant.blocks import BlockAxes, Blocks, check_axes
+from jaxlowp.quant.recipe import Role
 from jaxlowp.quant.request import Request
+from jaxlowp.quant.rotation import as_rotated, rotate_exactly, without_rotation
 from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme
 
 
@@ -24,7 +29,7 @@ def quantize(
     x: ArrayLike,
     scheme: SchemeLike,
     *,
-    axis: int = -1,
+    axis: BlockAxes = -1,
     rounding: Mode = "nearest_even",
     key: Key | None = None,
     random_bits: Array | None = None,
@@ -39,6 +44,7 @@ def quantize(
         x: Floats of any shape. The last block along `axis` may be short.
         scheme: A `Scheme`, or the name of a preset.
         axis: The axis that blocks run along. For a weight, the one that its product contracts.
+            With `block="axis"` or `"tensor"` it may be several, and each scale then spans them all.
         rounding: The elements' rounding mode, as in `encode`.
         key: A JAX random key, for stochastic rounding.
         random_bits: Instead of a key, a uniform uint8, uint16 or uint32 for each element.
@@ -54,36 +60,59 @@ def quantize(
     if isinstance(x, QuantizedArray):
         raise TypeError("x is already quantized; dequantize it first.")
     floats = as_float_input(x)
-    axis = check_axis(axis, floats.shape, scheme)
+    axes = check_axes(axis, floats.shape, scheme)
     if isinstance(tensor_scale, numbers.Real) and not 0 < float(tensor_scale) < np.inf:
         raise ValueError(f"tensor_scale must be positive and finite, not {tensor_scale}.")
     if tensor_scale is not None:
         tensor_scale = as_tensor_scale(tensor_scale, floats.shape, scheme)
-    return _quantize(floats, tensor_scale, key, random_bits, scheme, axis, mode)
+    return quantize_checked(floats, tensor_scale, key, random_bits, scheme, axes, mode)
 
 
-@functools.partial(jax.jit, static_argnames=("scheme", "axis", "mode"))
-def _quantize(
+@functools.partial(jax.jit, static_argnames=("scheme", "axes", "mode", "role"))
+def quantize_checked(
     x: Input,
     tensor_scale: jax.Array | None,
     key: Key | None,
     bits: Array | None,
     scheme: Scheme,
-    axis: int,
+    axes: tuple[int, Axes],
     mode: Mode,
+    role: Role | None = None,
 ) -> QuantizedArray:
     like = x.high if isinstance(x, Words) else x
     if tensor_scale is not None:
         tensor_scale = jnp.where(tensor_scale >= 2.0**MIN_EXPONENT, tensor_scale, np.nan)
-    return quantize_as(x, Request(scheme, axis, mode, noise_for(like, key, bits), tensor_scale))
-
-
-def quantize_as(x: Input, request: Request, label: str = "") -> QuantizedArray:
-    sharding = jax.typeof(jax.tree.leaves(x)[0]).sharding
-    Blocks(x.shape, request.scheme, request.axis).check_shards(sharding.spec, sharding.mesh)
-    return dispatch_to_backend(
-        lambda backend, *args: backend.labelled(label).quantize(*args), x, request
+    request = Request(
+        scheme, axes[0], mode, noise_for(like, key, bits), tensor_scale, shared=axes[1]
     )
+    return quantize_as(x, request, role=role)
+
+
+def quantize_as(
+    x: Input, request: Request, label: str = "", role: Role | None = None
+) -> QuantizedArray:
+    scheme, like = request.scheme, jax.typeof(jax.tree.leaves(x)[0])
+    Blocks(x.shape, scheme, request.axis).check_shards(like.sharding.spec, like.sharding.mesh)
+    if scheme.hadamard:
+        turned = _rotated(to_float32(to_number(x)), scheme.hadamard, request.axis)
+        q = quantize_as(
+            turned, dataclasses.replace(request, scheme=without_rotation(scheme)), label, role
+        )
+        return dataclasses.replace(q, scheme=scheme, dtype=jax.dtypes.canonicalize_dtype(x.dtype))
+    return dispatch_to_backend(
+        lambda backend, *args: backend.labelled(label).quantize(*args), x, request, purpose=role
+    )
+
+
+def _rotated(x: jax.Array, size: int, axis: int) -> jax.Array:
+    return with_out_types(lambda x: rotate_exactly(x, size, axis), jax.typeof(x))(x)
+
+
+def rotated_back(values: jax.Array, q: QuantizedArray, dtype: np.dtype) -> jax.Array:
+    """The values of `q`, or of some of its rows, from the float32s that it stores."""
+    assert q.scheme.hadamard
+    top = float(jnp.finfo(q.dtype if q.dtype.itemsize < 4 else np.float32).max)
+    return convert_float(jnp.clip(_rotated(values, q.scheme.hadamard, q.axis), -top, top), dtype)
 
 
 def dequantize(q: QuantizedArray, dtype: DTypeLike | None = None) -> jax.Array:
@@ -103,4 +132,6 @@ def dequantize(q: QuantizedArray, dtype: DTypeLike | None = None) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnames="dtype")
 def _dequantize(q: QuantizedArray, dtype: np.dtype) -> jax.Array:
+    if q.scheme.hadamard:
+        return rotated_back(_dequantize(as_rotated(q), np.dtype(np.float32)), q, dtype)
     return dispatch_to_backend(lambda backend, q: backend.dequantize(q, dtype), validate(q))

@@ -7,8 +7,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxlowp._checks import prefix_errors
 from jaxlowp._types import AxisNames, Leaf, Tree
-from jaxlowp.quant.array import QuantizedArray, is_quantized, stored_scaling, with_leaves
-from jaxlowp.quant.blocks import Blocks
+from jaxlowp.quant.array import QuantizedArray, blocks_of, is_quantized, stored_scaling, with_leaves
 from jaxlowp.quant.paths import named_leaves
 
 
@@ -45,7 +44,7 @@ def _leaf_specs(q: QuantizedArray, given: PartitionSpec | NamedSharding) -> Quan
     spec, mesh = (given.spec, given.mesh) if isinstance(given, NamedSharding) else (given, None)
     if not isinstance(spec, PartitionSpec) or len(spec) > q.ndim:
         raise ValueError(f"{given!r} is not a partition spec for shape {q.shape}.")
-    blocks = Blocks(q.shape, q.scheme, q.axis)
+    blocks = blocks_of(q)
     blocks.check_shards(spec, mesh)
     axes = (*spec, *[None] * (q.ndim - len(spec)))
     per_block = [None if blocks.nominal.get(a, 1) is None else name for a, name in enumerate(axes)]

@@ -16,7 +16,8 @@ from jaxlowp.codec.stochastic import check_mode
 from jaxlowp.ops.convert import straight_through
 from jaxlowp.ops.quantize import dequantize, quantize
 from jaxlowp.quant.array import QuantizedArray, abstract, is_quantized
-from jaxlowp.quant.paths import Choice, Rules, match, named_leaves
+from jaxlowp.quant.blocks import BlockAxes
+from jaxlowp.quant.paths import Choice, Rules, match_by_name, named_leaves
 from jaxlowp.quant.scheme import Scheme
 from jaxlowp.quant.siblings import fused_groups, shared_tensor_scale
 
@@ -41,6 +42,7 @@ def quantize_tree(
         params: Any pytree.
         rules: One scheme, or a dict from a regular expression, searched in the `/`-joined path,
             to a scheme, `(scheme, axis)` or None. The first match wins; a rule without one warns.
+            One scheme passes over leaves whose names say that they are biases or norms.
         axis: The block axis where a rule gives none. By default it is -2 for a leaf named
             `kernel`, -3 for the `query`, `key` and `value` kernels of Flax's attention, and -1 for
             any other. It warns if that axis is so short that the scales cost many bits.
@@ -55,7 +57,7 @@ def quantize_tree(
         {'kernel': QuantizedArray(float32[64, 8], mxfp4, axis=-2, 4.25 bits a value)}
     """
     names, leaves, structure = named_leaves(params)
-    choices = match(rules, names, leaves, axis)
+    choices = match_by_name(rules, names, leaves, axis)
     new = quantize_leaves(names, leaves, choices, rounding, key, share_tensor_scales)
     guessed = [(n, q) for n, q, c in zip(names, new, choices, strict=True) if c and c.axis is None]
     if wasteful := [f"{n} ({q.bits_per_value:.3g})" for n, q in guessed if _is_wasteful(q)]:
@@ -117,7 +119,7 @@ def _shared_scales(
 
 
 @functools.partial(jax.jit, static_argnames=("scheme", "axis"))
-def own_tensor_scale(x: Array, scheme: Scheme, axis: int) -> Any:
+def own_tensor_scale(x: Array, scheme: Scheme, axis: BlockAxes) -> Any:
     """The tensor scale that `quantize` would choose. XLA drops the rest of the computation."""
     return quantize(x, scheme, axis=axis).tensor_scale
 

@@ -18,7 +18,15 @@ from jaxlowp.codec.inputs import Input, Words, as_input, int32_indices, to_numbe
 from jaxlowp.codec.packing import group_size, packed_size
 from jaxlowp.ops.meshes import with_out_types
 from jaxlowp.ops.quantize import quantize_as
-from jaxlowp.quant.array import QuantizedArray, is_quantized, stored_scaling, validate, with_leaves
+from jaxlowp.quant.array import (
+    QuantizedArray,
+    blocks_of,
+    is_quantized,
+    shared_axes,
+    stored_scaling,
+    validate,
+    with_leaves,
+)
 from jaxlowp.quant.blocks import Blocks
 from jaxlowp.quant.request import Request
 from jaxlowp.quant.scales import grown_tensor_scale, halved_scales
@@ -47,7 +55,7 @@ class AtIndex:
         if is_quantized(values):
             raise TypeError("values is already quantized; dequantize it first.")
         q, new = validate(self.q), as_input(values, "values")
-        index, blocks = _for_each_axis(self.index, q.shape), Blocks(q.shape, q.scheme, q.axis)
+        index, blocks = _for_each_axis(self.index, q.shape), blocks_of(q)
         # As in NumPy, the last axes of `values` line up with the last slices.
         sliced = [axis for axis, i in enumerate(index) if isinstance(i, slice)]
         lengths = dict(zip(sliced[::-1], new.shape[::-1], strict=False))
@@ -147,12 +155,14 @@ def _set(
 
 
 def _write(q: QuantizedArray, values: jax.Array, positions: list[Positions]) -> QuantizedArray:
-    blocks = Blocks(q.shape, q.scheme, q.axis)
-    tensor_scale = None
+    blocks, tensor_scale = blocks_of(q), None
     if q.tensor_scale is not None:
         q = _with_room_for(q, values, positions)
         tensor_scale = _take(q.tensor_scale, positions, values.shape)
-    new = quantize_as(values, Request(q.scheme, q.axis, "nearest_even", tensor_scale=tensor_scale))
+    new = quantize_as(
+        values,
+        Request(q.scheme, q.axis, "nearest_even", tensor_scale=tensor_scale, shared=shared_axes(q)),
+    )
 
     # Along a blocked axis, the leaves count bytes and blocks instead of elements.
     for_data, for_scales, group = list(positions), list(positions), group_size(blocks.bits)

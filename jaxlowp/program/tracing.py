@@ -92,7 +92,8 @@ class Invocation(NamedTuple):
             if _count_quantized(seen["assigned"]) != _count_quantized(changes.variables):
                 raise ValueError(
                     "The function assigns floats to a Flax NNX variable that holds a "
-                    "QuantizedArray. Quantized weights are frozen: train only the float ones."
+                    "QuantizedArray. Quantized weights are frozen: train only the float ones. "
+                    "To write into a cache, use quantized(fn, updates=True)."
                 )
             real.write_back(changes)
             return result

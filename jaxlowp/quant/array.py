@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlowp._jax.compat import ARRAY_READS_LEAVES
-from jaxlowp._types import ArrayLike, DTypeLike, Leaf
+from jaxlowp._types import ArrayLike, Axes, DTypeLike, Leaf
 from jaxlowp._warnings import warn
 from jaxlowp.codec.codes import code_dtype, from_native
 from jaxlowp.codec.dtypes import float_dtype, is_float
@@ -20,7 +20,7 @@ from jaxlowp.codec.inputs import integer_array, real_array
 from jaxlowp.codec.packing import packed_size
 from jaxlowp.formats import Format
 from jaxlowp.formats.names import FORMATS
-from jaxlowp.quant.blocks import Blocks, check_axis
+from jaxlowp.quant.blocks import BlockAxes, Blocks, can_share_scales, check_axes, check_axis
 from jaxlowp.quant.leaves import Scaling, leaf_specs
 from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme
 
@@ -52,7 +52,8 @@ class QuantizedArray(metaclass=_Advising):
 
     Attributes:
         data: The codes as uint8, packed along `axis`.
-        scales: One for each block: float32, or the codes of the scale format.
+        scales: One for each block: float32, or the codes of the scale format. After `quantize`
+            along several axes, they have length 1 along each.
         tensor_scale: A float32 for each trailing matrix, or None.
         zero_points: For each block an element code, or a float stored like a scale; or None.
         scheme: The `Scheme`.
@@ -287,6 +288,29 @@ def scaling_of(q: QuantizedArray) -> Scaling:
     return stored_scaling(q)._replace(tensor_scale=jax.tree.map(blocks.per_block, q.tensor_scale))
 
 
+def shared_axes(q: QuantizedArray) -> Axes:
+    """The axes, beside those of its scheme's blocks, along which the scales broadcast."""
+    counts = getattr(q.scales, "shape", ())
+    if not can_share_scales(q.scheme) or len(counts) != q.ndim:
+        return ()
+    usual = Blocks(q.shape, q.scheme, q.axis).scales_shape
+    return tuple(a for a in range(-q.ndim, 0) if counts[a] == 1 != usual[a])
+
+
+def blocks_of(q: QuantizedArray) -> Blocks:
+    return Blocks(q.shape, q.scheme, q.axis, shared_axes(q))
+
+
+def unshared(q: QuantizedArray) -> QuantizedArray:
+    """The same values, with a scale for each of its scheme's own blocks."""
+    if not shared_axes(q):
+        return q
+    shape = Blocks(q.shape, q.scheme, q.axis).scales_shape
+    return with_leaves(
+        q, q.data, stored_scaling(q).map_blocks(lambda x: jnp.broadcast_to(x, shape))
+    )
+
+
 def with_leaves(q: QuantizedArray, data: Leaf, scaling: Scaling) -> QuantizedArray:
     return dataclasses.replace(q, data=data, **scaling._asdict())
 
@@ -304,16 +328,18 @@ def assemble(
     return QuantizedArray(data, *scaling, scheme, axis, dtype, padding)
 
 
-def abstract(shape: tuple[int, ...], scheme: Scheme, axis: int, dtype: np.dtype) -> QuantizedArray:
+def abstract(
+    shape: tuple[int, ...], scheme: Scheme, axes: BlockAxes, dtype: np.dtype
+) -> QuantizedArray:
     """What `quantize` would return, with a `ShapeDtypeStruct` for each leaf."""
-    axis = check_axis(axis, shape, scheme)
-    return assemble(*leaf_specs(shape, scheme, axis), shape, scheme, axis, dtype)
+    axis, shared = check_axes(axes, shape, scheme)
+    return assemble(*leaf_specs(shape, scheme, axis, shared), shape, scheme, axis, dtype)
 
 
 def validate(q: QuantizedArray) -> QuantizedArray:
     """Checks that the leaves fit the scheme and each other."""
     scheme = q.scheme
-    data, scaling = leaf_specs(q.shape, scheme, q.axis)
+    data, scaling = leaf_specs(q.shape, scheme, q.axis, shared_axes(q))
     for name, wanted in (scaling._asdict() | {"data": data}).items():
         if ((leaf := getattr(q, name)) is None) != (wanted is None):
             raise ValueError(f"{scheme.name} {'needs' if leaf is None else 'takes no'} {name}.")

@@ -8,21 +8,49 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxlowp._checks import check_integer
-from jaxlowp._types import Mesh
+from jaxlowp._types import Axes, Mesh
 from jaxlowp.codec.number import ZERO
 from jaxlowp.codec.packing import group_size, merge_axis, split_axis
 from jaxlowp.quant.scheme import Scheme
 
+# The axis that blocks run along. Any further ones share each scale too.
+BlockAxes = int | Axes
+
 
 def check_axis(axis: int, shape: tuple[int, ...], scheme: Scheme) -> int:
     """Returns the axis counted from the end, where vmap and scan leave it alone."""
+    axis = _from_the_end(axis, shape)
+    if axis < -2 and spans_matrix(scheme):
+        raise ValueError(f"block={scheme.block!r} covers the last two axes, so axis must be one.")
+    if scheme.hadamard and shape[axis] % scheme.hadamard:
+        raise ValueError(
+            f"hadamard={scheme.hadamard} does not divide axis {axis} of shape {tuple(shape)}."
+        )
+    return axis
+
+
+def check_axes(axes: BlockAxes, shape: tuple[int, ...], scheme: Scheme) -> tuple[int, Axes]:
+    """`check_axis` for the first of some axes. Also returns the others."""
+    first, *others = axes if isinstance(axes, tuple | list) and axes else [axes]
+    if others and not can_share_scales(scheme):
+        raise ValueError(
+            "Only a scheme with block='axis' or 'tensor', and no tensor_scale, takes several axes, "
+            f"and {scheme.name} is none."
+        )
+    axis = check_axis(first, shape, scheme)  # type: ignore[arg-type]
+    return axis, tuple(sorted({_from_the_end(other, shape) for other in others} - {axis}))  # type: ignore[arg-type]
+
+
+def _from_the_end(axis: int, shape: tuple[int, ...]) -> int:
     if not shape:
         raise ValueError("A scalar has no axis to quantize along; give it shape (1,).")
     axis = check_integer(f"axis, for shape {shape},", axis, -len(shape), len(shape) - 1)
-    axis = axis % len(shape) - len(shape)
-    if axis < -2 and spans_matrix(scheme):
-        raise ValueError(f"block={scheme.block!r} covers the last two axes, so axis must be one.")
-    return axis
+    return axis % len(shape) - len(shape)
+
+
+def can_share_scales(scheme: Scheme) -> bool:
+    """Whether its scales may have length 1 along further axes, along which they then broadcast."""
+    return isinstance(scheme.block, str) and not scheme.tensor_scale
 
 
 def spans_matrix(scheme: Scheme) -> bool:
@@ -30,15 +58,22 @@ def spans_matrix(scheme: Scheme) -> bool:
 
 
 class Blocks:
-    """The geometry of one array's blocks. `split` turns each blocked axis into (blocks, size)."""
+    """The geometry of one array's blocks. `split` turns each blocked axis into (blocks, size).
 
-    def __init__(self, shape: tuple[int, ...], scheme: Scheme, axis: int) -> None:
+    A block also spans all of each axis in `shared`.
+    """
+
+    def __init__(
+        self, shape: tuple[int, ...], scheme: Scheme, axis: int, shared: Axes = ()
+    ) -> None:
+        self.hadamard = scheme.hadamard or 1
         self.shape, self.axis, self.bits = shape, axis % len(shape), scheme.element.bits
         block: Any = scheme.block
         if spans_matrix(scheme):
             sizes = dict(zip((-2, -1), (None, None) if block == "tensor" else block, strict=True))
         else:
             sizes = {axis: None if block == "axis" else block}
+        sizes = dict(sorted((sizes | dict.fromkeys(shared)).items()))
         # The scheme's block size along each blocked axis, or None for all of it.
         self.nominal = {a % len(shape): size for a, size in sizes.items() if -a <= len(shape)}
         self.sizes = {a: max(min(s or shape[a], shape[a]), 1) for a, s in self.nominal.items()}
@@ -72,8 +107,8 @@ class Blocks:
         return jnp.broadcast_to(top, leading)
 
     def unit(self, axis: int) -> int:
-        """The shortest length along an axis that splits no byte and no block of fixed size."""
-        packing = group_size(self.bits) if axis == self.axis else 1
+        """The shortest length along an axis that splits no byte, transform or fixed-size block."""
+        packing = math.lcm(group_size(self.bits), self.hadamard) if axis == self.axis else 1
         return math.lcm(self.nominal.get(axis) or 1, packing)
 
     def check_shards(self, spec: jax.P, mesh: Mesh | None = None) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxlowp._types import Leaf
+from jaxlowp._types import Axes, Leaf
 from jaxlowp.codec.codes import code_dtype
 from jaxlowp.codec.packing import packed_size
 from jaxlowp.quant.blocks import Blocks
@@ -34,10 +34,10 @@ LEAVES = ("data", *Scaling._fields)
 
 
 def leaf_specs(
-    shape: tuple[int, ...], scheme: Scheme, axis: int
+    shape: tuple[int, ...], scheme: Scheme, axis: int, shared: Axes = ()
 ) -> tuple[jax.ShapeDtypeStruct, Scaling]:
     """The shapes and dtypes of the packed codes, and of the other leaves."""
-    packed, per_block = list(shape), Blocks(shape, scheme, axis).scales_shape
+    packed, per_block = list(shape), Blocks(shape, scheme, axis, shared).scales_shape
     packed[axis] = packed_size(shape[axis], scheme.element.bits)
     fmt, struct = scheme.scale_format, jax.ShapeDtypeStruct
     scales = struct(per_block, np.float32 if fmt == "float32" else code_dtype(fmt.bits))

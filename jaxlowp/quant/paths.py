@@ -16,20 +16,26 @@ from jaxlowp._types import Leaf, Tree
 from jaxlowp._warnings import warn
 from jaxlowp.codec.dtypes import is_float
 from jaxlowp.quant.array import is_quantized
-from jaxlowp.quant.blocks import spans_matrix
+from jaxlowp.quant.blocks import BlockAxes, spans_matrix
 from jaxlowp.quant.scheme import Scheme, SchemeLike, get_scheme
 
-Rule = SchemeLike | tuple[SchemeLike, int] | None
+Rule = SchemeLike | tuple[SchemeLike, BlockAxes] | None
 Rules = SchemeLike | Mapping[str, Rule] | Mapping[re.Pattern, Rule]
+
+_BIAS_OR_NORM = re.compile(
+    r"(bias|biases|(^|[/._])(gamma|beta|scale))$"
+    r"|(norm|(^|[/._])ln)(_?\d+|_\w)?([/.](weight|offset|[wgb]))?$",
+    re.IGNORECASE,
+)
 
 
 class Choice(NamedTuple):
     """How to quantize a leaf. Without an axis, the default for its name applies."""
 
     scheme: Scheme
-    axis: int | None
+    axis: BlockAxes | None
 
-    def axis_for(self, name: str, shape: tuple[int, ...]) -> int:
+    def axis_for(self, name: str, shape: tuple[int, ...]) -> BlockAxes:
         if self.axis is not None:
             return self.axis
         return max(default_axis(name, shape), -2 if spans_matrix(self.scheme) else -3)
@@ -91,6 +97,20 @@ def match(
     ]
 
 
+def match_by_name(
+    rules: Rules, names: list[str], leaves: list[Leaf], axis: int | None
+) -> list[Choice | None]:
+    """`match`, where only names can tell stacked biases and norms, which a bare scheme spares."""
+    pairs = zip(names, match(rules, names, leaves, axis), strict=True)
+    return [
+        c if isinstance(rules, Mapping) or not is_bias_or_norm(name) else None for name, c in pairs
+    ]
+
+
+def is_bias_or_norm(name: str) -> bool:
+    return bool(_BIAS_OR_NORM.search(name))
+
+
 def first_matches(rules: Mapping, names: list[str]) -> list[Any]:
     """For each name, the value of the first regular expression that is found in it, or None."""
     parsed = {regular_expression(text): value for text, value in rules.items()}
@@ -116,5 +136,7 @@ def regular_expression(text: str | re.Pattern, what: str = "Rule") -> re.Pattern
 def _choice(text: str | re.Pattern, rule: Rule, axis: int | None) -> Choice | None:
     with prefix_errors(f"Rule {text!r}"):
         if isinstance(rule, tuple | list) and len(rule) == 2:
-            return Choice(get_scheme(rule[0]), check_integer("axis", rule[1]))
+            several = isinstance(rule[1], tuple | list)
+            axes = tuple(check_integer("axis", a) for a in (rule[1] if several else rule[1:]))  # type: ignore[union-attr]
+            return Choice(get_scheme(rule[0]), axes if several else axes[0])
         return None if rule is None else Choice(get_scheme(rule), axis)

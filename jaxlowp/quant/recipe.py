@@ -7,12 +7,19 @@ from typing import NamedTuple
 from jaxlowp._checks import check_choice, prefix_errors
 from jaxlowp._warnings import warn
 from jaxlowp.codec.rounding import MODES, Mode
-from jaxlowp.quant.scheme import SCHEME_NAMES, Scheme, SchemeLike, get_scheme
+from jaxlowp.quant.scheme import SCHEME_NAMES, Block, Scheme, SchemeLike, get_scheme
 
 
 class Operand(NamedTuple):
     scheme: Scheme
     rounding: Mode
+
+
+class Role(NamedTuple):
+    """Which part of a recipe quantizes an array, and whether that is for a backward matmul."""
+
+    operand: str
+    backward: bool = False
 
 
 OperandLike = SchemeLike | tuple[SchemeLike, Mode] | None
@@ -67,9 +74,16 @@ def _operand(spec: OperandLike) -> Operand | None:
     return Operand(get_scheme(scheme), check_choice("rounding mode", rounding, MODES))
 
 
+def _fp8_in_blocks(block: Block) -> Scheme:
+    return get_scheme("mxfp8", block=block, scale_rule="rceil")
+
+
 RECIPES = {
     "int8": Recipe("int8", "int8", ("int8", "stochastic")),
     "fp8": Recipe("fp8", "fp8", "fp8"),
+    # TransformerEngine's current scaling, and its block scaling.
+    "fp8_tensor": Recipe(*(Scheme(element, "tensor") for element in ("e4m3", "e4m3", "e5m2"))),
+    "fp8_block": Recipe(_fp8_in_blocks((128, 128)), _fp8_in_blocks(128), _fp8_in_blocks(128)),
     "mxfp8": Recipe("mxfp8", "mxfp8", "mxfp8"),
     "nvfp4": Recipe("nvfp4", "nvfp4", ("nvfp4", "stochastic")),
     # Under square tiles, the forward and the backward product see the same weight.

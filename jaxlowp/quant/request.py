@@ -27,6 +27,7 @@ class Request:
     Attributes:
         scheme: The `Scheme`.
         axis: The axis that blocks run along, from the end.
+        shared: Further axes that each block spans.
         mode: The elements' rounding mode.
         noise: The source of its random bits.
         tensor_scale: One for each trailing matrix, or None for the array's own.
@@ -43,6 +44,7 @@ class Request:
     tensor_scale: jax.Array | None = None
     keeps_positive: bool = dataclasses.field(default=False, metadata={"static": True})
     twins: tuple[jax.Array, ...] = ()
+    shared: Axes = dataclasses.field(default=(), metadata={"static": True})
 
 
 def encode_blocks(

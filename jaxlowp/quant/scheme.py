@@ -42,6 +42,8 @@ class Scheme:
             stored like a scale, and a value is `element * scale + zero_point`.
         signed_scales: Whether a scale may be negative, so that a block's largest value falls on the
             longer side of lopsided elements, such as the -8 of `int4`.
+        hadamard: A power of two. Each so many values along the axis are stored after an orthonormal
+            Hadamard transform, which spreads outliers. The array still stands for the originals.
 
     Examples:
         >>> scheme = lp.Scheme("uint4", 64, scale_format="bfloat16", zero_point=True)
@@ -55,7 +57,8 @@ class Scheme:
     scale_rule: ScaleRule
     tensor_scale: TensorScale | None
     zero_point: ZeroPoint
-    signed_scales: bool = False  # older pickles lack it
+    signed_scales: bool = False  # older pickles lack these two
+    hadamard: int | None = None
 
     def __init__(
         self,
@@ -67,6 +70,7 @@ class Scheme:
         tensor_scale: TensorScale | None = None,
         zero_point: ZeroPoint = False,
         signed_scales: bool = False,
+        hadamard: int | None = None,
     ) -> None:
         element, scale = get_format(element), _scale_format(scale_format)
         if scale_rule is None:
@@ -76,7 +80,17 @@ class Scheme:
             tensor_scale = check_choice("tensor_scale", tensor_scale, get_args(TensorScale))
         is_named = isinstance(zero_point, str)
         points = check_choice("zero_point", zero_point, ["float"]) if is_named else bool(zero_point)
-        values = element, _block(block), scale, rule, tensor_scale, points, bool(signed_scales)
+        size = None if hadamard is None else check_integer("hadamard", hadamard, 2, 4096)
+        values = (
+            element,
+            _block(block),
+            scale,
+            rule,
+            tensor_scale,
+            points,
+            bool(signed_scales),
+            size,
+        )
         for field, value in zip(dataclasses.fields(self), values, strict=True):
             object.__setattr__(self, field.name, value)
         if reason := self._flaw():
@@ -104,6 +118,10 @@ class Scheme:
             return f"scale_rule 'even' needs evenly spaced elements, which {element.name} lacks"
         if self.tensor_scale and (isinstance(scale, str) or scale.exponent_bits > 6):
             return "a tensor_scale only serves a scale_format of narrow range, such as e4m3"
+        if self.hadamard and self.hadamard.bit_count() > 1:
+            return f"hadamard must be a power of two, not {self.hadamard}"
+        if self.hadamard and (isinstance(self.block, tuple) or self.block == "tensor"):
+            return f"hadamard needs blocks along one axis, not {self.block!r}"
         return self._flaw_of_signs()
 
     def _flaw_of_signs(self) -> str | None:
@@ -132,7 +150,8 @@ class Scheme:
         text += f", scale_rule={self.scale_rule!r}"
         text += f", tensor_scale={self.tensor_scale!r}" if self.tensor_scale else ""
         text += f", zero_point={self.zero_point!r}" if self.zero_point else ""
-        return f"Scheme({text}{', signed_scales=True' if self.signed_scales else ''})"
+        text += ", signed_scales=True" if self.signed_scales else ""
+        return f"Scheme({text}{f', hadamard={self.hadamard}' if self.hadamard else ''})"
 
 
 SchemeLike = Scheme | str
@@ -222,5 +241,5 @@ def _refuse_recipe(spec: object) -> None:
     )
     if all(hasattr(spec, field) for field in ("weights", "activations", "gradients")):
         raise TypeError(f"A scheme is needed here, not a Recipe. {advice}")
-    if isinstance(spec, str) and spec.strip().lower() == "nvfp4_full":
+    if isinstance(spec, str) and spec.strip().lower() in ("nvfp4_full", "fp8_tensor"):
         raise ValueError(f"Unknown scheme {spec!r}: that is a recipe. {advice}")

@@ -33,7 +33,8 @@ def quantized_dot_general(
     block, so a loss scaler sees it. With `gradients`, a second derivative is an error.
 
     Args:
-        preset: A `Recipe`, or `"int8"`, `"fp8"`, `"mxfp8"`, `"nvfp4"` or `"nvfp4_full"`.
+        preset: A `Recipe`, or `"int8"`, `"fp8"`, `"fp8_tensor"`, `"fp8_block"`, `"mxfp8"`,
+            `"nvfp4"` or `"nvfp4_full"`.
         activations: A scheme, `(scheme, rounding)`, or None for no quantization. Replaces the
             preset's.
         weights: The same for the right operand.
@@ -55,7 +56,8 @@ def quantized_dot_general(
         check_key(key)
         if not is_random(recipe):
             raise ValueError("key is only used by stochastic rounding, which nothing here has.")
-    warn_of_shared_scales(recipe)
+    if not isinstance(preset, str) or "activations" in changes:
+        warn_of_shared_scales(recipe)
 
     def quantized_dot(
         lhs: jax.Array,

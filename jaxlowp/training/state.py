@@ -73,6 +73,10 @@ def quantize_state(
         raise ValueError(f"quantize_state uses scale_rule 'rceil', not {scheme.scale_rule!r}.")
     if scheme.element.min >= 0 and not scheme.zero_point:
         raise ValueError(f"{scheme.element.name} without zero points cannot hold negative state.")
+    if scheme.hadamard:
+        raise ValueError(
+            "quantize_state takes no hadamard, under which a moment could turn negative."
+        )
     if not scheme.element.has_zero:
         raise ValueError(f"{scheme.element.name} has no zero, so it cannot hold optimizer state.")
     scheme, skip = get_scheme(scheme, scale_rule="rceil"), [skip] if isinstance(skip, str) else skip

@@ -128,7 +128,6 @@ def test_later_layers_make_up_for_earlier_ones():
 @pytest.mark.parametrize(
     ("fn", "rules"),
     [
-        (lambda p, x: x @ jnp.tanh(p["w"]), "mxfp4"),
         (lambda p, x: jax.lax.cond(x[0, 0] > 0, jnp.matmul, jnp.matmul, x, p["w"]), "mxfp4"),
         (lambda p, x: x[:, :16] @ p["w"].reshape(16, 64), "mxfp4"),
         (lambda p, x: x @ p["w"], {"w": ("mxfp4", -1)}),
@@ -137,7 +136,13 @@ def test_later_layers_make_up_for_earlier_ones():
 )
 def test_a_leaf_that_cannot_be_followed_is_rounded_to_nearest(fn, rules):
     with pytest.warns(UserWarning, match="Rounded to nearest: w"):
-        assert_trees_equal(calibrate(fn, W, rules=rules), lp.quantize_tree({"w": W}, rules)["w"])
+        got = calibrate(fn, W, rules=rules)
+    assert_trees_equal(got, lp.quantize_model(fn, {"w": W}, normal(4, len(W)), rules)["w"])
+
+
+def test_a_leaf_that_reaches_no_product_stays_float():
+    with pytest.warns(UserWarning, match="changed nothing. These stay float: w .stopped by tanh"):
+        assert_trees_equal(calibrate(lambda p, x: x @ jnp.tanh(p["w"]), W, rules="mxfp4"), W)
 
 
 @pytest.mark.usefixtures("standard_promotion")

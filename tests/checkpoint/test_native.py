@@ -136,7 +136,7 @@ def with_length(header):
         (lambda data: with_length(b'{"a":' + b"[" * 100_000), "nested too deeply"),
         (lambda data: with_length(b"[" * 300 + b"]" * 300), "nested too deeply"),
         (lambda data: data.replace(b'"shape":[1,2]', b'"shape":[2,2]', 1), "shape"),
-        (lambda data: data.replace(b'version\\": 1', b'version\\": 3'), "version is 3"),
+        (lambda data: data.replace(b'version\\": 1', b'version\\": 9'), "version is 9"),
         (lambda data: safetensors.numpy.save({"a": np.ones(1)}), "load_pretrained"),
     ],
 )

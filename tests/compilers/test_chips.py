@@ -230,3 +230,42 @@ def test_8_bit_state_inside_the_scaler_stores_no_float32(scheme):
     state = jax.eval_shape(tx.init, params)
     _, compiled = chips.compile_for("h100", step, params, state, params, donate=(0, 1))
     assert compiled.memory_analysis().temp_size_in_bytes < params.size
+
+
+@pytest.mark.parametrize("recipe", ["int8", "fp8", "fp8_tensor", "fp8_block"])
+@pytest.mark.parametrize("layer", ["convolution", "experts"])
+def test_recipes_compile_for_every_layer(layer, recipe):
+    def loss(w, x):
+        if layer == "experts":
+            return jnp.tanh(jax.lax.ragged_dot(x[0], w, jnp.int32([200, 0, 56]))).sum()
+        layout = "NWC", "WIO", "NWC"
+        return jnp.tanh(jax.lax.conv_general_dilated(x, w, (2,), "SAME", None, None, layout)).sum()
+
+    args = array(3, 256, 128), array(4, 256, 256)
+    step = jax.grad(lp.quantization_aware(loss, recipe), (0, 1))
+    memory = chips.compile_for(MAIN, step, *args)[1].memory_analysis()
+    assert memory.temp_size_in_bytes < 16 * memory.argument_size_in_bytes
+
+
+@pytest.mark.skipif(ON_TPU, reason="for a GPU's layouts")
+def test_a_scan_under_a_recipe_holds_no_copy_of_the_stack():
+    def loss(stack, x):
+        return jax.lax.scan(jax.checkpoint(lambda x, w: (jnp.tanh(x @ w), None)), x, stack)[0].sum()
+
+    stack, step = array(16, 2048, 2048), jax.grad(lp.quantization_aware(loss, "int8"))
+    compiled = chips.compile_for("h100", step, stack, array(128, 2048))[1]
+    assert compiled.memory_analysis().temp_size_in_bytes < stack.size
+
+
+@pytest.mark.parametrize("hadamard", [None, 64])
+@pytest.mark.parametrize("scheme", ["q8_0", "int8", "q4_0"])
+def test_a_step_holds_no_float_copy_of_its_cache(scheme, hadamard):
+    def step(cache, new, t):
+        keys, values = (jax.lax.dynamic_update_slice(x, new, (0, t, 0, 0)) for x in cache)
+        weights = jax.nn.softmax(jnp.einsum("bqhd,bthd->bhqt", new, keys))
+        return (keys, values), jnp.einsum("bhqt,bthd->bqhd", weights, values)
+
+    q = packed(array(4, 4096, 8, 128), lp.get_scheme(scheme, hadamard=hadamard), -1)
+    args = (q, q), array(4, 1, 8, 128), array(dtype=jnp.int32)
+    compiled = chips.compile_for(MAIN, lp.quantized(step, updates=True), *args, donate=0)[1]
+    assert compiled.memory_analysis().temp_size_in_bytes < q.nbytes

@@ -105,3 +105,12 @@ class TestLibraries:
             checkpointer.save(tmp_path / "c", tree)
             checkpointer.wait_until_finished()
             assert_trees_equal(checkpointer.restore(tmp_path / "c", tree), tree)
+
+
+def test_a_bare_scheme_passes_over_stacked_norms_and_biases():
+    spared = ["bias", "q_proj.bias", "LayerNorm_0/scale", "input_layernorm.weight", "ln_f/g"]
+    weights = ["kernel", "norm_proj/kernel", "upscale", "denormalize/w"]
+    params = dict.fromkeys(spared + weights, normal(32, 32))
+    for rules, changed in ("int8", weights), ({".*": "int8"}, params):
+        new = lp.quantize_tree(params, rules)
+        assert {name for name in new if isinstance(new[name], lp.QuantizedArray)} == set(changed)

@@ -117,7 +117,7 @@ BY_HAND = {
 @pytest.mark.parametrize("name", BY_HAND)
 def test_quantized_gradients_equal_those_written_by_hand(name):
     fn, params, x = MODELS[name]()
-    got = value_and_grad(lp.quantization_aware(fn, lp.Recipe(*SCHEMES)), params, x)
+    got = value_and_grad(lp.quantization_aware(fn, {".*": lp.Recipe(*SCHEMES)}), params, x)
     assert_close(got, value_and_grad(BY_HAND[name], params, x))
 
 
@@ -316,12 +316,13 @@ def test_a_policy_warns_of_the_updates_that_it_loses():
 
 
 @pytest.mark.parametrize("scan", [False, True])
+@pytest.mark.filterwarnings("ignore:.*a table that is also")
 def test_quantize_tree_knows_attention(scan):
     fn, params, ids = models.linen(scan)
     by_name, by_use = jax.eval_shape(
         lambda: (
             lp.quantize_tree(params, {"kernel|embedding": "int4"}),
-            lp.quantize_model(fn, params, ids, "int4"),
+            lp.quantize_model(fn, params, ids, {".*": "int4"}),
         )
     )
     assert jax.tree.structure(by_name) == jax.tree.structure(by_use)

@@ -56,7 +56,6 @@ def gradient(fn):
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit", "shard_map"])
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*a table that is also")
 def test_tensor_parallel(make_mesh, kind):
     floats = lp.dequantize_tree(
         jax.jit(lambda p: lp.quantize_model(plain, p, IDS, "nvfp4"))(PARAMS)
@@ -102,7 +101,9 @@ def trained_by_hand():
 def test_tensor_parallel_with_quantized_gradients(make_mesh, trained_by_hand, kind):
     (params, want), mesh = trained_by_hand, make_mesh("Explicit" if kind == "Explicit" else "Auto")
     with jax.set_mesh(mesh):
-        aware = lp.quantization_aware(parallel(kind, mesh), lp.Recipe("nvfp4", "mxfp8", "mxfp8"))
+        aware = lp.quantization_aware(
+            parallel(kind, mesh), {".*": lp.Recipe("nvfp4", "mxfp8", "mxfp8")}
+        )
         assert_close(gradient(aware)(jax.device_put(params, SPECS)), want)
 
 

@@ -76,7 +76,7 @@ def test_explain_prints_each_leaf():
     title, _, _, table, w = (" ".join(line.split()) for line in text.splitlines())
     assert title == "2 leaves, 1 of them decoded"
     assert table == "[table] [64, 64] float32 32.00 lookup"
-    assert w.startswith("w [64, 64] mxfp4 -2 4.25 product [64, 64] for reduce_sum at")
+    assert w.startswith("w [64, 64] mxfp4 -2 4.25 product float32 @ mxfp4 in float32 [64, 64] for")
 
 
 def gradients(fn, w=W):

@@ -127,10 +127,16 @@ def tied(w, ids):
 def test_a_tied_table_in_few_bits():
     for scheme in ("nvfp4", "mxfp6_e2m3"):
         with pytest.warns(UserWarning, match="w: a table that is also a product's weight"):
-            traced(lp.quantize_model, lambda p, i: tied(p["w"], i), {"w": PARAMS["w"]}, IDS, scheme)
+            traced(
+                lp.quantize_model,
+                lambda p, i: tied(p["w"], i),
+                {"w": PARAMS["w"]},
+                IDS,
+                {"w": scheme},
+            )
     with pytest.warns(UserWarning, match="a table that is also a product's weight"):
-        lp.quantize_calibrated(tied, PARAMS["w"], [IDS], "mxfp4")
-    traced(lp.quantize_model, tied, PARAMS["w"], IDS, "int8")
+        lp.quantize_calibrated(tied, PARAMS["w"], [IDS], {"": "mxfp4"})
+    traced(lp.quantize_model, tied, PARAMS["w"], IDS, "nvfp4")
     traced(lp.quantize_model, lambda w, ids: w[ids], PARAMS["w"], IDS, "nvfp4")
 
 

@@ -120,8 +120,8 @@ class Frozen:
 def test_an_audit_sees_a_plain_object_change():
     audited, settings, x = lp.audit(lambda s, x: x * s.factor), Plain(), np.ones(1, "f4")
     for settings.factor in (1.0, 1e6):
-        assert audited(settings, x).rows[0]["largest"] == settings.factor
-    assert [audited(Frozen(v), x).rows[0]["largest"] for v in (2.0, 3.0)] == [2, 3]
+        assert audited(settings, x).operations[0]["largest"] == settings.factor
+    assert [audited(Frozen(v), x).operations[0]["largest"] for v in (2.0, 3.0)] == [2, 3]
     with compilations() as seen:
         audited(Frozen(2.0), x)
     assert not seen

@@ -38,7 +38,9 @@ class AuditReport(Tabular):
             the user's code, the layer's `scope`, any `parameter` that it reads, whether it is part
             of a `backward` pass, the `largest` and `smallest` finite nonzero magnitudes (0 if there
             are none), and the shares of its values that in the format would `overflow`, `underflow`
-            to zero, or be `subnormal`.
+            to zero, or be `subnormal`. Under a recipe, each quantized operand has a row whose
+            operation is `"quantize"`, with its `operand` and `sqnr_db`. There, `underflow` is the
+            share that its scheme rounds to zero.
         first_nonfinite: The row in which a NaN or infinity that reaches the result began, or None.
         loss_scale: The largest power of two that keeps the backward pass within the format, as a
             factor on any scale that the function already applies. None without a backward pass.
@@ -91,6 +93,13 @@ class AuditReport(Tabular):
             layer = f" ({row['scope']})" if row["scope"] else ""
             place = f"{row['operation']} at {short_place(row['where'])}{layer}"
             found.append(f"A NaN or infinity reaches the result. It began in {place}.")
+        for operand in ("weights", "activations", "gradients"):
+            if own := [row for row in self.rows if row.get("operand") == operand]:
+                row = min(own, key=lambda row: row["sqnr_db"])
+                place = " ".join(filter(None, (short_place(row["where"]), row["scope"])))
+                found.append(
+                    f"The worst quantized {operand} keep {row['sqnr_db']:.1f} dB, at {place}."
+                )
         if self.loss_scale is not None:
             exponent = math.log2(self.loss_scale)
             found.append(f"The largest loss scale that fits is 2**{exponent:.0f}.")

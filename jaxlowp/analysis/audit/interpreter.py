@@ -20,6 +20,7 @@ from jaxlowp._jax.jaxprs import (
     walk,
 )
 from jaxlowp._jax.names import ELEMENTWISE
+from jaxlowp.analysis.audit.quantizers import Losses, find_quantizers, run_watching
 from jaxlowp.formats import Format
 from jaxlowp.ops.ranges import COUNTS, FLAGS, NO_SIZE, Range, value_range
 from jaxlowp.program import origins
@@ -28,6 +29,7 @@ from jaxlowp.program.layers import named_graph
 from jaxlowp.program.sites import Site
 from jaxlowp.program.tracing import Invocation, is_array
 from jaxlowp.quant.array import is_quantized
+from jaxlowp.quant.recipe import Role
 from jaxlowp.transform.autocast.primitive import narrowed_p
 from jaxlowp.transform.core.boxes import Value
 from jaxlowp.transform.core.interpreter import Interpreter
@@ -46,6 +48,7 @@ class Statistics(NamedTuple):
         masked_largest: As in `Range`.
         first_seen: The time at which each of the `FLAGS` was first set, or `NEVER`.
         counts: Of all values, and then the counts of `Range`.
+        losses: These have a row for each quantizer instead.
     """
 
     clock: jax.Array
@@ -54,12 +57,14 @@ class Statistics(NamedTuple):
     masked_largest: jax.Array
     first_seen: jax.Array
     counts: jax.Array
+    losses: Losses
 
     @classmethod
-    def empty(cls, rows: int) -> "Statistics":
+    def empty(cls, rows: int, quantizers: int) -> "Statistics":
         starts = ((), 0), (rows, 0), (rows, NO_SIZE), (rows, 0), ((rows, len(FLAGS)), NEVER)
-        integers = (jnp.full(shape, start, jnp.int32) for shape, start in starts)
-        return cls(*integers, jnp.zeros((rows, 1 + COUNTS), jnp.float32))  # type: ignore[call-arg]
+        integers = [jnp.full(shape, start, jnp.int32) for shape, start in starts]
+        counts = jnp.zeros((rows, 1 + COUNTS), jnp.float32)
+        return cls._make([*integers, counts, Losses.empty(quantizers)])
 
 
 class Kind(NamedTuple):
@@ -77,12 +82,14 @@ class Audit(Interpreter):
     Attributes:
         format: The format that values are compared with.
         steps: The part of the graph for the jaxpr that is being run.
+        quantizers: For each node that has any, their rows among the losses.
         pending: A row, size and range for each result that the state does not yet include.
         kinds: What was measured of each node.
     """
 
     format: Format
     steps: Steps
+    quantizers: dict[Node, list[int]]
     pending: list[tuple[int, int, Range]] = dataclasses.field(default_factory=list)
     kinds: dict[Node, Kind] = dataclasses.field(default_factory=dict)
 
@@ -93,7 +100,9 @@ class Audit(Interpreter):
 
     def applies_to(self, eqn: JaxprEqn, inputs: list[Value]) -> bool:
         step = self.steps.get(eqn)
-        return isinstance(step, Entered) or (step is not None and step.row is not None)
+        return isinstance(step, Entered) or (
+            step is not None and (step.row is not None or step in self.quantizers)
+        )
 
     def enter(self, eqn: JaxprEqn, call: calls.HigherOrder, inputs: list[Value]) -> Sequence[Value]:
         return self.apply(eqn, inputs)
@@ -103,7 +112,15 @@ class Audit(Interpreter):
             return self._enter(eqn, step, inputs)
         if calls.is_opaque(eqn) and calls.as_call(eqn) is None:
             self.notes.append(Opaque(operation_name(eqn), step.site))
-        outputs = bind_equation(eqn, *inputs)
+        rows = iter(self.quantizers.get(step, ()))
+
+        def record(new: Losses) -> None:
+            old = self.state.value
+            new = jax.tree.map(lambda x: vary(x, manual_axes(old.clock)), new)
+            self.state.value = old._replace(losses=old.losses.including(next(rows), new))
+
+        watched = step in self.quantizers
+        outputs = run_watching(eqn, inputs, record) if watched else bind_equation(eqn, *inputs)
         exact = inputs[0] if is_narrowing(eqn) else None
         is_elementwise = eqn.primitive.name in ELEMENTWISE and not any(
             map(jnp.iscomplexobj, inputs)
@@ -163,15 +180,21 @@ class Audit(Interpreter):
             old.counts.at[rows].add(
                 jnp.stack([totals, *(x.astype(jnp.float32) for x in new[4:])], 1)
             ),
+            old.losses,
         )
 
     def state_in_shard(self, state: Statistics, axes: frozenset[str]) -> Statistics:
-        return jax.tree.map(lambda x: vary(x, axes), state._replace(counts=state.counts * 0))
+        fresh = state._replace(
+            counts=state.counts * 0, losses=Losses.empty(len(state.losses.count))
+        )
+        return jax.tree.map(lambda x: vary(x, axes), fresh)
 
     def merged_state(self, states: Statistics) -> Statistics:
-        clock, largest, smallest, masked, first_seen, counts = states
+        clock, largest, smallest, masked, first_seen, counts, losses = states
+        old = self.state.value
+        losses = jax.tree.map(lambda *xs: jnp.stack(xs), old.losses, losses.merged()).merged()
         extremes = largest.max(0), smallest.min(0), masked.max(0), first_seen.min(0)
-        return Statistics(clock.max(0), *extremes, self.state.value.counts + counts.sum(0))
+        return Statistics(clock.max(0), *extremes, old.counts + counts.sum(0), losses)
 
 
 @jax.tree_util.register_static
@@ -182,6 +205,7 @@ class Program:
     graph: Graph
     kinds: dict[Node, Kind]
     scales: set[Node]  # the arguments that belong to quantized arrays
+    quantizers: list[tuple[Node, Role]]
     notes: list[Note]
 
 
@@ -189,7 +213,11 @@ def collect_statistics(call: Invocation, fmt: Format) -> tuple[Statistics, Progr
     """The part of an audit that is compiled."""
     traced = call.trace()
     graph, inputs = named_graph(call, traced, _call_to_enter), list(traced.inputs.values())
-    interpreter = Audit(fmt, graph.steps).with_state(Statistics.empty(len(graph.rows)))
+    quantizers, rows = list(find_quantizers(graph.steps)), dict[Node, list[int]]()
+    for row, (node, _) in enumerate(quantizers):
+        rows.setdefault(node, []).append(row)
+    start = Statistics.empty(len(graph.rows), len(quantizers))
+    interpreter = Audit(fmt, graph.steps, rows).with_state(start)
     for node, x in zip(graph.arguments, inputs, strict=True):
         interpreter.record(node, x)
     outputs = interpreter.run(traced.jaxpr, inputs)
@@ -200,7 +228,9 @@ def collect_statistics(call: Invocation, fmt: Format) -> tuple[Statistics, Progr
     leaves = jax.tree.leaves(call, is_quantized)
     packed = [is_quantized(x) for x in leaves for leaf in jax.tree.leaves(x) if is_array(leaf)]
     scales = {node for node, is_scale in zip(graph.arguments, packed, strict=True) if is_scale}
-    return interpreter.state.value, Program(graph, interpreter.kinds, scales, interpreter.notes)
+    return interpreter.state.value, Program(
+        graph, interpreter.kinds, scales, quantizers, interpreter.notes
+    )
 
 
 def _call_to_enter(eqn: JaxprEqn) -> calls.HigherOrder | None:

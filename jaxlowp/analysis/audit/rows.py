@@ -9,6 +9,7 @@ import numpy as np
 from jaxlowp._jax.names import SELECTING
 from jaxlowp.analysis.audit.interpreter import Program, Statistics
 from jaxlowp.analysis.audit.nonfinite import History
+from jaxlowp.analysis.audit.quantizers import Losses
 from jaxlowp.formats import Format
 from jaxlowp.ops.ranges import HostRange, host_range, is_mask, is_tiny, magnitude_in
 from jaxlowp.program.graph import Node, sources
@@ -53,11 +54,28 @@ def findings(
     scale = scale and scale / (1 + (scale * top > fmt.max))
     # An infinity has no known size, so we only know that a scale of 1 is too large.
     scale = min(scale or 1, 0.5) if has_overflowed else scale
-    return list(_in_order(graph.nodes, rows, origin, fmt)), rows[origin] if origin else None, scale
+    listed = _in_order(graph.nodes, rows, _quantizer_rows(statistics.losses, program), origin, fmt)
+    return list(listed), rows[origin] if origin else None, scale
+
+
+def _quantizer_rows(losses: Losses, program: Program) -> dict[Node, list[Row]]:
+    rows = dict[Node, list[Row]]()
+    for (node, role), values in zip(program.quantizers, np.stack(losses, 1).tolist(), strict=True):
+        if (own := Losses(*values)).count:
+            smallest = own.smallest if own.largest else 0.0
+            found = HostRange(own.largest, smallest, own.count, 0, own.flushed, own.flushed)
+            row = _row("quantize", np.dtype(np.float32), node.site, found)
+            extra = {"backward": role.backward, "operand": role.operand, "sqnr_db": own.sqnr_db}
+            rows.setdefault(node, []).append(row | extra)
+    return rows
 
 
 def _in_order(
-    nodes: list[Node], rows: dict[Node, Row], origin: Node | None, fmt: Format
+    nodes: list[Node],
+    rows: dict[Node, Row],
+    quantizers: dict[Node, list[Row]],
+    origin: Node | None,
+    fmt: Format,
 ) -> Iterator[Row]:
     # A parameter that overflows is named by the row of a reader that overflows too.
     named = {
@@ -75,6 +93,7 @@ def _in_order(
                     parameters=(), transposed=False
                 )  # no loss scale reaches it
                 yield _row("constant", value.dtype, site, found._replace(count=x.size))
+        yield from quantizers.get(node, ())
         is_argument = node.operation == "argument" and node is not origin
         if node in rows and not (
             is_argument and rows[node]["overflow"] and node.site.parameter in named

@@ -7,7 +7,7 @@ out anew from its table.
 import functools
 import math
 import re
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import ml_dtypes
 import numpy as np
@@ -188,7 +188,7 @@ def _with_specials(
     x: np.ndarray, y: np.ndarray, fmt: FloatFormat, mode: DeterministicMode, saturate: bool
 ) -> np.ndarray:
     highest = limits(fmt)[1]
-    inward = {"toward_zero": True, "odd": True, "up": x < 0, "down": x > 0}.get(mode, False)
+    inward: Any = {"toward_zero": True, "odd": True, "up": x < 0, "down": x > 0}.get(mode, False)
     stays_finite = saturate | (inward & np.isfinite(x))
     overflow = np.where(stays_finite, highest, np.inf if fmt.infinity else np.nan)
     y = np.copysign(np.where(np.abs(y) > highest, overflow, y), x)

@@ -10,7 +10,7 @@ from jaxlowp.checkpoint.layouts.common import FLOAT_DTYPES
 from jaxlowp.checkpoint.layouts.compressed_tensors import MICROSCALED, packs_zero_points, to_words
 from jaxlowp.checkpoint.reading import DTYPES
 from jaxlowp.formats.names import get_format
-from jaxlowp.quant.array import QuantizedArray, stored_scaling
+from jaxlowp.quant.array import QuantizedArray, stored_scaling, unshared
 from jaxlowp.quant.scheme import Block, Scheme
 
 _LEAST_GROUP = 16
@@ -19,6 +19,8 @@ LEAST_FAST_GROUP = 32  # vLLM's Marlin kernel takes groups of 32, 64 or 128, or 
 
 def layout_of(scheme: Scheme) -> str:
     """The layout's name for the way it stores a scheme."""
+    if scheme.hadamard:
+        raise ValueError(f"compressed-tensors cannot hold {scheme.name}, as it has a transform.")
     parts = scheme.element, scheme.block, scheme.scale_format, bool(scheme.tensor_scale)
     for name, known in MICROSCALED.items():
         if parts == (known.element, known.block, known.scale_format, bool(known.tensor_scale)):
@@ -64,6 +66,7 @@ def encode_weight(
     name: str, q: QuantizedArray, widths: Collection[int]
 ) -> tuple[Settings, dict[str, np.ndarray]]:
     """The weight's config group, without targets, and its tensors."""
+    q = unshared(q)
     scheme, bits, layout = q.scheme, q.scheme.element.bits, layout_of(q.scheme)
     if not name.endswith(".weight") or q.ndim != 2 or q.axis != -1:
         raise ValueError(

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.export import is_symbolic_dim
 
 from jaxlowp._jax.compat import INLINE, manual_axes, vary
 from jaxlowp._types import ArrayLike, DimensionNumbers, DTypeLike, Precision
@@ -16,6 +15,7 @@ from jaxlowp.codec.dtypes import float_dtype
 from jaxlowp.codec.inputs import real_array
 from jaxlowp.ops.convert import straight_through
 from jaxlowp.ops.products.primitive import ProductInputs, bind_product, bind_swapped
+from jaxlowp.ops.products.rotated import rotated_product, rotation_of
 from jaxlowp.ops.quantize import dequantize
 from jaxlowp.quant.array import AnyArray, QuantizedArray, is_quantized, validate
 from jaxlowp.quant.blocks import spans_matrix
@@ -123,6 +123,13 @@ def checked_dot_general(
     dtype = operands if dtype is None else dtype
     precision = jax.config.jax_default_matmul_precision if precision is None else precision
     (a, a_floats), (b, b_floats) = map(straight_operand, (a, b), floats)
+    if rotation_of(a) or rotation_of(b):
+        wide = np.dtype(np.float64 if dtype == np.float64 else np.float32)
+
+        def multiply(a: AnyArray, b: AnyArray, floats: tuple) -> jax.Array:
+            return checked_dot_general(a, b, axes, precision, wide, sharding, floats)
+
+        return rotated_product([a, b], [a_floats, b_floats], axes, multiply).astype(dtype)
     if not (is_quantized(a) or is_quantized(b)):
         settings = axes.numbers, precision, jnp.promote_types(operands, jnp.float32)
         a, b = a.astype(operands), b.astype(operands)
@@ -131,7 +138,7 @@ def checked_dot_general(
     a, b = (v if is_quantized(v) else vary(v, varying) for v in (a, b))
     a_floats, b_floats = (v if v is None else vary(v, varying) for v in (a_floats, b_floats))
     config = ProductConfig(axes, precision, dtype)
-    if is_quantized(b) and not (is_quantized(a) and _is_larger(a, b)):
+    if is_quantized(b):
         return bind_product(ProductInputs(a, b, a_floats, b_floats), config, sharding)
     assert is_quantized(a)
     return bind_swapped(ProductInputs(b, a, b_floats, a_floats), config, sharding)
@@ -147,7 +154,3 @@ def straight_operand(x: AnyArray, floats: jax.Array | None) -> tuple[Any, jax.Ar
     if is_quantized(x) or floats is None:
         return x, floats
     return straight_through(floats, x), None
-
-
-def _is_larger(a: AnyArray, b: AnyArray) -> bool:
-    return not any(is_symbolic_dim(v.size) for v in (a, b)) and a.size > b.size

@@ -26,7 +26,8 @@ from jaxlowp.ops.products.shards import Shard
 from jaxlowp.ops.quantize import dequantize
 from jaxlowp.quant.array import AnyArray
 from jaxlowp.quant.contraction import Contraction, inverse
-from jaxlowp.quant.recipe import Operand, is_random
+from jaxlowp.quant.recipe import Operand, Recipe, Role, is_random
+from jaxlowp.quant.rotation import sylvester, without_rotation
 
 QUANTIZED_GRADIENT = "jaxlowp_quantized_gradient"  # the scope of the matmuls that read one
 # Random signs for the Hadamard transform, drawn once.
@@ -58,19 +59,22 @@ def _groups(axes: Contraction, side: int) -> tuple[list[tuple[int, ...]], int]:
 
 def _quantized_matrices(
     x: jax.Array,
-    operand: Operand | None,
+    recipe: Recipe,
+    part: str,
     axes: Contraction,
     side: int,
     key: Key | None,
     hadamard: bool = False,
 ) -> AnyArray:
-    """Reshapes an operand into a stack of matrices, and quantizes it along the contraction."""
+    """Reshapes an operand into a stack of matrices, and quantizes it as that part of the recipe."""
     groups, axis = _groups(axes, side)
 
     def arrange(x: jax.Array, key: Key | None) -> AnyArray:
         x = as_matrices(x, axes, side)
         x = _hadamard(x, axis) if hadamard else x
-        return maybe_quantize(x, operand, axis, jax.random.fold_in(fold_in_checksums(key), side))
+        operand = _fitted(getattr(recipe, part), x.shape[axis])
+        key = jax.random.fold_in(fold_in_checksums(key), side)
+        return maybe_quantize(x, operand, axis, key, Role(part, backward=True))
 
     sharding = jax.typeof(x).sharding
     names = [n if isinstance(n, tuple) else (n,) if n else () for n in sharding.spec]
@@ -78,17 +82,24 @@ def _quantized_matrices(
     return call_with_out_sharding(arrange, sharding.update(spec=spec), x, key)
 
 
+def _fitted(operand: Any, length: int) -> Any:
+    """Drops a transform that does not divide a backward contraction, such as the batch's."""
+    if operand and operand.scheme.hadamard and length % operand.scheme.hadamard:
+        return operand._replace(scheme=without_rotation(operand.scheme))
+    return operand
+
+
 def _backward_weight(
-    w: jax.Array, shard: Shard | None, operand: Operand | None, axes: Contraction, key: Key | None
+    w: jax.Array, shard: Shard | None, recipe: Recipe, axes: Contraction, key: Key | None
 ) -> AnyArray:
     """`_quantized_matrices` for the weight, quantized before its gather if possible."""
-    groups, axis = _groups(axes, 1)
+    (groups, axis), operand = _groups(axes, 1), recipe.weights
     firsts = [group[0] if group else None for group in groups]
     if shard and operand and shard.axis in firsts and w.dtype.itemsize <= 4:
         shard = shard.holding(as_matrices(shard.floats, axes, 1), firsts.index(shard.axis))
         if shard.can_quantize(operand.scheme, axis):
             return shard.quantize(operand, axis, jax.random.fold_in(fold_in_checksums(key), 1))
-    return _quantized_matrices(w, operand, axes, 1, key)
+    return _quantized_matrices(w, recipe, "weights", axes, 1, key)
 
 
 def _hadamard(x: jax.Array, axis: int) -> jax.Array:
@@ -97,7 +108,7 @@ def _hadamard(x: jax.Array, axis: int) -> jax.Array:
     It is orthogonal, so applying it to both operands leaves their matmul unchanged.
     """
     axis %= x.ndim
-    matrix = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 4) * _SIGNS[:, None] / 4
+    matrix = sylvester(len(_SIGNS)) * _SIGNS[:, None]
     groups = split_axis(x, axis, len(_SIGNS))
     numbers = ((axis + 1,), (0,)), ((), ())
     total = lax.dot_general(groups, jnp.asarray(matrix, x.dtype), numbers, None, jnp.float32)
@@ -117,7 +128,7 @@ def _multiply(
 
 
 @jax.custom_jvp
-def _tangent_marker(*arrays: jax.Array) -> jax.Array:
+def tangent_marker(*arrays: jax.Array) -> jax.Array:
     """A scalar zero that has a tangent whenever one of the arrays does.
 
     The forward pass saves it instead of the arrays, so that a second derivative can be detected.
@@ -125,18 +136,18 @@ def _tangent_marker(*arrays: jax.Array) -> jax.Array:
     return vary(jnp.zeros((), jnp.float32), manual_axes(arrays[0]))
 
 
-@_tangent_marker.defjvp
+@tangent_marker.defjvp
 def _tangent_marker_jvp(arrays: tuple, tangents: tuple) -> tuple:
-    return _tangent_marker(*arrays), sum(t.sum(dtype=jnp.float32) for t in tangents)
+    return tangent_marker(*arrays), sum(t.sum(dtype=jnp.float32) for t in tangents)
 
 
 @jax.custom_jvp
-def _first_order_only(gradient: jax.Array, *sources: jax.Array) -> jax.Array:
+def first_order_only(gradient: jax.Array, *sources: jax.Array) -> jax.Array:
     """The identity, which raises if differentiated. Rounding would silently make that zero."""
     return gradient
 
 
-@_first_order_only.defjvp
+@first_order_only.defjvp
 def _refuse(*_: Any) -> NoReturn:
     raise NotImplementedError(
         "A product with quantized gradients cannot be differentiated twice. For second "
@@ -162,11 +173,11 @@ def _forward(layer: Layer, _: tuple, *operands: Any) -> tuple:
         key = jax.random.fold_in(fold_in_checksums(key, x), total)
     else:
         key = None
-    weights = _backward_weight(w, shard, recipe.weights, axes.left_gradient()[0], key)
+    weights = _backward_weight(w, shard, recipe, axes.left_gradient()[0], key)
     inputs = _quantized_matrices(
-        x, recipe.activations, axes.right_gradient()[0], 0, key, recipe.hadamard
+        x, recipe, "activations", axes.right_gradient()[0], 0, key, recipe.hadamard
     )
-    return y, (inputs, weights, key, _tangent_marker(x, w))
+    return y, (inputs, weights, key, tangent_marker(x, w))
 
 
 def _backward(layer: Layer, types: tuple, saved: tuple, g: jax.Array) -> tuple:
@@ -175,10 +186,10 @@ def _backward(layer: Layer, types: tuple, saved: tuple, g: jax.Array) -> tuple:
     def gradient(side: int, back: Contraction, order: tuple[int, ...]) -> jax.Array:
         like = result_type(lambda v: v.transpose(inverse(order)), types[side])
         hadamard = side == 1 and layer.recipe.hadamard
-        rounded = _quantized_matrices(g, layer.recipe.gradients, back, side, key, hadamard)
+        rounded = _quantized_matrices(g, layer.recipe, "gradients", back, side, key, hadamard)
         a, b = (inputs, rounded) if side else (rounded, weights)
         product = _multiply(a, b, back, layer.precision, like).transpose(order)
-        return _first_order_only(product, g, marker)
+        return first_order_only(product, g, marker)
 
     axes = layer.axes
     return gradient(0, *axes.left_gradient()), gradient(1, *axes.right_gradient()), None, None, None
@@ -186,6 +197,19 @@ def _backward(layer: Layer, types: tuple, saved: tuple, g: jax.Array) -> tuple:
 
 _product.defvjp(_forward, _backward)
 with_quantized_backward = jax.jit(_product, static_argnames=("layer", "types"))
+
+
+@functools.partial(jax.jit, static_argnames=("parts", "layer"))
+def backward_product(a: jax.Array, b: jax.Array, parts: tuple[str, str], layer: Layer) -> jax.Array:
+    """A matmul of a user's own backward rule. `parts` says what each operand is in the recipe."""
+    recipe, axes = layer.recipe, layer.axes
+    key = (
+        fold_in_checksums(None, b if parts[0] == "gradients" else a) if is_random(recipe) else None
+    )
+    hadamard = recipe.hadamard and "activations" in parts
+    left = _quantized_matrices(a, recipe, parts[0], axes, 0, key, hadamard)
+    right = _quantized_matrices(b, recipe, parts[1], axes, 1, key, hadamard)
+    return first_order_only(_multiply(left, right, axes, layer.precision, layer.like), a, b)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnames=("operand", "axis"))
@@ -196,10 +220,14 @@ def with_rounded_gradient(y: jax.Array, operand: Operand, axis: int) -> jax.Arra
 
 def _round_gradient(operand: Operand, axis: int, saved: tuple, g: jax.Array) -> tuple[jax.Array]:
     key, marker = saved
-    rounded = dequantize(quantize_operand(g, operand, axis, key))
-    return (_first_order_only(rounded, g, marker),)
+    rounded = dequantize(
+        quantize_operand(
+            g, _fitted(operand, g.shape[axis]), axis, key, Role("gradients", backward=True)
+        )
+    )
+    return (first_order_only(rounded, g, marker),)
 
 
 with_rounded_gradient.defvjp(
-    lambda y, *_: (y, (fold_in_checksums(None, y), _tangent_marker(y))), _round_gradient
+    lambda y, *_: (y, (fold_in_checksums(None, y), tangent_marker(y))), _round_gradient
 )

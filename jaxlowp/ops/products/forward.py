@@ -9,15 +9,17 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxlowp._types import ArrayType, DimensionNumbers, DTypeLike, Key, Precision
+from jaxlowp.codec.inputs import as_float_input
 from jaxlowp.codec.number import as_uint, bits_of
 from jaxlowp.ops.meshes import with_out_types
 from jaxlowp.ops.products.api import checked_dot_general, straight_operand
-from jaxlowp.ops.quantize import dequantize, quantize
+from jaxlowp.ops.products.rotated import in_rotated_space
+from jaxlowp.ops.quantize import dequantize, quantize_checked
 from jaxlowp.quant import views
 from jaxlowp.quant.array import AnyArray, QuantizedArray, is_quantized
-from jaxlowp.quant.blocks import spans_matrix
+from jaxlowp.quant.blocks import BlockAxes, check_axes, spans_matrix
 from jaxlowp.quant.contraction import Contraction
-from jaxlowp.quant.recipe import Operand, Recipe
+from jaxlowp.quant.recipe import Operand, Recipe, Role
 
 
 class Layer(NamedTuple):
@@ -32,20 +34,26 @@ class Layer(NamedTuple):
 def quantize_operand(
     x: jax.Array,
     operand: Operand,
-    axis: int,
+    axis: BlockAxes,
     key: Key | None,
+    role: Role | None,
     tensor_scale: jax.Array | None = None,
+    key_varies: bool = False,
 ) -> QuantizedArray:
-    """Quantizes one operand. The key of stochastic rounding depends on a checksum of the values."""
-    x = lax.stop_gradient(x)
-    key = fold_in_checksums(key, x) if operand.rounding == "stochastic" else None
-    return quantize(
-        x, operand.scheme, axis=axis, rounding=operand.rounding, key=key, tensor_scale=tensor_scale
-    )
+    """Quantizes one operand. Unless `key_varies` already, a checksum of `x` is folded into it."""
+    x, (scheme, mode) = lax.stop_gradient(x), operand
+    if mode != "stochastic":
+        key = None
+    elif not key_varies:
+        key = fold_in_checksums(key, x)
+    axes = check_axes(axis, x.shape, scheme)
+    return quantize_checked(as_float_input(x), tensor_scale, key, None, scheme, axes, mode, role)
 
 
-def maybe_quantize(x: jax.Array, operand: Operand | None, axis: int, key: Key | None) -> AnyArray:
-    return x if operand is None else quantize_operand(x, operand, axis, key)
+def maybe_quantize(
+    x: jax.Array, operand: Operand | None, axis: int, key: Key | None, role: Role
+) -> AnyArray:
+    return x if operand is None else quantize_operand(x, operand, axis, key, role)
 
 
 def fold_in_checksums(key: Key | None, *arrays: jax.Array) -> jax.Array:
@@ -84,7 +92,9 @@ def forward_product(
     """The forward matmul. `packed` is the quantized `w`. Without `w`, the weight is frozen."""
 
     def run(x: jax.Array, w: Any, packed: QuantizedArray | None, key: Key | None) -> jax.Array:
-        x, rounded, numbers = _activations(x, layer, key)
+        given = x, layer.recipe.activations, w, packed
+        x, operand, w, packed = in_rotated_space(*given, layer.axes.contracting)
+        x, rounded, numbers = _activations(x, operand, layer.axes, key)
         weight, like = w if packed is None else packed, layer.like
         out = straight_through_dot(rounded, weight, numbers, layer.precision, like.dtype, (x, w))
         return out.reshape(like.shape)
@@ -93,13 +103,12 @@ def forward_product(
 
 
 def _activations(
-    x: jax.Array, layer: Layer, key: Key | None
+    x: jax.Array, operand: Operand | None, axes: Contraction, key: Key | None
 ) -> tuple[jax.Array, AnyArray, DimensionNumbers]:
     """Moves the contracting axes of `x` last, and quantizes it along them.
 
     Returns the floats, the quantized array, and the dimension numbers for the new layout.
     """
-    axes, operand = layer.axes, layer.recipe.activations
     if operand is None:
         return x, x, axes.numbers
     right, left = zip(*sorted(zip(*axes.contracting[::-1], strict=True)), strict=True)
@@ -108,7 +117,8 @@ def _activations(
     if operand.scheme.tensor_scale or spans_matrix(operand.scheme):
         free = [math.prod(free)]  # all rows share those scales
     x = x.transpose(axes.batch[0] + axes.free(0) + left).reshape(*batch, *free, *contracting)
-    flat = quantize_operand(x.reshape(*batch, *free, math.prod(contracting)), operand, -1, key)
+    rows = x.reshape(*batch, *free, math.prod(contracting))
+    flat = quantize_operand(rows, operand, -1, key, Role("activations"))
     rounded: AnyArray | None = flat if len(contracting) <= 1 else views.reshaped(flat, x.shape)
     if rounded is None:
         rounded = dequantize(flat).reshape(x.shape)

@@ -12,6 +12,7 @@ from jaxlowp.ops.products.backward import as_matrices, matrix_axes, with_quantiz
 from jaxlowp.ops.products.forward import Layer, fold_in_checksums, forward_product, quantize_operand
 from jaxlowp.ops.products.shards import Shard
 from jaxlowp.quant.array import QuantizedArray
+from jaxlowp.quant.recipe import Role
 
 
 def layer_product(
@@ -43,7 +44,7 @@ def float_layer_product(x: jax.Array, w: jax.Array, key: Key | None, layer: Laye
         x, w, packed = as_matrices(x, layer.axes, 0), as_matrices(w, layer.axes, 1), None
         if operand is not None:
             own = jax.random.fold_in(fold_in_checksums(key), 1)
-            packed = quantize_operand(w, operand, axes.contracting[1][0], own)
+            packed = quantize_operand(w, operand, axes.contracting[1][0], own, Role("weights"))
         settings = axes.numbers, None, layer.like.dtype
         like = result_type(lambda a, b: lax.dot_general(a, b, *settings), x, w)
         y = layer_product(x, w, packed, key, layer._replace(axes=axes, like=like))

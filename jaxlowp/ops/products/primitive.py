@@ -2,19 +2,21 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.export import is_symbolic_dim
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching
 from jax.tree_util import PyTreeDef
 
+from jaxlowp._jax.jaxprs import Operation, operand_types
 from jaxlowp._jax.lowering import is_transposed
 from jaxlowp._jax.propagation import sharded_by_use, sharded_like
-from jaxlowp._types import Leaf
+from jaxlowp._types import ArrayType, Leaf
 from jaxlowp.backends.xla import Xla, operand_dtype
 from jaxlowp.ops.meshes import is_explicit, result_type, transposed_sharding, with_out_types
 from jaxlowp.ops.primitives import (
@@ -46,21 +48,44 @@ def bind_product(
     """Binds the primitive for `x` times `q`. `sharding` is the result's, on an Explicit mesh."""
     if not is_quantized(operands.x):
         operands = operands._replace(x=operands.x.astype(operand_dtype(operands.x, operands.q)))
-    impl = functools.partial(_run_on_backend, config=config, sharding=sharding)
-    structure = jax.tree.structure(operands)
-    return bind_with_backend(
-        product_p, impl, operands, structure=structure, config=config, sharding=sharding
-    )
+    structure, weight_first = jax.tree.structure(operands), _is_weight_first(operands)
+
+    def impl(backend: Xla, operands: ProductInputs) -> jax.Array:
+        run = functools.partial(_run_on_backend, backend)
+        return _with_weight_last(run, operands, config, sharding)
+
+    params = {"structure": structure, "config": config, "sharding": sharding}
+    return bind_with_backend(product_p, impl, operands, weight_first=weight_first, **params)
 
 
 def bind_swapped(
-    operands: ProductInputs, config: ProductConfig, sharding: jax.NamedSharding | None
+    operands: ProductInputs,
+    config: ProductConfig,
+    sharding: jax.NamedSharding | None,
+    run: Callable[..., jax.Array] = bind_product,
 ) -> jax.Array:
     """Computes `q` times `x` by swapping them, since backends take the weight on the right."""
     axes, order = config.axes.swapped()
     swapped = ProductConfig(axes, swapped_precision(config.precision), config.dtype)
-    sharding = transposed_sharding(sharding, inverse(order))
-    return bind_product(operands, swapped, sharding).transpose(order)
+    return run(operands, swapped, transposed_sharding(sharding, inverse(order))).transpose(order)
+
+
+def _is_weight_first(operands: ProductInputs) -> bool:
+    """Of two quantized operands, backends keep the larger one packed."""
+    x, q, *_ = operands
+    return is_quantized(x) and not any(is_symbolic_dim(v.size) for v in (x, q)) and x.size > q.size
+
+
+def _with_weight_last(
+    run: Callable[..., jax.Array],
+    operands: ProductInputs,
+    config: ProductConfig,
+    sharding: jax.NamedSharding | None,
+) -> jax.Array:
+    if not _is_weight_first(operands):
+        return run(operands, config, sharding)
+    assert is_quantized(operands.x)
+    return bind_swapped(ProductInputs(operands.q, operands.x), config, sharding, run)
 
 
 def _run_on_backend(
@@ -104,15 +129,21 @@ def _fold_transpose(
 
     XLA cannot see into a kernel or a loop, so for `x @ q.T` it would move all the weight's bytes.
     """
-    if not is_transposed(structure.unflatten(values).q.data):
+    given = structure.unflatten(values)
+    if not is_transposed((given.x if params["weight_first"] else given.q).data):
         return impl
 
-    def folded(backend: Xla, *leaves: jax.Array) -> jax.Array:
-        x, q, *_ = structure.unflatten(leaves)
+    def flipped(
+        backend: Xla, operands: ProductInputs, config: ProductConfig, sharding: Any
+    ) -> jax.Array:
         axes, order = config.axes.transposed()
-        sharding = transposed_sharding(params["sharding"], inverse(order))
-        operands, flipped = ProductInputs(x, q.mT), config._replace(axes=axes)
-        return _run_on_backend(backend, operands, flipped, sharding).transpose(order)
+        sharding = transposed_sharding(sharding, inverse(order))
+        operands, config = ProductInputs(operands.x, operands.q.mT), config._replace(axes=axes)
+        return _run_on_backend(backend, operands, config, sharding).transpose(order)
+
+    def folded(backend: Xla, *leaves: jax.Array) -> jax.Array:
+        run = functools.partial(flipped, backend)
+        return _with_weight_last(run, structure.unflatten(leaves), config, params["sharding"])
 
     return folded
 
@@ -187,6 +218,43 @@ def _batch(
         spec.insert(position, jax.typeof(sample).sharding.spec[axis])
         sharding = sharding.update(spec=jax.P(*spec))
     return [bind_product(operands, config._replace(axes=wider), sharding)], [position]
+
+
+def contraction_size(eqn: JaxprEqn) -> int:
+    """The most products in one sum of a matmul or convolution."""
+    params, types = eqn.params, operand_types(eqn)
+    match eqn.primitive.name:
+        case "dot_general":
+            right, axes = types[1], params["dimension_numbers"][0][1]
+        case "ragged_dot_general":
+            numbers = params["ragged_dot_dimension_numbers"].dot_dimension_numbers
+            right, axes = types[1], numbers[0][1]
+        case "conv_general_dilated":
+            right, axes = types[1], params["dimension_numbers"].rhs_spec[1:]
+        case _:
+            right = params["structure"].unflatten(types).q
+            axes = params["config"].axes.contracting[1]
+    return math.prod(right.shape[axis] for axis in axes)
+
+
+def seeing_our_matmuls(policy: Callable) -> Callable:
+    """A remat policy that is asked about the plain matmul for which each of ours stands."""
+
+    def saves(primitive: Primitive, *types: ArrayType, **params: Any) -> Any:
+        if primitive is product_p:
+            axes, precision, dtype = params["config"]
+            x, q, *_ = params["structure"].unflatten(types)
+            types = tuple(
+                jax.tree.leaves(v)[0].update(shape=v.shape, dtype=v.dtype) for v in (x, q)
+            )
+            plain = {"precision": precision, "preferred_element_type": dtype, "out_sharding": None}
+            return policy(lax.dot_general_p, *types, dimension_numbers=axes.numbers, **plain)
+        if isinstance(operation := params.get("purpose"), Operation):
+            eqn = operation.eqn
+            return policy(eqn.primitive, *operand_types(eqn), **eqn.params)
+        return policy(primitive, *types, **params)
+
+    return saves
 
 
 product_p = backend_primitive("jaxlowp_product", _fold_transpose)

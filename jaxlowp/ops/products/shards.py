@@ -13,7 +13,7 @@ from jaxlowp.ops.products.forward import checksum, quantize_operand
 from jaxlowp.quant import views
 from jaxlowp.quant.array import QuantizedArray, assemble, stored_scaling
 from jaxlowp.quant.blocks import Blocks
-from jaxlowp.quant.recipe import Operand
+from jaxlowp.quant.recipe import Operand, Role
 from jaxlowp.quant.scheme import Scheme
 
 _STATIC = {"static": True}
@@ -46,7 +46,7 @@ class Shard:
         """
         blocks = Blocks(self.floats.shape, scheme, axis)
         needs_more = scheme.zero_point or scheme.signed_scales or scheme.scale_rule == "mse"
-        if blocks.nominal.get(self.axis, 1) is None and needs_more:
+        if scheme.hadamard or (blocks.nominal.get(self.axis, 1) is None and needs_more):
             return False
         return self.floats.shape[self.axis] % blocks.unit(self.axis) == 0
 
@@ -54,12 +54,12 @@ class Shard:
         """Quantizes this shard, and gathers the quantized weight."""
         x, scheme, tensor_scale = lax.stop_gradient(self.floats), operand.scheme, None
         if scheme.tensor_scale and self.axis >= x.ndim - 2:
-            own = stored_scaling(quantize_operand(x, operand, axis, key))
+            own = stored_scaling(quantize_operand(x, operand, axis, key, None))
             each = self._stacked(own.tensor_scale)
             tensor_scale = each.max(0) if scheme.tensor_scale == "multiply" else each.min(0)
         shares_blocks = Blocks(x.shape, scheme, axis).nominal.get(self.axis, 1) is None
         padded = jnp.concatenate([x, self._largest(x)], self.axis) if shares_blocks else x
-        q = quantize_operand(padded, operand, axis, key, tensor_scale)
+        q = quantize_operand(padded, operand, axis, key, Role("weights", True), tensor_scale)
         q = views.window(q, self.axis, 0, x.shape[self.axis])
         scaling = stored_scaling(q)
         if not shares_blocks:

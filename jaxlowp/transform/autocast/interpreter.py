@@ -16,7 +16,12 @@ from jaxlowp._jax import calls
 from jaxlowp._jax.jaxprs import AnyJaxpr, bind_equation, operand_types, result_types
 from jaxlowp._types import ArrayType, Tree
 from jaxlowp.ops.products.backward import QUANTIZED_GRADIENT
-from jaxlowp.ops.products.primitive import product_p, product_tangent
+from jaxlowp.ops.products.primitive import (
+    contraction_size,
+    product_p,
+    product_tangent,
+    seeing_our_matmuls,
+)
 from jaxlowp.program.origins import is_in_linear_algebra
 from jaxlowp.program.selection import full_precision_call, scope_entry
 from jaxlowp.program.sites import Site, is_transposed
@@ -24,7 +29,6 @@ from jaxlowp.program.tracing import Invocation, Traced
 from jaxlowp.transform.autocast.gathered import WithNarrowCopy, from_narrow_p, with_narrow_copies
 from jaxlowp.transform.autocast.matmuls import (
     asks_for_precision,
-    contraction_size,
     float_operands,
     is_precise,
     is_product,
@@ -159,7 +163,7 @@ class Autocast(Interpreter):
             assert policy is not None
             if primitive is narrowed_p:
                 primitive, params = params["matmul"].eqn.primitive, params["matmul"].eqn.params
-            return policy(primitive, *types, **params)
+            return seeing_our_matmuls(policy)(primitive, *types, **params)
 
         return policy and saves
 

@@ -1,6 +1,5 @@
 """What `autocast` needs to know of an equation that multiplies matrices."""
 
-import math
 import re
 from typing import Any
 
@@ -31,22 +30,6 @@ def float_operands(eqn: JaxprEqn) -> list[int]:
     if eqn.primitive is not product_p:
         return [0, 1]
     return [] if is_quantized(eqn.params["structure"].unflatten(eqn.invars).x) else [0]
-
-
-def contraction_size(eqn: JaxprEqn) -> int:
-    params, types = eqn.params, operand_types(eqn)
-    match eqn.primitive.name:
-        case "dot_general":
-            right, axes = types[1], params["dimension_numbers"][0][1]
-        case "ragged_dot_general":
-            numbers = params["ragged_dot_dimension_numbers"].dot_dimension_numbers
-            right, axes = types[1], numbers[0][1]
-        case "conv_general_dilated":
-            right, axes = types[1], params["dimension_numbers"].rhs_spec[1:]
-        case _:
-            right = params["structure"].unflatten(types).q
-            axes = params["config"].axes.contracting[1]
-    return math.prod(right.shape[axis] for axis in axes)
 
 
 def asks_for_precision(eqn: JaxprEqn) -> bool:

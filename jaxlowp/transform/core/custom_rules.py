@@ -27,7 +27,10 @@ def with_derivative(
     inputs = [interpreter.for_custom_rule(x, eqn) for x in inputs]
     leaves, structure = jax.tree.flatten(inputs)
     positions = _differentiable(inputs, call.constants)
-    linear = dataclasses.replace(interpreter, linear=True)
+    linear, backward = (
+        dataclasses.replace(interpreter, linear=True),
+        interpreter.backward_rule(inputs),
+    )
     # JAX calls the rules below later, so they must not close over a tracer.
     count, dtypes = len(leaves), {n: jax.typeof(leaves[n]).dtype for n in positions}
 
@@ -62,7 +65,7 @@ def with_derivative(
         return unboxed(outputs), pullback
 
     def bwd(pullback: Any, gradients: list[Any]) -> tuple:
-        (back,) = linear.call(lambda f, g: f(g), pullback, list(map(_instantiate, gradients)))
+        (back,) = backward(pullback, list(map(_instantiate, gradients)))
         found = {
             n: _cast(interpreter.unbox(back[i], eqn), dtypes[n])
             for n, i in positions.items()

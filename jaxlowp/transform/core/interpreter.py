@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Self
 
@@ -21,6 +22,7 @@ from jaxlowp._jax.jaxprs import (
     with_param_of,
 )
 from jaxlowp._types import Mesh, Tree
+from jaxlowp.ops.products.primitive import seeing_our_matmuls
 from jaxlowp.program.skipping import Selection
 from jaxlowp.program.tracing import Invocation, Traced
 from jaxlowp.transform.core import custom_rules
@@ -87,7 +89,11 @@ class Interpreter:
 
     def remat_policy(self, policy: Callable | None) -> Callable | None:
         """Adapts a remat policy, so that it saves the same matmuls after the rules have run."""
-        return policy
+        return policy and seeing_our_matmuls(policy)
+
+    def backward_rule(self, inputs: list[Value]) -> Callable[[Callable, list], Tree]:
+        """Runs the pullback of a `custom_vjp` of these inputs. It must not hold their tracers."""
+        return functools.partial(dataclasses.replace(self, linear=True).call, operator.call)
 
     # Hooks for boxes, where control flow needs more of them than being a pytree.
 
@@ -95,8 +101,8 @@ class Interpreter:
         """A plain array, for an equation that cannot take a box, or for a result."""
         return x
 
-    def as_carry(self, x: Value, eqn: JaxprEqn) -> Value:
-        """Prepares a loop's changing carry. Its pytree structure must depend only on its type."""
+    def as_carry(self, x: Value, eqn: JaxprEqn, position: int, before: Value) -> Value:
+        """Prepares a loop's changing carry, whose structure must stay as it was `before` a step."""
         return self.unbox(x, eqn)
 
     def sliceable(self, x: Value, eqn: JaxprEqn) -> Value:
@@ -251,8 +257,8 @@ class Interpreter:
         self, eqn: JaxprEqn, unchanged: list[bool], old: list[Value], new: list[Value]
     ) -> list[Value]:
         """Builds the next carry. A value keeps its box if the body passes it on unchanged."""
-        pairs = zip(unchanged, old, new, strict=False)
-        return [a if stays else self.as_carry(b, eqn) for stays, a, b in pairs]
+        rows = enumerate(zip(unchanged, old, new, strict=False))
+        return [a if stays else self.as_carry(b, eqn, i, a) for i, (stays, a, b) in rows]
 
     def _scan(self, eqn: JaxprEqn, call: calls.Scan, inputs: list[Value]) -> Sequence[Value]:
         shared, carry, stacked = call.split(inputs)

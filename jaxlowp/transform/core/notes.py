@@ -21,12 +21,16 @@ class WeightUse:
         kind: Which of those it reached.
         axes: The leaf's axes that suit its blocks there.
         gives_activations: Whether the result is a layer's output, and not more weights.
+        multiplied_as: The two operands of a product, and what the device multiplies them in.
+        spared: Whether it is under `full_precision`.
     """
 
     leaf: int
     kind: str
     axes: Axes
     gives_activations: bool = True
+    multiplied_as: str = ""
+    spared: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +67,13 @@ class FloatFallback(Located):
 
 
 @dataclasses.dataclass(frozen=True)
+class Requantized:
+    """An argument was updated as floats, and all of it was quantized again."""
+
+    leaf: int
+
+
+@dataclasses.dataclass(frozen=True)
 class Opaque(Located):
     """The rules would have changed something inside a call that the interpreter cannot enter."""
 
@@ -95,7 +106,15 @@ class Switched:
 
 
 Note = (
-    WeightUse | FloatFallback | Opaque | Changed | Unordered | TooNarrow | LostConstant | Switched
+    WeightUse
+    | FloatFallback
+    | Requantized
+    | Opaque
+    | Changed
+    | Unordered
+    | TooNarrow
+    | LostConstant
+    | Switched
 )
 N = TypeVar("N", bound=Note)
 

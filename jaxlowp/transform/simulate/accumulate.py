@@ -1,8 +1,7 @@
 """The rules of `simulate(accumulate=...)`: sums in a format, and matmuls on a chip."""
 
-import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jaxlowp._jax.compat import vary, varying_axes
-from jaxlowp._jax.jaxprs import bind_equation, operand_types, result_types
+from jaxlowp._jax.jaxprs import Operation, bind_equation, operand_types, result_types
 from jaxlowp._jax.names import PRODUCTS, SUMS
 from jaxlowp.codec.dtypes import is_float
 from jaxlowp.codec.operations import Target, convert_float
@@ -54,21 +53,12 @@ def accumulated(
     is_empty = not all(x.size for x in result_types(eqn) + operand_types(eqn))
     if is_empty or not (passes or isinstance(accumulator, Target)):
         return None
-    key = eqn.primitive, tuple(sorted(eqn.params.items())), *result_types(eqn)
-    return _accumulated(_Operation(key, eqn), inputs, accumulator, passes, seed)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Operation:
-    """An equation that equals any other with the same effect, so that eager calls compile once."""
-
-    key: Hashable
-    eqn: JaxprEqn = dataclasses.field(compare=False)
+    return _accumulated(Operation.of(eqn), inputs, accumulator, passes, seed)
 
 
 @functools.partial(jax.jit, static_argnames=("operation", "accumulator", "passes"))
 def _accumulated(
-    operation: _Operation,
+    operation: Operation,
     inputs: Sequence[jax.Array],
     accumulator: Accumulator,
     passes: Passes | None,

@@ -16,8 +16,8 @@ from jaxlowp.codec.operations import Target, convert_float, round_array
 from jaxlowp.codec.rounding import Mode
 from jaxlowp.formats import FloatFormat, Format
 from jaxlowp.formats.names import BFLOAT16, FLOAT16, FLOAT32, FORMATS
+from jaxlowp.ops.products.primitive import contraction_size
 from jaxlowp.ops.tensor_cores import INSTRUCTIONS, Chip
-from jaxlowp.transform.autocast.matmuls import contraction_size
 
 Device = Chip | Literal["tpu"]
 

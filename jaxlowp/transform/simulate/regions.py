@@ -51,6 +51,6 @@ def is_left_alone(eqn: JaxprEqn) -> bool:
 
 def gives_scales(eqn: JaxprEqn, inputs: Sequence[Value]) -> bool:
     """Whether one of our equations makes or moves a quantized array, whose scales stay exact."""
-    moves = operation_name(eqn) in REARRANGING | SELECTING
+    moves = operation_name(eqn) in (REARRANGING | SELECTING)
     is_settled = not any(isinstance(x, Unrounded) or is_box(x) for x in inputs)
     return (moves and is_settled) or any(aval.dtype == np.uint8 for aval in result_types(eqn))

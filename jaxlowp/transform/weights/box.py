@@ -1,8 +1,7 @@
 """A weight on its way through a program."""
 
 import dataclasses
-import itertools
-import math
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeGuard
 
@@ -13,11 +12,13 @@ from jaxlowp._jax.compat import vary, varying_axes
 from jaxlowp._types import ArrayType, Axes
 from jaxlowp.ops.convert import straight_through
 from jaxlowp.ops.meshes import call_with_out_sharding
+from jaxlowp.ops.primitives import dispatch_to_backend
+from jaxlowp.ops.products.forward import quantize_operand
 from jaxlowp.ops.products.shards import Shard
 from jaxlowp.ops.quantize import dequantize
 from jaxlowp.quant import views
 from jaxlowp.quant.array import AnyArray, QuantizedArray, is_quantized
-from jaxlowp.quant.recipe import Recipe
+from jaxlowp.quant.recipe import Recipe, Role
 from jaxlowp.transform.core.boxes import Box
 from jaxlowp.transform.weights.moves import Broadcast, Move, Reshape, Slice, Take, Transpose
 
@@ -59,6 +60,9 @@ class Weight(Box):
         updated: Whether the program trains it, so that only products may see it quantized.
         coordinates: For calibration: each element's leaf, and then its place along the leaf's axes.
         shard: What `floats` were gathered from, for a backward product to quantize; or None.
+        pending: If it is yet to be quantized by its recipe, the leaf's axes for the blocks. A scan
+            then quantizes one layer at a time.
+        spared: Whether it is under `full_precision`.
     """
 
     floats: jax.Array | None
@@ -72,6 +76,8 @@ class Weight(Box):
     updated: bool = dataclasses.field(default=False, metadata=_STATIC)
     coordinates: tuple[np.ndarray, ...] | None = dataclasses.field(default=None, metadata=_STATIC)
     shard: Shard | None = None
+    pending: Axes = dataclasses.field(default=(), metadata=_STATIC)
+    spared: bool = dataclasses.field(default=False, metadata=_STATIC)
 
     @classmethod
     def of(cls, leaf: int, x: AnyArray, recipe: Recipe | None = None) -> "Weight":
@@ -94,6 +100,25 @@ class Weight(Box):
             changes.setdefault("shard", None)
         return dataclasses.replace(self, **changes)
 
+    @property
+    def pending_axes(self) -> Axes:
+        origins = self.sources[0].along(self.type.ndim)
+        return tuple(origins.index((axis,)) for axis in self.pending)
+
+    @functools.cached_property
+    def quantized(self) -> "Weight":
+        """The same weight, with nothing pending."""
+        assert self.floats is not None
+        assert self.recipe.weights
+        q = quantize_operand(
+            self.floats, self.recipe.weights, self.pending_axes, None, Role("weights")
+        )
+        return self.replace(packed=q, pending=())
+
+    @functools.cached_property
+    def quantized_in_loop(self) -> "Weight":
+        return self.replace(floats=_in_stored_layout(self.floats)).quantized
+
     def origins_of(self, source: Source, axes: Sequence[int]) -> Axes:
         """The axes of the source leaf that these axes run along, the last one first."""
         shape, origins = self.type.shape, source.along(self.type.ndim)
@@ -104,12 +129,19 @@ class Weight(Box):
 
     def values(self, decoded: jax.Array | None = None) -> jax.Array:
         """The floats that it stands for, with the gradient passed straight through."""
+        if self.pending:
+            return self.quantized.values()
         values = self.floats
         if self.packed is not None:
             decoded = (dequantize(self.packed) if decoded is None else decoded).astype(self.dtype)
             values = decoded if values is None else straight_through(values, decoded)
         assert values is not None
         return times(values, self.factor)
+
+
+@jax.jit
+def _in_stored_layout(x: jax.Array) -> jax.Array:
+    return straight_through(x, dispatch_to_backend(lambda on, x: on.in_stored_layout(x), x))
 
 
 def is_weight(x: object) -> TypeGuard[Weight]:
@@ -137,10 +169,12 @@ def _move_origins(
             case Transpose(order):
                 axes = [axes[a] for a in order]
             case Reshape(shape):
-                old = list(zip(_spans([n for n, _ in axes]), (o for _, o in axes), strict=True))
+                old = list(
+                    zip(views.spans([n for n, _ in axes]), (o for _, o in axes), strict=True)
+                )
                 axes = [
-                    (n, tuple(o for span, own in old if _overlap(span, new) for o in own))
-                    for n, new in zip(shape, _spans(shape), strict=True)
+                    (n, tuple(o for span, own in old if views.overlap(span, new) for o in own))
+                    for n, new in zip(shape, views.spans(shape), strict=True)
                 ]
             case Broadcast(shape):
                 axes = [(n, own if n == m else ()) for n, (m, own) in zip(shape, axes, strict=True)]
@@ -149,15 +183,6 @@ def _move_origins(
             case Take(ids):
                 axes[:1] = [(n, ()) for n in ids.shape]
     return tuple(own for _, own in axes)
-
-
-def _spans(shape: Sequence[int]) -> list[tuple[int, int]]:
-    """For each axis, the product of the sizes before it, without and with its own."""
-    return list(itertools.pairwise(math.prod(shape[:a]) for a in range(len(shape) + 1)))
-
-
-def _overlap(a: tuple[int, int], b: tuple[int, int]) -> bool:
-    return max(a[0], b[0]) < min(a[1], b[1])
 
 
 def move_packed(q: QuantizedArray, moves: Sequence[Move], like: ArrayType) -> QuantizedArray | None:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental.layout import Format
 from jax.export import is_symbolic_dim
 from jax.extend.core import JaxprEqn, Var
 
@@ -100,19 +101,23 @@ class WeightFollower(Interpreter):
             case "optimization_barrier":
                 leaves, structure = jax.tree.flatten(inputs)
                 return jax.tree.unflatten(structure, bind_equation(eqn, *leaves))
+            case "device_put" if len(inputs) > 1:
+                return self.call(functools.partial(_put_each, eqn), *inputs)
         return self._moved(eqn, *inputs)
 
-    def note_use(self, w: Weight, kind: str, *groups: Sequence[int], alone: bool = True) -> None:
+    def note_use(
+        self, w: Weight, kind: str, *groups: Sequence[int], alone: bool = True, operands: str = ""
+    ) -> None:
         """Records a use of `w`. `groups` lists the axes that suit its blocks, the best first."""
         for source in w.sources:
             axes = sum((w.origins_of(source, group) for group in groups), ())
-            self.notes.append(WeightUse(source.leaf, kind, axes, alone))
+            self.notes.append(WeightUse(source.leaf, kind, axes, alone, operands, w.spared))
 
     def unbox(self, x: Value, eqn: JaxprEqn | None) -> Value:
         if not is_weight(x):
             return x
         self._note_fallback(x, eqn)
-        return (x.replace(packed=None) if x.updated else x).values()
+        return (x.replace(packed=None, pending=()) if x.updated else x).values()
 
     def decoded(self, w: Weight, eqn: JaxprEqn) -> Weight:
         """Decodes `w` and applies its factor. It stays a `Weight`, so its recipe still applies."""
@@ -330,18 +335,33 @@ def _keeps_values(eqn: JaxprEqn) -> bool:
             own, params = jnp.finfo(result_types(eqn)[0].dtype), eqn.params
             return params["exponent_bits"] >= own.nexp and params["mantissa_bits"] >= own.nmant
         case "device_put":
-            return not any(eqn.params["devices"])
+            return not isinstance(eqn.params["devices"][0], Format)  # which is for one shape
     return True
 
 
 def _constrained(q: QuantizedArray | None, eqn: JaxprEqn) -> QuantizedArray | None:
     """Gives each leaf the sharding that an equation gives the weight."""
+    if eqn.primitive.name == "device_put" and (place := eqn.params["devices"][0]) is not None:
+
+        def put(x: jax.Array) -> jax.Array:
+            own = (
+                sharding_for_leaf(place, x.shape) if isinstance(place, jax.NamedSharding) else place
+            )
+            return bind_equation(eqn, x, devices=(own,))[0]
+
+        return jax.tree.map(put, q)
     name = _SHARDINGS.get(eqn.primitive.name, "")
     if not isinstance(sharding := eqn.params.get(name), jax.NamedSharding):
         return q
     return jax.tree.map(
         lambda x: bind_equation(eqn, x, **{name: sharding_for_leaf(sharding, x.shape)})[0], q
     )
+
+
+def _put_each(eqn: JaxprEqn, *arrays: jax.Array) -> list[jax.Array]:
+    """A `device_put` of several arrays, as one for each."""
+    own = [{name: each[i : i + 1] for name, each in eqn.params.items()} for i in range(len(arrays))]
+    return [bind_equation(eqn, x, **params)[0] for x, params in zip(arrays, own, strict=True)]
 
 
 def _fill_value(eqn: JaxprEqn) -> float:

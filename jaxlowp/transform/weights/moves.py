@@ -73,9 +73,9 @@ def as_moves(eqn: JaxprEqn, indices: Sequence[Any]) -> list[list[Move]] | None:
             return [[Reshape(expanded), Broadcast(shapes[0])]]
         case "slice":
             strides = params["strides"] or [1] * source.ndim
-            return [_slices(source.shape, params["start_indices"], shapes[0], strides)]
+            return [slices(source.shape, params["start_indices"], shapes[0], strides)]
         case "dynamic_slice":
-            return [_slices(source.shape, indices, shapes[0], [1] * source.ndim)]
+            return [slices(source.shape, indices, shapes[0], [1] * source.ndim)]
         case "split":
             axis, sizes = params["axis"], [int(size) for size in params["sizes"]]
             return [[Slice(axis, sum(sizes[:i]), size)] for i, size in enumerate(sizes)]
@@ -86,7 +86,7 @@ def as_moves(eqn: JaxprEqn, indices: Sequence[Any]) -> list[list[Move]] | None:
     return None
 
 
-def _slices(
+def slices(
     shape: Sequence[int], starts: Sequence[Index], sizes: Sequence[int], strides: Sequence[int]
 ) -> list[Move]:
     moves: list[Move] = []
