@@ -47,6 +47,7 @@ NATIVE = {
 }
 LONGEST_INT8_SUM = (2**31 - 1) // 128**2
 _LEAST_FIELD = BIAS - 64  # Under a smaller power of two, an element could be flushed.
+_HUGE, _SHRINK = 2.0**64, 2.0**48
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,19 +147,19 @@ class Xla(Schedule):
             return self.weight_product(self.dequantize_for_product(x, operands), q, config)
         wide = sum_dtype(operands, config)
         if not self.multiplies_natively(x, q, config):
-            before, after = _split_scales(x, operands)
-            total = self.weight_product(
-                self.shrunk(before, operands), q, config._replace(dtype=wide)
-            )
-            return (total * self.output_scale(after, config.axes, 0).astype(wide)).astype(
-                config.dtype
-            )
+            power, rest = _power_and_rest(float_scale(scaling_of(x), x.scheme), operands)
+            elements = self.unscaled_elements(x).astype(operands) * power.astype(operands)
+            total = self.weight_product(elements, q, config._replace(dtype=wide))
+            rest = self.output_scale(rest, config.axes, 0).astype(wide)
+            return (total * rest).astype(config.dtype)
         # At the default precision, a GPU would sum FP8 products in fewer bits than float32's.
         settings: Any = (None, jnp.int32) if q.scheme.element.is_integer else ("highest", wide)
         total = lax.dot_general(as_stored(x), as_stored(q), config.axes.numbers, *settings)
-        scales = (float_scale(scaling_of(v), v.scheme) for v in (x, q))
-        a, b = (self.output_scale(scale, config.axes, side) for side, scale in enumerate(scales))
-        return rescaled(total.astype(wide), a, b).astype(config.dtype)
+        a, b = (float_scale(scaling_of(v), v.scheme) for v in (x, q))
+        total = total.astype(wide)
+        for side, factor in ordered_factors(a, b):
+            total *= self.output_scale(factor, config.axes, side)
+        return total.astype(config.dtype)
 
     def eight_bit_operands(self, name: str, a: jax.Array, b: jax.Array) -> Sequence[jax.Array]:
         """The int8 or FP8 operands of a convolution or ragged matmul, as the device takes them."""
@@ -188,19 +189,19 @@ class Xla(Schedule):
         """Multiplies floats by `q`, applying the scales after the matmul where that is possible."""
         if not can_scale_after_matmul(q, config.axes.contracting[1], x.dtype):
             return self.block_product(x, q, config)
-        before, after = _split_scales(q, x.dtype)
-        total = self.unscaled_product(x, before, config._replace(dtype=sum_dtype(x.dtype, config)))
-        return (total * self.output_scale(after, config.axes, 1).astype(total.dtype)).astype(
-            config.dtype
+        # A huge row is shrunk, or its sum could overflow before a small scale brings it back.
+        axes, wide = config.axes, sum_dtype(x.dtype, config)
+        excess = _excess(abs(x).max(axes.contracting[0], keepdims=True, initial=0))
+        total = self.unscaled_product(
+            x * (1 / excess).astype(x.dtype), q, config._replace(dtype=wide)
         )
-
-    def shrunk(self, q: QuantizedArray, dtype: np.dtype) -> jax.Array:
-        """The exact values of an array from `_split_scales`."""
-        return self.unscaled_elements(q).astype(dtype) * q.scales.astype(dtype)
+        for side, factor in (1, float_scale(scaling_of(q), q.scheme)), (0, excess):
+            total *= self.output_scale(factor, axes, side).astype(wide)
+        return total.astype(config.dtype)
 
     def unscaled_product(self, x: jax.Array, q: QuantizedArray, config: ProductConfig) -> jax.Array:
-        """Multiplies `x` by an array from `_split_scales`, giving float32 or wider."""
-        return self.dot(x, self.shrunk(q, x.dtype), config)
+        """Multiplies `x` by the elements of `q` without their scales, giving float32 or wider."""
+        return self.dot(x, self.unscaled_elements(q), config)
 
     def dot(self, x: jax.Array, w: jax.Array, config: ProductConfig) -> jax.Array:
         """Multiplies in the dtype of `x`, and returns the sums in float32 or wider."""
@@ -212,25 +213,23 @@ class Xla(Schedule):
         return self.dot(x, self.dequantize_for_product(q, x.dtype), config).astype(config.dtype)
 
 
-def _split_scales(q: QuantizedArray, operands: np.dtype) -> tuple[QuantizedArray, jax.Array]:
-    """`q` under powers of two, which round nothing, and the rest of its scales.
-
-    With those applied first, a sum is no larger than its result, and overflows only if that does.
-    """
-    scale = float_scale(scaling_of(q), q.scheme)
+def _power_and_rest(scale: jax.Array, operands: np.dtype) -> tuple[jax.Array, jax.Array]:
+    """Splits a scale. Elements times the power of two are exact, and no larger than the values."""
     if operands == np.float16:  # whose products cannot overflow float32
-        power, rest = jnp.ones_like(scale), scale
-    else:
-        field = jnp.clip(exponent_field(bits_of(scale) & ~SIGN), _LEAST_FIELD, BIAS)
-        power, rest = float_of(binades(field)), scale * float_of(binades(2 * BIAS - field))
-    scheme = Scheme(q.scheme.element, q.scheme.block, zero_point=q.scheme.zero_point)
-    return dataclasses.replace(q, scales=power, tensor_scale=None, scheme=scheme), rest
+        return jnp.ones_like(scale), scale
+    field = jnp.clip(exponent_field(bits_of(scale) & ~SIGN), _LEAST_FIELD, BIAS)
+    return float_of(binades(field)), scale * float_of(binades(2 * BIAS - field))
 
 
-def rescaled(total: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
-    """`total * a * b`, which overflows only if the result does, as the lesser scale comes first."""
-    is_less = abs(a) < abs(b)
-    return total * jnp.where(is_less, a, b) * jnp.where(is_less, b, a)
+def _excess(x: jax.Array) -> jax.Array:
+    """A power of two by which to divide each value, so that sums of its multiples fit float32."""
+    return jnp.where(abs(x.astype(np.float32)) > _HUGE, np.float32(_SHRINK), np.float32(1))
+
+
+def ordered_factors(a: jax.Array, b: jax.Array) -> list[tuple[int, jax.Array]]:
+    """Two operands' scales as factors, each with its side. In this order none overflows early."""
+    excess = _excess(a)
+    return [(0, a / excess), (1, b), (0, excess)]
 
 
 def finite_part(n: Number) -> Number:

@@ -47,3 +47,7 @@ def require_x64(dtype: np.dtype, what: str) -> None:
             f"{what} is {dtype}, but 64-bit types are off. "
             'Call jax.config.update("jax_enable_x64", True), or ask for 32 bits.'
         )
+
+
+def at_least_float32(dtype: np.dtype) -> np.dtype:
+    return np.dtype(np.float32) if dtype.itemsize < 4 else dtype

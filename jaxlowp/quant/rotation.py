@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxlowp.codec.dtypes import at_least_float32
 from jaxlowp.quant.array import QuantizedArray
 from jaxlowp.quant.scheme import Scheme
 
@@ -33,7 +34,7 @@ def rotate_exactly(x: jax.Array, size: int, axis: int) -> jax.Array:
 
 def rotate(x: jax.Array, size: int, axis: int) -> jax.Array:
     """The same transform as one matmul in the dtype of `x`, which is quicker and less exact."""
-    axis, wide = axis % x.ndim, jnp.promote_types(x.dtype, np.float32)
+    axis, wide = axis % x.ndim, at_least_float32(x.dtype)
     runs = x.reshape(*x.shape[:axis], x.shape[axis] // size, size, *x.shape[axis + 1 :])
     # Every dtype holds the signs exactly.
     signs, numbers = jnp.asarray(np.sign(sylvester(size)), x.dtype), (((axis + 1,), (0,)), ((), ()))

@@ -9,6 +9,7 @@ import numpy as np
 import optax
 
 from jaxlowp._types import Leaf, Tree
+from jaxlowp.codec.dtypes import at_least_float32
 
 Optimizer: TypeAlias = optax.GradientTransformation | optax.MultiSteps
 
@@ -20,10 +21,6 @@ def is_inexact(leaf: Leaf) -> bool:
 
 def dtype_of(leaf: Leaf) -> np.dtype:
     return np.dtype(jax.dtypes.canonicalize_dtype(getattr(leaf, "dtype", type(leaf))))
-
-
-def at_least_float32(dtype: np.dtype) -> np.dtype:
-    return np.dtype(np.float32) if dtype.itemsize < 4 else dtype
 
 
 def update_dtype(dtype: np.dtype) -> np.dtype:

@@ -11,11 +11,11 @@ import optax
 from jax import lax
 
 from jaxlowp._types import Array, AxisNames, Leaf, Tree
+from jaxlowp.codec.dtypes import at_least_float32
 from jaxlowp.quant.array import is_quantized
 from jaxlowp.training.dtypes import (
     Optimizer,
     as_transformation,
-    at_least_float32,
     dtype_of,
     is_inexact,
     retype,

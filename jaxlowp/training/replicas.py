@@ -8,7 +8,8 @@ from jax import lax
 
 from jaxlowp._jax.compat import manual_axes, vary
 from jaxlowp._types import Tree
-from jaxlowp.training.dtypes import at_least_float32, retype, typed_like
+from jaxlowp.codec.dtypes import at_least_float32
+from jaxlowp.training.dtypes import retype, typed_like
 from jaxlowp.training.state import QuantizedState
 from jaxlowp.training.updates import StochasticUpdatesState
 

@@ -17,6 +17,7 @@ from jaxlowp._types import Key, Leaf, Tree
 from jaxlowp._warnings import warn
 from jaxlowp.backends.gpu import Gpu
 from jaxlowp.backends.xla import opaque
+from jaxlowp.codec.dtypes import at_least_float32
 from jaxlowp.codec.stochastic import check_key
 from jaxlowp.ops.choose import likely_backend
 from jaxlowp.quant.array import QuantizedArray, is_quantized
@@ -26,7 +27,6 @@ from jaxlowp.training import storage
 from jaxlowp.training.dtypes import (
     Optimizer,
     as_transformation,
-    at_least_float32,
     retype,
     typed_like,
 )

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 
 from jaxlowp._frameworks import nnx
 from jaxlowp._types import ArrayLike, Tree
+from jaxlowp.codec.dtypes import at_least_float32
 from jaxlowp.program.tracing import Invocation
-from jaxlowp.training.dtypes import at_least_float32, dtype_of, is_inexact
+from jaxlowp.training.dtypes import dtype_of, is_inexact
 from jaxlowp.training.frozen import merged, with_frozen_zeros, without_frozen
 from jaxlowp.training.loss_scale import HISTORY_LENGTH, LossScaleState
 from jaxlowp.training.misuse import note_reading, warn_of_stalled_moments

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 
 from jaxlowp._frameworks import nnx
 from jaxlowp._types import AxisNames, Tree
+from jaxlowp.codec.dtypes import at_least_float32
 from jaxlowp.training import replicas, statistics
 from jaxlowp.training.dtypes import (
     Optimizer,
     as_transformation,
-    at_least_float32,
     is_inexact,
     retype,
     typed_like,

@@ -11,10 +11,11 @@ import optax
 from jaxlowp._frameworks import nnx
 from jaxlowp._jax.compat import manual_axes, vary
 from jaxlowp._types import Key, Leaf, Tree
+from jaxlowp.codec.dtypes import at_least_float32
 from jaxlowp.codec.stochastic import check_key
 from jaxlowp.ops.convert import cast
 from jaxlowp.quant.array import is_quantized
-from jaxlowp.training.dtypes import at_least_float32, dtype_of, is_inexact, update_dtype
+from jaxlowp.training.dtypes import dtype_of, is_inexact, update_dtype
 
 _SEED = 0x5EED0000  # far from the seeds that users choose
 

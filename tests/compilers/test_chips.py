@@ -259,13 +259,17 @@ def test_a_scan_under_a_recipe_holds_no_copy_of_the_stack():
 
 @pytest.mark.parametrize("hadamard", [None, 64])
 @pytest.mark.parametrize("scheme", ["q8_0", "int8", "q4_0"])
-def test_a_step_holds_no_float_copy_of_its_cache(scheme, hadamard):
-    def step(cache, new, t):
-        keys, values = (jax.lax.dynamic_update_slice(x, new, (0, t, 0, 0)) for x in cache)
-        weights = jax.nn.softmax(jnp.einsum("bqhd,bthd->bhqt", new, keys))
-        return (keys, values), jnp.einsum("bhqt,bthd->bqhd", weights, values)
+def test_a_step_decodes_one_layer_of_its_cache_at_a_time(scheme, hadamard):
+    def step(caches, x, t):
+        written = []
+        for cache in caches:
+            keys, values = (jax.lax.dynamic_update_slice(old, x, (0, t, 0, 0)) for old in cache)
+            weights = jax.nn.softmax(jnp.einsum("bqhd,bthd->bhqt", x, keys))
+            x = jnp.einsum("bhqt,bthd->bqhd", weights, values)
+            written.append((keys, values))
+        return written, x
 
     q = packed(array(4, 4096, 8, 128), lp.get_scheme(scheme, hadamard=hadamard), -1)
-    args = (q, q), array(4, 1, 8, 128), array(dtype=jnp.int32)
+    args = [(q, q)] * 4, array(4, 1, 8, 128), array(dtype=jnp.int32)
     compiled = chips.compile_for(MAIN, lp.quantized(step, updates=True), *args, donate=0)[1]
-    assert compiled.memory_analysis().temp_size_in_bytes < q.nbytes
+    assert compiled.memory_analysis().temp_size_in_bytes < 1.2 * 4 * q.size

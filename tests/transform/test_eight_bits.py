@@ -210,7 +210,9 @@ def test_quantize_model_takes_several_inputs():
 
 
 @pytest.mark.parametrize("scheme", ["int8", "fp8"])
-@pytest.mark.parametrize(("size", "weight"), [(1e35, 1e-3), (1e-3, 1e35), (1e-30, 1e25)])
+@pytest.mark.parametrize(
+    ("size", "weight"), [(1e35, 1e-3), (1e-3, 1e35), (1e-30, 1e25), (1e36, 1e-30)]
+)
 @pytest.mark.sampled(2)
 def test_a_sum_does_not_overflow_before_its_scales(scheme, size, weight):
     x, q = jnp.full((2, 64), size), lp.quantize(jnp.full((64, 2), weight), scheme, axis=0)

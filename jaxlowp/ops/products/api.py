@@ -4,14 +4,13 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jaxlowp._jax.compat import INLINE, manual_axes, vary
 from jaxlowp._types import ArrayLike, DimensionNumbers, DTypeLike, Precision
 from jaxlowp.backends.xla import operand_dtype
-from jaxlowp.codec.dtypes import float_dtype
+from jaxlowp.codec.dtypes import at_least_float32, float_dtype
 from jaxlowp.codec.inputs import real_array
 from jaxlowp.ops.convert import straight_through
 from jaxlowp.ops.products.primitive import ProductInputs, bind_product, bind_swapped
@@ -131,7 +130,7 @@ def checked_dot_general(
 
         return rotated_product([a, b], [a_floats, b_floats], axes, multiply).astype(dtype)
     if not (is_quantized(a) or is_quantized(b)):
-        settings = axes.numbers, precision, jnp.promote_types(operands, jnp.float32)
+        settings = axes.numbers, precision, at_least_float32(operands)
         a, b = a.astype(operands), b.astype(operands)
         return lax.dot_general(a, b, *settings, out_sharding=sharding).astype(dtype)
     varying = frozenset().union(*map(manual_axes, jax.tree.leaves((a, b))))

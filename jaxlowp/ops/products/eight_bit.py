@@ -23,7 +23,7 @@ from jaxlowp.backends.xla import (
     NATIVE,
     Xla,
     as_stored,
-    rescaled,
+    ordered_factors,
     scales_factor_out,
 )
 from jaxlowp.ops.convert import straight_through
@@ -193,7 +193,9 @@ def _forward(op: Bilinear, pair: tuple, sizes: Sizes) -> jax.Array:
 
     def run(pair: tuple, sizes: Sizes) -> jax.Array:
         scales = (op.scales(q, side, sizes) for side, q in enumerate(pair))
-        y = rescaled(_sums(op, None, pair, sizes), *scales)
+        y = _sums(op, None, pair, sizes)
+        for _, factor in ordered_factors(*scales):
+            y *= factor
         return _without_padding(y, sizes).astype(like.dtype)
 
     return with_out_types(run, like)(pair, sizes)

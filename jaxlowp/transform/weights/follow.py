@@ -17,7 +17,7 @@ from jax.extend.core import JaxprEqn, Var
 from jaxlowp._jax.jaxprs import bind_equation, operand_types, operation_name, result_types
 from jaxlowp._jax.names import PRODUCTS
 from jaxlowp._types import ArrayType, Mesh, Tree
-from jaxlowp.codec.dtypes import is_float
+from jaxlowp.codec.dtypes import at_least_float32, is_float
 from jaxlowp.ops.meshes import (
     call_with_out_sharding,
     shard_count,
@@ -194,7 +194,7 @@ class WeightFollower(Interpreter):
             return None
         if any(is_weight(x) or math.prod(jnp.shape(x)) != 1 for x in others):
             return None
-        scalar = jnp.asarray(others[0] if others else -1, jnp.promote_types(w.dtype, np.float32))
+        scalar = jnp.asarray(others[0] if others else -1, at_least_float32(w.dtype))
         scalar = 1 / scalar.reshape(()) if name == "div" else scalar.reshape(())
         w = w.replace(factor=times(scalar, w.factor), untouched=False)
         # Without the factor, a product could overflow float16.
