@@ -121,7 +121,7 @@ CALLS = {
         lp.simulate(layer, "e4m3", rounding="stochastic", accumulate="fp16", key=KEY)(x, x),
     ],
     "audit": lambda x: audited(jax.grad(layer))(x, x),
-    "full_precision": lambda x: lp.autocast(lp.full_precision(layer), "bfloat16")(x, x),
+    "full_precision": lp.autocast(lambda x: lp.full_precision(layer)(x @ x, x), "bfloat16"),
 }
 ON_THE_HOST = {
     *("FloatFormat", "get_format", "Scheme", "get_scheme", "partition_specs", "nonfinite_leaves"),

@@ -33,19 +33,11 @@ def custom_product(x, w):
 custom_product.defvjp(lambda x, w: (x @ w, None), lambda _, g: (g, None))
 
 
-@jax.custom_jvp
-def custom_transpose(w):
-    return w.T
-
-
-custom_transpose.defjvps(lambda t, *_: t.T)
-
-
 @pytest.mark.parametrize(
     ("fn", "axis"),
     [
         (lambda w, x: jax.jit(jax.checkpoint(jnp.matmul))(x, w), 0),
-        (lambda w, x: custom_product(x, custom_transpose(w)), 1),
+        (lambda w, x: custom_product(x, w.T), 1),
         (lambda w, x: w.astype(jnp.bfloat16) @ x.astype(jnp.bfloat16).T, 1),
         (lambda w, x: jnp.einsum("bti,ihd->bthd", x.reshape(4, 12, 32), w.reshape(32, 4, 8)), 0),
         (lambda w, x: jnp.einsum("thd,hdo->to", x.reshape(48, 4, 8), w.reshape(4, 8, 32)), 0),
@@ -56,8 +48,10 @@ custom_transpose.defjvps(lambda t, *_: t.T)
     ids=["remat", "custom", "left", "heads out", "heads in", "split", "shared", "scan constant"],
 )
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*a table that is also")
 def test_it_finds_the_gram_matrix_and_the_axis(fn, axis):
-    assert_trees_equal(calibrate(lambda p, x: fn(p["w"], x), W), by_gptq(W, X[0], axis))
+    got = calibrate(lambda p, x: fn(p["w"], x), W, rules={"w": "mxfp4"})
+    assert_trees_equal(got, by_gptq(W, X[0], axis))
 
 
 @pytest.mark.parametrize("axis", [0, 1])

@@ -205,6 +205,9 @@ def test_quantize_model_takes_several_inputs():
     assert_trees_equal(lp.quantize_model(fn, w, x, 2.0, "int8"), want)
     assert_trees_equal(lp.quantize_model(fn, w, x, rules="int8", gain=2.0), want)
     assert_trees_equal(lp.quantize_model(fn, params=w, batch=x, rules="int8"), want)
+    assert_trees_equal(
+        jax.jit(lp.quantize_model, static_argnames=("fn", "rules"))(fn, w, x, "int8"), want
+    )
     with pytest.raises(TypeError, match="needs a scheme or rules"):
         lp.quantize_model(fn, w, x)
 

@@ -39,8 +39,9 @@ def test_what_is_trained_is_what_runs_packed(name):
     small = quantize(fn, params, x, "mxfp4")
     for row in lp.explain(fn, small, x).rows:
         is_weight = row["path"].endswith(("kernel", "weight", "embedding"))
-        assert (row["scheme"] == "mxfp4", bool(row["uses"])) == (is_weight, is_weight), row
-        assert row["bits_per_value"] in (4.25, 32) or row["shape"] == (3, 3, 1, 32), row
+        scheme = "int8" if {"lookup", "product"} <= set(row["uses"]) else "mxfp4"
+        assert (row["scheme"] == scheme, bool(row["uses"])) == (is_weight, is_weight), row
+        assert row["bits_per_value"] in (4.25, 8.5, 32) or row["shape"] == (3, 3, 1, 32), row
         assert not row["decodes"], row
     floats = lp.dequantize_tree(small)
     assert_close(eqx.filter_jit(lp.quantized(fn))(small, x), eqx.filter_jit(fn)(floats, x))

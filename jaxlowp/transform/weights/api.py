@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import re
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -11,6 +12,7 @@ import jax
 
 from jaxlowp._checks import prefix_errors
 from jaxlowp._frameworks import nnx
+from jaxlowp._jax.calls import equations
 from jaxlowp._types import Key, Leaf, Tree
 from jaxlowp._warnings import warn
 from jaxlowp.codec.rounding import Mode
@@ -86,6 +88,16 @@ def quantize_model(
     return structure.unflatten(new)
 
 
+def _with_named_positions(signature: inspect.Signature) -> inspect.Signature:
+    """The usual call's four positions, since jit finds a static `rules` by its position too."""
+    fn, params, args, rules, *rest = signature.parameters.values()
+    batch, rules = (fn.replace(name=name, annotation=fn.empty) for name in ("batch", "rules"))
+    return signature.replace(parameters=[fn, params, batch, rules, args, *rest])
+
+
+quantize_model.__signature__ = _with_named_positions(inspect.signature(quantize_model))  # type: ignore[attr-defined]
+
+
 def warn_of_tied_tables(usage: dict[int, Usage], new: list[Leaf]) -> None:
     """Warns of a tied embedding that has just been quantized to under 8 bits."""
     changed = {i: u for i, u in usage.items() if new[i] is not u.leaf and u.is_tied_table}
@@ -151,7 +163,7 @@ def quantized(
     def prepare(call: Invocation) -> Prepared:
         traced, named = call.trace(is_quantized), _quantized_leaves(call)
         paths = ["/".join(path) for _, path, _ in call.named_leaves()]
-        recipes = recipes_for({i: paths[i] for i in named}, lambda: survey(traced, named))
+        recipes = recipes_for({i: paths[i] for i in named}, lambda: _tables(traced, named))
         return Prepared(traced, {i: Weight.of(i, x, recipes[i]) for i, (_, x) in named.items()})
 
     def run(call: Invocation) -> Any:
@@ -166,6 +178,12 @@ def quantized(
         return result
 
     return explainable(transformed(fn, run), fn, prepare, updates)
+
+
+def _tables(traced: Traced, weights: dict[int, tuple[str, Leaf]]) -> dict[int, Usage]:
+    """The weights' usage, which takes another pass. Without a lookup, none can be a table."""
+    names = {eqn.primitive.name for eqn in equations([traced.jaxpr])}
+    return survey(traced, weights) if names & {"gather", "dynamic_slice"} else {}
 
 
 def activation_recipes(activations: ActivationRules) -> Callable[..., dict[int, Recipe]]:
