@@ -123,3 +123,9 @@ def quiet_triton() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The Pallas Triton backend", DeprecationWarning)
         yield
+
+
+def not_inlined(fn: Callable) -> Callable:
+    """`jax.jit`, which XLA optimizes once for all its calls on a CPU. Older JAX inlines it."""
+    late: dict = {"inline": jax.Inline.XLA_LATE} if hasattr(jax, "Inline") else {}
+    return jax.jit(fn, **late)

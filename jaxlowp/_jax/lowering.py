@@ -22,6 +22,11 @@ def is_unsharded(ctx: mlir.LoweringRuleContext) -> bool:
     """Whether the compiler will partition nothing, as on one device or inside `shard_map`."""
     if isinstance(axes := ctx.module_context.axis_context, mlir.SPMDAxisContext):
         return partitions_nothing(axes.mesh, axes.manual_axes)
+    return is_on_one_device(ctx)
+
+
+def is_on_one_device(ctx: mlir.LoweringRuleContext) -> bool:
+    axes = ctx.module_context.axis_context
     return isinstance(axes, mlir.ShardingContext) and axes.num_devices == 1
 
 

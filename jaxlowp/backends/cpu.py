@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +12,18 @@ import numpy as np
 from jax import lax
 from jax.export import is_symbolic_dim
 
-from jaxlowp._jax.compat import CPU_DROPS_BARRIERS, CPU_MULTIPLIES_INT8, manual_axes, vary
+from jaxlowp._jax.compat import (
+    CPU_DROPS_BARRIERS,
+    CPU_MULTIPLIES_INT8,
+    manual_axes,
+    not_inlined,
+    vary,
+)
 from jaxlowp._types import Axes, Index
 from jaxlowp.backends import cpu_vectors
 from jaxlowp.backends.xla import Xla, opaque_ones_like, sum_dtype
 from jaxlowp.codec.codes import code_dtype
-from jaxlowp.codec.floats import fits_float16
+from jaxlowp.codec.floats import fits_float16, in_float16
 from jaxlowp.codec.number import IMPLICIT, INF, SIGN, bits_of, float_of, pick
 from jaxlowp.codec.packing import (
     join_fields,
@@ -27,7 +33,8 @@ from jaxlowp.codec.packing import (
     split_axis,
     split_fields,
 )
-from jaxlowp.formats.names import E8M0
+from jaxlowp.formats import Format
+from jaxlowp.formats.names import E8M0, FLOAT16
 from jaxlowp.quant.array import QuantizedArray, scaling_of
 from jaxlowp.quant.blocks import Blocks
 from jaxlowp.quant.contraction import ProductConfig, swapped_precision
@@ -50,9 +57,15 @@ def divide(top: jax.Array, bottom: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Cpu(Xla):
-    """The CPU backend. It may slice along any axis only if the operands are `unsharded`."""
+    """The CPU backend.
+
+    Attributes:
+        unsharded: Whether it may slice along any axis.
+        shares_code: Whether it may keep calls from being inlined. XLA cannot partition those.
+    """
 
     unsharded: bool
+    shares_code: bool = False
 
     def materialize(self, per_block: jax.Array) -> jax.Array:
         x = lax.optimization_barrier(per_block)
@@ -63,15 +76,22 @@ class Cpu(Xla):
         bits = lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
         return lax.bitcast_convert_type(lax.div(bits, opaque_ones_like(bits)), x.dtype)
 
+    def compiled_once(self, fn: Callable, **static: Hashable) -> Callable:
+        return (_shared if self.shares_code else functools.partial)(fn, **static)
+
     def ordered_after(self, q: QuantizedArray, x: jax.Array) -> QuantizedArray:
         if not self.unsharded or is_symbolic_dim(x.size) or not x.size:
             return q
         # The CPU's scheduler ignores barriers, so make the codes depend on `x` instead.
-        one = opaque_ones_like(bits_of(x[(0,) * x.ndim].astype(jnp.float32)))
-        return dataclasses.replace(q, data=q.data * one.astype(q.data.dtype))
+        return dataclasses.replace(q, data=q.data * _one_after(x).astype(q.data.dtype))
 
     def divide(self, top: jax.Array, bottom: jax.Array) -> jax.Array:
         return divide(top, bottom)
+
+    def decode_float32(self, codes: jax.Array, fmt: Format) -> jax.Array:
+        if not (fmt.bits == 4 and fits_float16(fmt)):
+            return super().decode_float32(codes, fmt)
+        return in_float16(codes, fmt).astype(jnp.float32) * 2.0 ** (FLOAT16.bias - fmt.bias)
 
     def block_max(self, magnitude: jax.Array, axes: Axes, least: int) -> jax.Array:
         """Reduces in stages, each short enough that XLA does not copy its input."""
@@ -127,6 +147,8 @@ class Cpu(Xla):
 
     def pack(self, codes: jax.Array, bits: int, axis: int) -> jax.Array:
         span, axis = math.lcm(bits, 8), axis % codes.ndim
+        if bits in (5, 7) and axis == codes.ndim - 1 and not is_symbolic_dim(codes.size):
+            return self._packed_in_two_words(codes, bits)
         if bits == 8 or span > 32:
             return super().pack(codes, bits, axis)
         size, codes = packed_size(codes.shape[axis], bits), codes.astype(code_dtype(bits))
@@ -135,6 +157,16 @@ class Cpu(Xla):
         words = _join(codes, bits, span // bits, axis)
         parts = [(words >> shift).astype(jnp.uint8) for shift in range(0, span, 8)]
         return merge_axis(jnp.stack(parts, axis + 1), axis, size)
+
+    def _packed_in_two_words(self, codes: jax.Array, bits: int) -> jax.Array:
+        """Packs each eight codes of 5 or 7 bits along the last axis."""
+        last, size = codes.ndim - 1, packed_size(codes.shape[-1], bits)
+        fours = _join(self.materialize(codes.astype(jnp.uint8)), bits, 4, last)
+        low, high = jnp.unstack(split_axis(fours, last, 2), axis=-1)
+        rest = (high >> (32 - 4 * bits)).astype(code_dtype(8 * (bits - 4)))
+        words = [self.materialize(x)[..., None] for x in (low | (high << (4 * bits)), rest)]
+        parts = words[0].view(jnp.uint8), words[1].view(jnp.uint8)[..., : bits - 4]
+        return merge_axis(jnp.concatenate(parts, -1), last, size)
 
     def unpack(self, data: jax.Array, bits: int, size: int, axis: int) -> jax.Array:
         span, axis = math.lcm(bits, 8), axis % data.ndim
@@ -204,9 +236,7 @@ class Cpu(Xla):
 
         shape = [x.shape[a] for a in config.axes.batch[0] + config.axes.free(0)]
         # Zeros that wait for `x`, or XLA would allocate those of all layers at the start.
-        zero = (opaque_ones_like(bits_of(x[(0,) * x.ndim].astype(jnp.float32))) - 1).astype(
-            wide.dtype
-        )
+        zero = (_one_after(x) - 1).astype(wide.dtype)
         out = jnp.broadcast_to(zero, shape + [q.shape[a] for a in config.axes.free(1)])
         out = vary(out, frozenset().union(*map(manual_axes, jax.tree.leaves((x, q)))))
         # Not `fori_loop`, which is a scan: see `compat.scan`.
@@ -216,6 +246,17 @@ class Cpu(Xla):
             (0, out),
         )[1]
         return (step(out, count * size, rest) if rest else out).astype(config.dtype)
+
+
+@functools.lru_cache(1024)
+def _shared(fn: Callable, **static: Hashable) -> Callable:
+    """One jit for each function and its settings, so that calls find each other's trace."""
+    return not_inlined(functools.partial(fn, **static))
+
+
+def _one_after(x: jax.Array) -> jax.Array:
+    """An int32 one that XLA cannot compute before `x`."""
+    return opaque_ones_like(bits_of(x[(0,) * x.ndim].astype(jnp.float32)))
 
 
 def _tiles(x: jax.Array, q: QuantizedArray, config: ProductConfig) -> tuple[int, int] | None:

@@ -61,7 +61,7 @@ class _Transposed(NamedTuple):
 def _for_decoding(w: Leaf) -> Leaf:
     """A CPU multiplies one token by 4-bit weights fastest if their blocks run down the columns."""
     is_packed_on_cpu = jax.default_backend() == "cpu" and is_quantized(w)
-    if is_packed_on_cpu and cpu_vectors.supports_weight(held := w.T):
+    if is_packed_on_cpu and w.axis == -1 and cpu_vectors.supports_weight(held := w.T):
         return _Transposed(held)
     return _for_many_uses(w)
 

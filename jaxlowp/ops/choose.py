@@ -34,10 +34,12 @@ def without_kernels() -> Iterator[None]:
         _suspended.reset(token)
 
 
-def backend_for(platform: str, unsharded: bool, exported: bool = False) -> Xla:
+def backend_for(
+    platform: str, unsharded: bool, exported: bool = False, one_device: bool = False
+) -> Xla:
     """Returns a platform's backend. Kernels need `unsharded`, since XLA cannot partition them."""
     if platform == "cpu":
-        return cpu.Cpu(unsharded)
+        return cpu.Cpu(unsharded, shares_code=one_device and not exported)
     switched_on = _SETTINGS[check_choice(SWITCH, os.environ.get(SWITCH) or "1", _SETTINGS)]
     # An exported program may run on any device of its platform. Kernels index in 32 bits.
     allowed = switched_on and unsharded and not exported and not jax.config.jax_enable_x64
@@ -77,7 +79,7 @@ def likely_backend(leaves: Sequence[jax.Array]) -> Xla:
     platform = {"cpu": "cpu", "TPU": "tpu"}.get(kind.split()[0], "cuda")
     meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in leaves)]
     unsharded = all(lowering.partitions_nothing(mesh, mesh.manual_axes) for mesh in meshes)
-    return backend_for(platform, unsharded)
+    return backend_for(platform, unsharded, False, all(mesh.empty for mesh in meshes))
 
 
 def platform_divide(top: jax.Array, bottom: jax.Array) -> jax.Array:
@@ -92,7 +94,7 @@ def platform_divide(top: jax.Array, bottom: jax.Array) -> jax.Array:
 
 def lowering_backends(ctx: mlir.LoweringRuleContext) -> dict[str, Xla]:
     """The backend for each platform that a program is being lowered for."""
-    settings = lowering.is_unsharded(ctx), lowering.is_exported(ctx)
+    settings = lowering.is_unsharded(ctx), lowering.is_exported(ctx), lowering.is_on_one_device(ctx)
     return {name: backend_for(name, *settings) for name in lowering.platforms(ctx)}
 
 

@@ -5,7 +5,7 @@ whether it is being exported.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -17,6 +17,7 @@ from jaxlowp._jax.compat import quiet_triton
 from jaxlowp._jax.jaxprs import Operation
 from jaxlowp._jax.lowering import for_any_libtpu
 from jaxlowp._types import Tree
+from jaxlowp.backends.cpu import Cpu
 from jaxlowp.backends.xla import Xla
 from jaxlowp.ops.choose import call_per_platform, likely_backend, lowering_backends
 from jaxlowp.ops.meshes import is_explicit, result_type, with_out_types
@@ -88,6 +89,14 @@ def dispatch_to_backend(
         return with_out_types(functools.partial(impl, backend), like)(*args)
 
     return bind_with_backend(_dispatched, typed, *args, purpose=purpose)
+
+
+def compiled_once(fn: Callable, arrays: dict[str, Tree], **static: Hashable) -> Tree:
+    """`fn(**arrays, **static)`, whose like calls share their code on a CPU. It has no gradient."""
+    likely = likely_backend(jax.tree.leaves(arrays))
+    if not (isinstance(likely, Cpu) and likely.shares_code):
+        return fn(**arrays, **static)
+    return dispatch_to_backend(lambda on, given: on.compiled_once(fn, **static)(**given), arrays)
 
 
 def without_gradient(outputs: Sequence[jax.Array]) -> tuple[Sequence[jax.Array], list[ad.Zero]]:

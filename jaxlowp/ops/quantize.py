@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlowp._types import Array, ArrayLike, Axes, DTypeLike, Key
+from jaxlowp.backends.xla import Xla
 from jaxlowp.codec.dtypes import float_dtype
 from jaxlowp.codec.inputs import Input, Words, as_float_input, to_number
 from jaxlowp.codec.number import MIN_EXPONENT
@@ -99,9 +100,13 @@ def quantize_as(
             turned, dataclasses.replace(request, scheme=without_rotation(scheme)), label, role
         )
         return dataclasses.replace(q, scheme=scheme, dtype=jax.dtypes.canonicalize_dtype(x.dtype))
-    return dispatch_to_backend(
-        lambda backend, *args: backend.labelled(label).quantize(*args), x, request, purpose=role
-    )
+
+    def run(backend: Xla, x: Input, request: Request) -> QuantizedArray:
+        backend = backend.labelled(label)
+        # A model has many operands of one shape.
+        return (backend.compiled_once(backend.quantize) if role else backend.quantize)(x, request)
+
+    return dispatch_to_backend(run, x, request, purpose=role)
 
 
 def _rotated(x: jax.Array, size: int, axis: int) -> jax.Array:

@@ -1,6 +1,5 @@
 """Measures an array's values against the range of a format, in one pass."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -113,7 +112,6 @@ def magnitude_in(top_bits: int, dtype: np.dtype) -> float:
     return float(np.int64(top_bits << 32).view(np.float64))
 
 
-@functools.partial(jax.jit, static_argnames="fmt")
 def value_range(
     result: jax.Array,
     exact: jax.Array | None,

@@ -1,7 +1,7 @@
 """The operations of a simulated program. Their derivatives are those of the exact operations."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,7 @@ from jaxlowp.codec.operations import Target
 from jaxlowp.codec.rounding import to_float32
 from jaxlowp.codec.stochastic import Seed, fold_in, for_each_shard
 from jaxlowp.ops.convert import straight_through
+from jaxlowp.ops.primitives import compiled_once
 
 _FLOAT32 = np.dtype(np.float32)
 _LIFT = 64  # binades that take a subnormal well into the normal range
@@ -38,9 +39,9 @@ def round_to_target(x: jax.Array, target: Target, seed: Seed | None, dtype: np.d
     if jnp.issubdtype(dtype, jnp.complexfloating):
         parts = jnp.stack([x.real, x.imag])
         return lax.complex(*round_to_target(parts, target, seed, jnp.finfo(dtype).dtype))
-    frozen = lax.stop_gradient(x)
-    value = operations.round_array(frozen, target, seed and for_each_shard(seed, x), dtype)
-    value = value if target.is_short else _materialized(value)
+    arrays = {"x": lax.stop_gradient(x), "seed": seed and for_each_shard(seed, x)}
+    run = _fused if target.is_short or not x.ndim else _apart
+    value = run(operations.round_array, arrays, target=target, dtype=dtype)
     return straight_through(x, value) if is_float(x.dtype) else value
 
 
@@ -61,8 +62,9 @@ def apply_operator(
     """Applies one of `OPERATORS` or `COMPARISONS`, with the derivative of JAX's own operation."""
     plain, operands = getattr(lax, name)(*operands), lax.stop_gradient(operands)
     if name in operations.OPERATORS:
-        value = operations.compute(name, operands, target, seed and for_each_shard(seed, plain))
-        value = value if target.is_short_for(name) else _materialized(value)
+        arrays = {"operands": operands, "seed": seed and for_each_shard(seed, plain)}
+        run = _fused if target.is_short_for(name) or not plain.ndim else _apart
+        value = run(operations.compute, arrays, name=name, target=target)
     else:
         value = operations.compare_floats(name, *operands)
     return straight_through(plain, value) if is_float(plain.dtype) else value
@@ -107,12 +109,13 @@ def step_toward(x: jax.Array, y: jax.Array, upward: Target) -> jax.Array:
     return jnp.where(falls, down, up)
 
 
-def _materialized(value: jax.Array) -> jax.Array:
-    """Keeps XLA from recomputing a value that the general rounding code produced.
+def _fused(fn: Callable, arrays: dict, **static: Hashable) -> jax.Array:
+    return fn(**arrays, **static)
 
-    That code is long, and a residual stream would repeat it in every later layer.
-    """
-    return computed_once(value) if value.ndim else value
+
+def _apart(fn: Callable, arrays: dict, **static: Hashable) -> jax.Array:
+    """For the general rounding code, which a residual stream would repeat in every later layer."""
+    return computed_once(compiled_once(fn, arrays, **static))
 
 
 def add_term(

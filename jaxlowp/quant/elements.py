@@ -71,9 +71,8 @@ def encoder(
     """
     encode = _magnitude_encoder(scaling, axes, scheme, dtype, schedule)
     if scheme.zero_point == "float":
-        bits = bits_of(_spread_offset(scaling, axes, scheme, schedule))
-        offset = from_float32(float_of(bits ^ SIGN))
-        return lambda n, rounding: encode(_sum(round_to_float32(n), offset), rounding)
+        offset = float_of(bits_of(_spread_offset(scaling, axes, scheme, schedule)) ^ SIGN)
+        return lambda n, rounding: encode(_plus_offset(n, offset, scheme), rounding)
     if not scheme.signed_scales:
         return encode
     flips = schedule.expand_per_block(as_int(block_scale(scaling, scheme).negative), axes) != 0
@@ -91,6 +90,22 @@ def _spread_offset(scaling: Scaling, axes: Axes, scheme: Scheme, schedule: Sched
     return schedule.expand_per_block(to_float32(block_offset(scaling, scheme)), axes)
 
 
+def _has_short_offsets(scheme: Scheme) -> bool:
+    """Whether float32's own arithmetic is exact for its scales and offsets, with no subnormals."""
+    fmt = scheme.scale_format
+    fits = fmt != "float32" and holds(FLOAT16, fmt)
+    return fits and scheme.element.bits <= 8 and not scheme.tensor_scale
+
+
+def _plus_offset(n: Number, offset: jax.Array, scheme: Scheme) -> Number:
+    n = round_to_float32(n)
+    if not _has_short_offsets(scheme):
+        return _sum(n, from_float32(offset))
+    # The minimum keeps a compiler from fusing the addition with a multiply that made the values.
+    x = to_float32(n._replace(magnitude=jnp.minimum(n.magnitude, NAN)))
+    return from_float32(float_of(pick(offset == 0, bits_of(x), bits_of(x + offset))))
+
+
 def _sum(a: Number, b: Number) -> Number:
     """Adds on the bits, since a backend might fuse a float addition with the preceding multiply."""
     return to_nearest(add(a, b, "nearest_even"))
@@ -101,9 +116,13 @@ def _magnitude_encoder(
 ) -> Callable[[Number, Rounding], jax.Array]:
     """`encoder`, without the scales' signs and float zero points."""
     fmt, unscale = scheme.element, _unscaler(scaling, axes, scheme, schedule)
-    upper = lower = schedule.expand_per_block(_limit(scaling, scheme, dtype, negative=False), axes)
-    if fmt.grid is None:
-        lower = schedule.expand_per_block(_limit(scaling, scheme, dtype, negative=True), axes)
+
+    def limit(negative: bool) -> jax.Array:
+        find = schedule.compiled_once(_limit, scheme=scheme, dtype=dtype, negative=negative)
+        return schedule.expand_per_block(find(scaling), axes)
+
+    upper = limit(False)
+    lower = limit(True) if fmt.grid is None else upper
 
     def encode(n: Number, rounding: Rounding) -> jax.Array:
         n = unscale(n, upper if lower is upper else pick(n.negative, lower, upper), rounding.mode)
@@ -243,9 +262,12 @@ def decoder(
     else:
         factor = schedule.expand_per_block(to_float32(block_scale(scaling, scheme)), axes)
     if scheme.zero_point == "float":
-        offset = from_float32(_spread_offset(scaling, axes, scheme, schedule))
+        offset = _spread_offset(scaling, axes, scheme, schedule)
+        if _has_short_offsets(scheme):
+            return lambda codes: to_dtype(from_float32(values(codes) * factor + offset), dtype)
         return lambda codes: to_dtype(
-            round_to_float32(_sum(from_float32(values(codes) * factor), offset)), dtype
+            round_to_float32(_sum(from_float32(values(codes) * factor), from_float32(offset))),
+            dtype,
         )
     return lambda codes: to_dtype(from_float32(values(codes) * factor), dtype)
 
@@ -289,13 +311,18 @@ def normal_decoder(
     """`decoder` for E8M0 scales and elements that fit float16. Subnormal results may be zero."""
     fmt = scheme.element
     assert floats.fits_float16(fmt)
-    # At either end of its range the scale is no normal float32, so it is applied as two factors.
-    exponent = scale_exponent(scaling.scales, scheme) + FLOAT16.bias - fmt.bias
-    normal = jnp.clip(exponent, MIN_EXPONENT, BIAS)
-    scale = float_of(pick(scaling.scales == E8M0_NAN, NAN, binades(normal + BIAS)))
-    rest = float_of(binades(exponent - normal + BIAS))
-    scale, rest = schedule.expand_per_block(scale, axes), schedule.expand_per_block(rest, axes)
+    factors = schedule.compiled_once(_two_factors, scheme=scheme)(scaling.scales)
+    scale, rest = (schedule.expand_per_block(x, axes) for x in factors)
     return lambda codes: floats.in_float16(codes, fmt).astype(jnp.float32) * scale * rest
+
+
+def _two_factors(scales: jax.Array, scheme: Scheme) -> tuple[jax.Array, jax.Array]:
+    """At either end of its range the scale is no normal float32, so it is split in two."""
+    assert floats.fits_float16(scheme.element)
+    exponent = scale_exponent(scales, scheme) + FLOAT16.bias - scheme.element.bias
+    normal = jnp.clip(exponent, MIN_EXPONENT, BIAS)
+    scale = float_of(pick(scales == E8M0_NAN, NAN, binades(normal + BIAS)))
+    return scale, float_of(binades(exponent - normal + BIAS))
 
 
 def _shift_up(n: Number, scales: jax.Array, scheme: Scheme) -> Number:

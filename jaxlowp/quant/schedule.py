@@ -1,7 +1,8 @@
 """The steps of encoding and decoding that a backend may replace, without changing any bit."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Hashable, Sequence
 
 import jax
 from jax import lax
@@ -22,6 +23,10 @@ class Schedule:
     def materialize(self, per_block: jax.Array) -> jax.Array:
         """Marks a value to compute once, instead of fusing it into each element's computation."""
         return per_block
+
+    def compiled_once(self, fn: Callable, **static: Hashable) -> Callable:
+        """Marks long code whose results go to memory anyway, so that like calls may share it."""
+        return functools.partial(fn, **static)
 
     def expand_per_block(self, per_block: jax.Array, axes: Axes) -> jax.Array:
         """Makes a value for each block broadcast against the elements, which run along `axes`."""

@@ -26,6 +26,7 @@ from jaxlowp.codec.number import (
     float_of,
     magnitude_of,
     pick,
+    positive,
 )
 from jaxlowp.codec.rounding import NEAREST, Rounding, to_float32
 from jaxlowp.formats.names import E8M0
@@ -52,8 +53,10 @@ def choose_scaling(
 ) -> Scaling:
     """The scales and zero points of the blocks that run along `axes`."""
     if scheme.scale_rule != "mse":
-        default = schedule.materialize(choose_scales(extent, tensor_scale, scheme))
-        return with_zero_points(Scaling(default, tensor_scale), extent, scheme)
+        sizes = [None if n is None else n.magnitude for n in extent]
+        return schedule.compiled_once(_by_rule, scheme=scheme, schedule=schedule)(
+            sizes, tensor_scale
+        )
 
     if rounding.random is not None:
         rounding = NEAREST  # Choosing scales by the random bits would bias the rounding.
@@ -70,6 +73,14 @@ def choose_scaling(
         return _bound_sum(jnp.square(decoded - target), axes, upper=not is_default)
 
     return search(extent, tensor_scale, scheme, error, schedule)
+
+
+def _by_rule(
+    sizes: list, tensor_scale: jax.Array | None, scheme: Scheme, schedule: Schedule
+) -> Scaling:
+    extent = Extent(*(positive(size) for size in sizes if size is not None))
+    scales = schedule.materialize(choose_scales(extent, tensor_scale, scheme))
+    return with_zero_points(Scaling(scales, tensor_scale), extent, scheme)
 
 
 def search(

@@ -26,7 +26,7 @@ from jaxlowp.codec.number import (
 from jaxlowp.codec.stochastic import Seed, hash_indices, seed_for
 from jaxlowp.ops.meshes import shard_count
 from jaxlowp.ops.packing import pack_along
-from jaxlowp.ops.primitives import dispatch_to_backend
+from jaxlowp.ops.primitives import compiled_once, dispatch_to_backend
 from jaxlowp.ops.quantize import quantize, quantize_as
 from jaxlowp.quant.array import QuantizedArray, assemble
 from jaxlowp.quant.blocks import Blocks, spans_matrix
@@ -38,6 +38,8 @@ from jaxlowp.quant.scheme import Scheme
 Twins = tuple[jax.Array, ...]
 _SHORTEST_ROW = 16  # Along a shorter row, the scales would cost too much.
 _SHORTEST_BLOCK = 8
+# Leaves up to this size share compiled code, which passes their floats through memory.
+_SMALL = 1 << 16
 # Elements need this range to hold a second moment without taking its root.
 _RANGE_OF_SQUARES = 2**12
 
@@ -82,6 +84,10 @@ def _takes_roots(scheme: Scheme) -> bool:
 
 @functools.partial(jax.jit, static_argnames="label")
 def load(q: QuantizedArray, label: str) -> jax.Array:
+    return compiled_once(_load, {"q": q}, label=label) if q.size <= _SMALL else _load(q, label)
+
+
+def _load(q: QuantizedArray, label: str) -> jax.Array:
     x = dispatch_to_backend(lambda backend, q: backend.labelled(label).dequantize_flushing(q), q)
     return x * jnp.abs(x) if _takes_roots(q.scheme) else x
 
@@ -124,6 +130,15 @@ def store(
     x: jax.Array, twins: Twins, seed: Seed, scheme: Scheme, axis: int, label: str
 ) -> QuantizedArray:
     """Rounds `x` stochastically. `twins` are as in a `Request`."""
+    if x.size > _SMALL:
+        return _store(x, twins, seed, scheme, axis, label)
+    arrays = {"x": x, "twins": twins, "seed": seed}
+    return compiled_once(_store, arrays, scheme=scheme, axis=axis, label=label)
+
+
+def _store(
+    x: jax.Array, twins: Twins, seed: Seed, scheme: Scheme, axis: int, label: str
+) -> QuantizedArray:
     # A second moment that rounds to zero beside a nonzero first one would make an enormous step.
     if not _takes_roots(scheme):
         request = Request(scheme, axis, "stochastic", seed, keeps_positive=True, twins=twins)
@@ -150,6 +165,10 @@ def _has_even_steps(scheme: Scheme) -> bool:
     return plain and scheme.element.is_integer
 
 
+def _scales_of_roots(tops: jax.Array, scheme: Scheme) -> jax.Array:
+    return choose_scales(Extent(normalize(from_float32(jnp.sqrt(tops)))), None, scheme)
+
+
 def _integer_roots(
     backend: Xla, x: jax.Array, twins: Twins, seed: Seed, scheme: Scheme, axis: int
 ) -> QuantizedArray:
@@ -159,8 +178,7 @@ def _integer_roots(
     sizes, signs = [backend.split(twin, blocks) for twin in twins] or (split, split)
     magnitude, negative = bits_of(sizes) & ~SIGN, as_int(signs < 0)
     tops, is_signed = backend.block_max_and_any(magnitude, negative, blocks.inner)
-    extent = Extent(normalize(from_float32(jnp.sqrt(tops))))
-    scales = backend.materialize(choose_scales(extent, None, scheme))
+    scales = backend.materialize(backend.compiled_once(_scales_of_roots, scheme=scheme)(tops))
     root = jnp.sqrt(jnp.abs(split)) * backend.expand_per_block(1 / scales, blocks.inner)
     below = jnp.where(root < np.inf, jnp.floor(root), 0)
     # The squares of the two neighbours are 2 * below + 1 apart.

@@ -27,7 +27,7 @@ KERNELS = {
 if importlib.util.find_spec("jax.experimental.pallas.triton") is None:
     del KERNELS["gpu kernels"]
 BACKENDS = {
-    "cpu": Cpu(True),
+    "cpu": Cpu(True, shares_code=True),
     "xla": Xla(),
     "tpu": Tpu(False),
     "gpu": Gpu(False, few_rows=8),

@@ -9,7 +9,17 @@ import pytest
 import jaxlowp as lp
 
 import oracle
-from helpers import ASYMMETRIC, MX, PRESETS, assert_same, jitted, normal, round_trip, sqnr
+from helpers import (
+    ASYMMETRIC,
+    MX,
+    PRESETS,
+    assert_same,
+    assert_trees_equal,
+    jitted,
+    normal,
+    round_trip,
+    sqnr,
+)
 
 RULES = ["floor", "ceil", "even", "rceil"]
 CUSTOM = [
@@ -262,3 +272,11 @@ def test_stochastic_quantization_is_unbiased(name):
 def test_bad_arguments(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize("scheme", ["q4_1", "q5_1"])
+def test_an_offset_is_added_to_the_rounded_input(scheme):
+    """A compiler could fuse the caller's multiplication with that addition."""
+    a, b = normal(256, 256), normal(256, 256, seed=1)
+    fused = jax.jit(lambda a, b: lp.quantize(a * b, scheme, rounding="down"))(a, b)
+    assert_trees_equal(fused, lp.quantize(a * b, scheme, rounding="down"))

@@ -137,3 +137,14 @@ def test_gradients_in_shard_map_are_summed_over_the_shards(make_mesh):
         )
         got = jax.jit(jax.grad(lambda x, w, f=mapped: f(x, w).sum()))(x, w)
         np.testing.assert_array_equal(got, np.ones((2, 128)) @ w.T)
+
+
+def test_only_a_program_for_one_device_keeps_calls_from_being_inlined(make_mesh):
+    """XLA's partitioner crashes on them, and only lowering shows whether it will run."""
+    if not hasattr(jax, "Inline") or jax.default_backend() != "cpu":
+        pytest.skip("no such calls")
+    x, rows = normal(8, 64), jax.NamedSharding(make_mesh(), jax.P("d"))
+    fn = lp.simulate(lambda x: x * x, "e4m3", rounding="up")
+    assert "xla_late" in jax.jit(fn).lower(x).as_text()
+    assert "xla_late" not in jax.jit(fn, out_shardings=rows).lower(x).as_text()
+    assert "xla_late" not in jax.export.export(jax.jit(fn))(x).mlir_module()

@@ -1,6 +1,7 @@
 """Runs each operation unchanged, and keeps statistics of its result."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -21,8 +22,10 @@ from jaxlowp._jax.jaxprs import (
 )
 from jaxlowp._jax.names import ELEMENTWISE
 from jaxlowp.analysis.audit.quantizers import Losses, find_quantizers, run_watching
+from jaxlowp.codec.number import bits_of, float_of
 from jaxlowp.formats import Format
-from jaxlowp.ops.ranges import COUNTS, FLAGS, NO_SIZE, Range, value_range
+from jaxlowp.ops.primitives import compiled_once
+from jaxlowp.ops.ranges import COUNTS, FLAGS, NO_SIZE, value_range
 from jaxlowp.program import origins
 from jaxlowp.program.graph import Entered, Graph, Node, Steps, is_narrowing
 from jaxlowp.program.layers import named_graph
@@ -83,14 +86,14 @@ class Audit(Interpreter):
         format: The format that values are compared with.
         steps: The part of the graph for the jaxpr that is being run.
         quantizers: For each node that has any, their rows among the losses.
-        pending: A row, size and range for each result that the state does not yet include.
+        pending: A row, size and measurements for each result that the state does not yet include.
         kinds: What was measured of each node.
     """
 
     format: Format
     steps: Steps
     quantizers: dict[Node, list[int]]
-    pending: list[tuple[int, int, Range]] = dataclasses.field(default_factory=list)
+    pending: list[tuple[int, int, jax.Array]] = dataclasses.field(default_factory=list)
     kinds: dict[Node, Kind] = dataclasses.field(default_factory=dict)
 
     def run(self, jaxpr: AnyJaxpr, inputs: Sequence[Value]) -> list[Value]:
@@ -156,7 +159,7 @@ class Audit(Interpreter):
         for part in (x.real, x.imag) if jnp.iscomplexobj(x) else (x,):
             measured = jax.typeof(part if exact is None else exact).dtype
             self.kinds[node] = Kind(aval.dtype, measured, bool(operands))
-            found = value_range(part, exact, case, operands, self.format)
+            found = _measured(part, exact, case, operands, self.format)
             self.pending.append((node.row, aval.size, found))
 
     def flush(self) -> None:
@@ -164,22 +167,21 @@ class Audit(Interpreter):
         if not self.pending:
             return
         old = self.state.value
-        positions, sizes, ranges = zip(*self.pending, strict=True)
+        positions, sizes, measured = zip(*self.pending, strict=True)
         self.pending.clear()
         rows, varying = np.array(positions, np.int32), manual_axes(old.clock)
-        with jax.numpy_dtype_promotion("standard"):
-            new = jax.tree.map(lambda *xs: jnp.stack([vary(x, varying) for x in xs]), *ranges)
-        is_set = (new.flags[:, None] & np.array([FLAGS], np.int32)) != 0
+        table = jnp.concatenate([vary(x, varying) for x in measured])
+        largest, smallest, masked_largest, flags = jnp.unstack(table[:, :-COUNTS], axis=1)
+        counts = float_of(table[:, -COUNTS:])
+        is_set = (flags[:, None] & np.array([FLAGS], np.int32)) != 0
         totals = vary(jnp.asarray(np.array(sizes, np.float32)), varying)
         self.state.value = Statistics(
             jnp.minimum(old.clock + 1, NEVER - 1),
-            old.largest.at[rows].max(new.largest),
-            old.smallest.at[rows].min(new.smallest),
-            old.masked_largest.at[rows].max(new.masked_largest),
+            old.largest.at[rows].max(largest),
+            old.smallest.at[rows].min(smallest),
+            old.masked_largest.at[rows].max(masked_largest),
             old.first_seen.at[rows].min(jnp.where(is_set, old.clock, NEVER)),
-            old.counts.at[rows].add(
-                jnp.stack([totals, *(x.astype(jnp.float32) for x in new[4:])], 1)
-            ),
+            old.counts.at[rows].add(jnp.concatenate([totals[:, None], counts], 1)),
             old.losses,
         )
 
@@ -195,6 +197,19 @@ class Audit(Interpreter):
         losses = jax.tree.map(lambda *xs: jnp.stack(xs), old.losses, losses.merged()).merged()
         extremes = largest.max(0), smallest.min(0), masked.max(0), first_seen.min(0)
         return Statistics(clock.max(0), *extremes, old.counts + counts.sum(0), losses)
+
+
+@functools.partial(jax.jit, static_argnames="fmt")
+def _measured(x: Value, exact: Value, case: Value, operands: Value, fmt: Format) -> jax.Array:
+    arrays = {"x": x, "exact": exact, "case": case, "operands": operands}
+    return compiled_once(_as_row, arrays, fmt=fmt)
+
+
+def _as_row(x: Value, exact: Value, case: Value, operands: Value, fmt: Format) -> jax.Array:
+    """A `Range` as one row of int32, with each count as the bits of a float32."""
+    found = value_range(x, exact, case, operands, fmt)
+    counts = bits_of(jnp.stack(found[-COUNTS:]).astype(jnp.float32))
+    return jnp.concatenate([jnp.stack(found[:-COUNTS]), counts])[None]
 
 
 @jax.tree_util.register_static

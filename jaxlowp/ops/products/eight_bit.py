@@ -15,7 +15,14 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jaxlowp._jax.compat import manual_axes, vary
-from jaxlowp._jax.jaxprs import Operation, bind_equation, operand_types, result_types, walk
+from jaxlowp._jax.jaxprs import (
+    AnyJaxpr,
+    Operation,
+    bind_equation,
+    operand_types,
+    result_types,
+    walk,
+)
 from jaxlowp._jax.names import PRODUCTS
 from jaxlowp._types import Axes, Key
 from jaxlowp.backends.xla import (
@@ -168,11 +175,14 @@ def _sums(op: Bilinear, target: int | None, pair: Sequence[Any], sizes: Sizes) -
     program = jax.make_jaxpr(as_floats)(*shapes, groups)
 
     def run(backend: Xla, *leaves: jax.Array) -> jax.Array:
-        step = functools.partial(_step, backend)
-        return walk(program, leaves, step)[0].astype(np.float32)
+        return backend.compiled_once(_on_codes, program=program, backend=backend)(leaves)
 
     leaves = jax.tree.leaves((*map(as_stored, pair), sizes))
     return dispatch_to_backend(run, *leaves, purpose=op.operation)
+
+
+def _on_codes(leaves: Sequence[jax.Array], program: AnyJaxpr, backend: Xla) -> jax.Array:
+    return walk(program, leaves, functools.partial(_step, backend))[0].astype(np.float32)
 
 
 def _step(backend: Xla, eqn: JaxprEqn, inputs: list[jax.Array]) -> list[jax.Array]:

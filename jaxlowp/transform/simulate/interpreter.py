@@ -101,7 +101,8 @@ class Simulate(Interpreter):
         if region is not None:
             return self._in_region(eqn, region, given, list(map(unwrap, inputs)))
         floats = list(filter(_is_inexact, map(unwrap, inputs)))
-        if operation_name(eqn) in REARRANGING | SLICES and len(floats) == 1 and jnp.ndim(floats[0]):
+        moves = operation_name(eqn) in (REARRANGING | SLICES)
+        if moves and len(floats) == 1 and jnp.ndim(floats[0]):
             # It stays exact for its next reader, which may take it as a quantized array's scales.
             for x in (x for x in inputs if isinstance(x, Constant)):
                 outputs = bind_equation(eqn, *map(unwrap, inputs))

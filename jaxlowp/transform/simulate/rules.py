@@ -126,7 +126,7 @@ def in_float32(rounder: Rounder, eqn: JaxprEqn, inputs: list[Value]) -> Value:
 
     def operand(x: Value) -> Value:
         dtype = jax.typeof(x).dtype
-        converts = is_float(dtype) and (dtype.itemsize < 4 or name in SUMS | PRODUCTS)
+        converts = is_float(dtype) and (dtype.itemsize < 4 or name in (SUMS | PRODUCTS))
         return convert_exactly(x, _FLOAT32) if converts else x
 
     if name in PRODUCTS:
