@@ -104,11 +104,15 @@ def products(w):
 
 
 def vectors(w):
-    results, vector = Results("A vector times 4-bit weights"), normal(len(w))
+    results, vector = Results("A few rows times 4-bit weights"), normal(len(w))
     for axis, product in [(-2, lambda x, w: x @ w), (-1, lambda x, w: w @ x)]:
         for name in ("mxfp4", "nvfp4", "int4"):
             job = Job(product, vector, lp.quantize(w, name, axis=axis))
             results.add(f"{name} along axis {axis}", job, "float32", Job(product, vector, w))
+    for name, rows in itertools.product(("mxfp4", "nvfp4", "int4"), (2, 4, 8)):
+        x = normal(rows, len(w))
+        job = Job(lp.matmul, x, lp.quantize(w, name, axis=-2))
+        results.add(f"{rows} rows, {name} along axis -2", job, "float32", Job(jnp.matmul, x, w))
     return results.table()
 
 

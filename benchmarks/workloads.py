@@ -96,7 +96,7 @@ def _one_token(scheme):
         params = smollm.random_parameters(key, jnp.bfloat16)
         return lp.quantize_tree(params, {"_proj": scheme}), jnp.ones((1, 1), jnp.int32)
 
-    return TimedCall(lp.quantized(smollm.scanned_logits), make)
+    return TimedCall(lp.quantized(smollm.scanned_logits) if scheme else smollm.scanned_logits, make)
 
 
 def _demo_step(dtype):
