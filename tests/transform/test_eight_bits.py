@@ -250,3 +250,9 @@ def test_sensitivity_finds_the_layer_whose_activations_hurt():
     assert run("int8").rows[0]["path"] == "calm"
     assert run("int8", activations="int8").rows[0]["path"] == "spiky"
     assert run("int8", activations={"calm": "int8"}).rows[0]["path"] == "calm"
+
+
+@pytest.mark.usefixtures("standard_promotion")
+def test_explain_names_the_dtype_that_operands_are_promoted_to():
+    (row,) = lp.explain(jnp.dot, jnp.ones((4, 8), jnp.bfloat16), normal(8, 2)).rows
+    assert row["multiplied_as"] == ["float32 @ bfloat16 in float32"]

@@ -16,7 +16,7 @@ from jaxlowp._jax import calls
 from jaxlowp._jax.compat import vary, varying_axes
 from jaxlowp._jax.jaxprs import bind_equation, is_inexact_type, operand_types, result_types
 from jaxlowp._types import DimensionNumbers, Precision, Tree
-from jaxlowp.backends.xla import Xla, scales_factor_out
+from jaxlowp.backends.xla import Xla, operand_dtype, scales_factor_out
 from jaxlowp.codec.dtypes import is_float
 from jaxlowp.ops.convert import straight_through
 from jaxlowp.ops.meshes import result_type, with_out_types
@@ -297,10 +297,10 @@ def _spared(w: Weight) -> Weight:
 
 def _operands(w: Weight, recipe: Recipe, native: bool, other: Value) -> str:
     """What `explain` says that a weight is multiplied as."""
-    dtype = other.dtype if is_weight(other) else jax.typeof(other).dtype
-    left = recipe.activations.scheme.name if recipe.activations else dtype.name
+    like = other.type if is_weight(other) else jax.typeof(other)
+    left = recipe.activations.scheme.name if recipe.activations else like.dtype.name
     right = w.dtype.name if w.packed is None else w.packed.scheme.name
-    return f"{left} @ {right} in {'8 bits' if native else w.dtype.name}"
+    return f"{left} @ {right} in {'8 bits' if native else operand_dtype(like, w.type).name}"
 
 
 def _in_eight_bits(
