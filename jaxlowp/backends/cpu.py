@@ -23,7 +23,7 @@ from jaxlowp._types import Axes, Index
 from jaxlowp.backends import cpu_vectors
 from jaxlowp.backends.xla import Xla, opaque_ones_like, sum_dtype
 from jaxlowp.codec.codes import code_dtype
-from jaxlowp.codec.floats import fits_float16, in_float16
+from jaxlowp.codec.floats import fits_float16
 from jaxlowp.codec.number import IMPLICIT, INF, SIGN, bits_of, float_of, pick
 from jaxlowp.codec.packing import (
     join_fields,
@@ -33,8 +33,7 @@ from jaxlowp.codec.packing import (
     split_axis,
     split_fields,
 )
-from jaxlowp.formats import Format
-from jaxlowp.formats.names import E8M0, FLOAT16
+from jaxlowp.formats.names import E8M0
 from jaxlowp.quant.array import QuantizedArray, scaling_of
 from jaxlowp.quant.blocks import Blocks
 from jaxlowp.quant.contraction import ProductConfig, swapped_precision
@@ -87,11 +86,6 @@ class Cpu(Xla):
 
     def divide(self, top: jax.Array, bottom: jax.Array) -> jax.Array:
         return divide(top, bottom)
-
-    def decode_float32(self, codes: jax.Array, fmt: Format) -> jax.Array:
-        if not (fmt.bits == 4 and fits_float16(fmt)):
-            return super().decode_float32(codes, fmt)
-        return in_float16(codes, fmt).astype(jnp.float32) * 2.0 ** (FLOAT16.bias - fmt.bias)
 
     def block_max(self, magnitude: jax.Array, axes: Axes, least: int) -> jax.Array:
         """Reduces in stages, each short enough that XLA does not copy its input."""
