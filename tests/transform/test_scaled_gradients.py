@@ -153,7 +153,7 @@ def test_on_a_mesh(make_mesh, kind):
     with jax.set_mesh(make_mesh("Auto" if kind == "by hand" else kind)):
         specs = {"in_specs": (jax.P(), jax.P("d"), jax.P()), "out_specs": jax.P()}
         fn = jax.shard_map(by_hand, **specs) if kind == "by hand" else loss
-        args = np.asarray(W), jax.device_put(X, jax.P("d")), TINY
+        args = jax.device_put(W, jax.P()), jax.device_put(X, jax.P("d")), TINY
         compiled = jax.jit(jax.grad(half(fn))).lower(*args).compile()
         got = np.asarray(compiled(*args))
     assert_close(got / TINY, want, 5e-3)
